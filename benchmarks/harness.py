@@ -1,0 +1,34 @@
+"""Times contenders in turns, so that a noisy machine slows them alike, and prints tables."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Timing(NamedTuple):
+    seconds: float
+    result: Any
+
+
+def race(contenders: Mapping[str, Callable[[], Any]], *, rounds: int = 5) -> dict[str, Timing]:
+    """Each contender's median time and its result. One untimed call absorbs compilation.
+
+    A contender must finish its work, the final read included, before it returns.
+    """
+    results = {name: run() for name, run in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(0.02)  # Lets the last contender's worker threads stop spinning.
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: Timing(statistics.median(times[name]), results[name]) for name in contenders}
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table."""
+    print(f"\n### {title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

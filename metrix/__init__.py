@@ -1,0 +1,1 @@
+"""Streaming evaluation metrics on JAX."""

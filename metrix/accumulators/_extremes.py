@@ -1,0 +1,50 @@
+"""The least and the greatest value."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._kernels import limbs, reduce, wide
+from metrix.accumulators._base import Accumulator, Shape
+from metrix.accumulators._weights import Values, Weights, as_parts
+
+
+class Extremes(Accumulator):
+    """The least and the greatest of the kept values, in float32."""
+
+    low: Any
+    high: Any
+
+    @classmethod
+    def empty(cls, shape: Shape = ()) -> Self:
+        return cls(*(np.broadcast_to(np.float32(bound), shape) for bound in (np.inf, -np.inf)))
+
+    @classmethod
+    def of(cls, values: Values, weights: Weights) -> Self:
+        """Bound `values` of shape `(rows, *shape)`."""
+        nearest = wide.join(as_parts(values))
+        lows, highs = weights._kept(nearest, jnp.inf), weights._kept(nearest, -jnp.inf)
+        if (groups := weights._groups) is None:
+            return cls(*reduce.fused([reduce.minimum(lows), reduce.maximum(highs)], axis=0))
+        return cls(jax.ops.segment_min(lows, *groups), jax.ops.segment_max(highs, *groups))
+
+    def merge(self, other: Self) -> Self:
+        xp = limbs.namespace(self.low, other.low)
+        return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
+
+    @property
+    def minimum(self) -> NDArray[np.float64]:
+        """The least value; NaN without rows."""
+        return self._or_nan(self.low)
+
+    @property
+    def maximum(self) -> NDArray[np.float64]:
+        """The greatest value; NaN without rows."""
+        return self._or_nan(self.high)
+
+    def _or_nan(self, bound: Any) -> NDArray[np.float64]:
+        seen = np.asarray(self.low) <= np.asarray(self.high)
+        return np.where(seen, np.asarray(bound, np.float64), np.nan)

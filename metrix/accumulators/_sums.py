@@ -1,0 +1,104 @@
+"""Sums, counts and averages."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from metrix._kernels import limbs
+from metrix.accumulators._base import Accumulator, Shape
+from metrix.accumulators._weights import Values, Weights, along_rows, as_parts
+
+
+class Total(Accumulator):
+    """Whatever merges by addition. It keeps 72 bits, within float32's range."""
+
+    limbs: Any
+
+    @classmethod
+    def _zeros(cls, shape: Shape) -> Self:
+        # A broadcast takes no memory, so a state's size can be checked before it is allocated.
+        return cls(np.broadcast_to(np.float32(0), (*shape, limbs.LIMBS)))
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(limbs.add(self.limbs, other.limbs))
+
+    @property
+    def value(self) -> NDArray[Any]:
+        """The total, in float64."""
+        return limbs.to_host_float(self.limbs)
+
+
+class Sum(Total):
+    """The weighted sum of values."""
+
+    @classmethod
+    def empty(cls, shape: Shape = ()) -> Self:
+        return cls._zeros(shape)
+
+    @classmethod
+    def of(cls, values: Values, weights: Weights) -> Self:
+        """Add up `values` of shape `(rows, *shape)`."""
+        return cls(weights._sum(as_parts(values)))
+
+
+class Tally(Total):
+    """A total of weights, which is exact up to 2**63 while they are whole."""
+
+    @property
+    def value(self) -> NDArray[Any]:
+        """The count: int64 if every entry is whole, otherwise float64."""
+        host = np.asarray(self.limbs)
+        if np.array_equal(host, np.rint(host)) and host.max(initial=0) <= 2.0**63:
+            whole = limbs.to_host_int(self.limbs)
+            if whole.min(initial=0) >= 0:
+                return whole
+        return limbs.to_host_float(self.limbs)
+
+
+class Count(Tally):
+    """The weight of the rows where a flag is set."""
+
+    @classmethod
+    def empty(cls, shape: Shape = ()) -> Self:
+        return cls._zeros(shape)
+
+    @classmethod
+    def of(cls, flags: Array, weights: Weights) -> Self:
+        """Count the true `flags`, of shape `(rows, *shape)`."""
+        return cls(weights._count(jnp.asarray(flags, bool)))
+
+
+class Average(Accumulator):
+    """The weighted mean of values, kept as a sum and a weight."""
+
+    total: Sum
+    weight: Count
+
+    @classmethod
+    def empty(cls, shape: Shape = ()) -> Self:
+        return cls(Sum.empty(shape), Count.empty())
+
+    @classmethod
+    def of(cls, values: Values, weights: Weights) -> Self:
+        """Average `values` of shape `(rows, *shape)`. Booleans give the share that is true."""
+        if not isinstance(values, tuple) and values.dtype == bool:
+            return cls(Sum(weights._count(values)), Count(weights._total()))
+        return cls(Sum.of(values, weights), Count(weights._total()))
+
+    def merge(self, other: Self) -> Self:
+        return type(self)(self.total.merge(other.total), self.weight.merge(other.weight))
+
+    @property
+    def value(self) -> NDArray[np.float64]:
+        """The mean; NaN without rows."""
+        return ratio(self.total, self.weight)
+
+
+def ratio(total: Total, weight: Total) -> NDArray[np.float64]:
+    numerator: Any = total.value
+    denominator: Any = weight.value
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.asarray(numerator / along_rows(denominator, numerator))
