@@ -1,0 +1,45 @@
+"""ONNX's affine quantization. Scales are float32 and zero points int32; both broadcast."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def quantize(x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any]) -> Array:
+    """`saturate(round_half_even(x / scale) + zero_point)`, with NaN at the zero point."""
+    steps = jnp.round(_divide(x.astype(jnp.float32), scale))
+    steps = jnp.where(jnp.isnan(steps), 0, steps)
+    if dtype == np.int32:
+        return _add_saturating(steps, zero_point)
+    limits = np.iinfo(dtype)
+    return jnp.clip(steps + zero_point.astype(jnp.float32), limits.min, limits.max).astype(dtype)
+
+
+def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
+    """`(q - zero_point) * scale`, in float32."""
+    if q.dtype != np.int32:
+        return (q.astype(jnp.int32) - zero_point).astype(jnp.float32) * scale
+    # The difference needs 33 bits: a sign and an unsigned distance.
+    distance = _unsigned(jnp.maximum(q, zero_point) - jnp.minimum(q, zero_point))
+    return distance.astype(jnp.float32) * jnp.where(q < zero_point, -scale, scale)
+
+
+def _divide(x: Array, scale: Array) -> Array:
+    # XLA would multiply by the reciprocal of a broadcast, which moves near-ties.
+    quotient: Array = x / lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))
+    return quotient
+
+
+def _add_saturating(steps: Array, zero_point: Array) -> Array:
+    """Add whole floats to int32 values, whose sum a float32 could not hold."""
+    limits = np.iinfo(np.int32)
+    down, distance = steps < 0, jnp.abs(steps)
+    room = _unsigned(jnp.where(down, zero_point - limits.min, limits.max - zero_point))
+    move = jnp.where(distance < 2.0**32, jnp.minimum(distance.astype(jnp.uint32), room), room)
+    return zero_point + lax.bitcast_convert_type(jnp.where(down, -move, move), jnp.int32)
+
+
+def _unsigned(wrapped: Array) -> Array:
+    return lax.bitcast_convert_type(wrapped, jnp.uint32)

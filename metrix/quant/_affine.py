@@ -1,0 +1,171 @@
+"""Quantizes and dequantizes arrays, as ONNX's QuantizeLinear and DequantizeLinear do."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from metrix._kernels import affine
+
+_CODE_TYPES = {
+    np.dtype(name): np.iinfo(name) for name in ("int8", "uint8", "int16", "uint16", "int32")
+}
+# XLA reads smaller floats as zero.
+_SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
+_LARGEST_SCALE = float(np.finfo(np.float32).max)
+
+
+def quantize(
+    x: Any, scale: Any, zero_point: Any = 0, *, dtype: DTypeLike = "int8", axis: int | None = None
+) -> Array:
+    """`saturate(round_half_even(x / scale) + zero_point)`, as a plain integer array.
+
+    The division is exact float32 division, so codes match onnxruntime's bit for bit. NaN gives the
+    zero point. `dtype` is int8, uint8, int16, uint16 or int32. `scale` and `zero_point` are single
+    numbers or, with `axis`, one for each index of that axis. Their values are checked unless traced.
+    """
+    code_type = _code_type(dtype)
+    x = _real(x, "x")
+    axis = _axis(axis, x)
+    codes: Array = _quantize(
+        x, *_parameters(scale, zero_point, code_type, x, axis), code_type, axis
+    )
+    return codes
+
+
+def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = None) -> Array:
+    """`(q - zero_point) * scale`, in float32. The arguments are those of `quantize`."""
+    q = _array(q)
+    if q.dtype.kind not in "iu":
+        raise TypeError(f"q must hold integer codes, but it is {q.dtype}")
+    if q.dtype not in _CODE_TYPES:
+        q = _whole(q, "q", np.dtype(np.int32))
+    axis = _axis(axis, q)
+    values: Array = _dequantize(q, *_parameters(scale, zero_point, q.dtype, q, axis), axis)
+    return values
+
+
+def qparams(
+    low: Any, high: Any, *, dtype: DTypeLike = "int8", symmetric: bool = False
+) -> tuple[Any, Any]:
+    """The float32 scale and the zero point, of type `dtype`, whose codes span `[low, high]`.
+
+    The range is first widened to hold zero, so that zero has an exact code. With `symmetric`, it is
+    centred on zero, and the zero point is 0 (unsigned: the middle code). An empty range gets scale 1.
+    Arrays of bounds give arrays. Results are NumPy's, or JAX's where a bound is traced.
+    """
+    code_type = _code_type(dtype)
+    first, last = _CODE_TYPES[code_type].min, _CODE_TYPES[code_type].max
+    low, high = _real(low, "low"), _real(high, "high")
+    xp: Any = jnp
+    if not _is_traced(low) and not _is_traced(high):
+        xp, (low, high) = np, _checked_range(low, high)
+    else:
+        low, high = low.astype(np.float32), high.astype(np.float32)
+    low, high = xp.minimum(low, 0), xp.maximum(high, 0)
+    if symmetric:
+        step = xp.maximum(-low, high) / float((last - first) // 2)
+    else:  # Halved, since the width of a float32 range can overflow.
+        step = (high / 2 - low / 2) / ((last - first) / 2)
+    scale = xp.where(low == high, 1, xp.maximum(step, _SMALLEST_SCALE)).astype(np.float32)
+    if symmetric:
+        return scale[()], xp.full(scale.shape, (first + last + 1) // 2, code_type)[()]
+    if xp is jnp:
+        return scale, affine.quantize(-low, scale, jnp.int32(first), code_type)
+    return scale[()], np.clip(first + np.rint(-low / scale), first, last).astype(code_type)[()]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _quantize(
+    x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any], axis: int | None
+) -> Array:
+    return affine.quantize(x, _along(scale, x, axis), _along(zero_point, x, axis), dtype)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _dequantize(q: Array, scale: Array, zero_point: Array, axis: int | None) -> Array:
+    return affine.dequantize(q, _along(scale, q, axis), _along(zero_point, q, axis))
+
+
+def _along(parameter: Array, x: Array, axis: int | None) -> Array:
+    return parameter.reshape([-1 if each == axis else 1 for each in range(x.ndim)])
+
+
+def _code_type(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        if (code_type := np.dtype(dtype)) in _CODE_TYPES:
+            return code_type
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be one of {', '.join(map(str, _CODE_TYPES))}; got {dtype!r}")
+
+
+def _axis(axis: int | None, x: Any) -> int | None:
+    if axis is not None and not -x.ndim <= operator.index(axis) < x.ndim:
+        raise ValueError(f"an array of shape {x.shape} has no axis {axis}")
+    return None if axis is None else int(axis % x.ndim)
+
+
+def _parameters(
+    scale: Any, zero_point: Any, code_type: np.dtype[Any], x: Any, axis: int | None
+) -> tuple[Any, Any]:
+    scale, zero_point = _real(scale, "scale"), _array(zero_point)
+    for name, given in (("scale", scale), ("zero_point", zero_point)):
+        if given.size != 1 and (axis is None or given.shape != (x.shape[axis],)):
+            fits = "pass axis= for more" if axis is None else f"or {x.shape[axis]} for axis {axis}"
+            raise ValueError(f"{name} has shape {given.shape}, but must be one number ({fits})")
+    if not _is_traced(scale):
+        scale = np.asarray(scale, np.float32)
+        if not (good := (scale >= _SMALLEST_SCALE) & (scale <= _LARGEST_SCALE)).all():
+            raise ValueError(
+                f"scale must be positive and finite (from {_SMALLEST_SCALE:.3g}, in float32); "
+                f"got {scale[~good][0]}"
+            )
+    return scale.astype(np.float32), _whole(zero_point, "zero_point", code_type)
+
+
+def _whole(values: Any, name: str, code_type: np.dtype[Any]) -> Any:
+    """`values` as int32, once those that are not traced are known to fit `code_type`."""
+    if not _is_traced(values):
+        values, limits = np.asarray(values), _CODE_TYPES[code_type]
+        exact = values.astype(np.float64)
+        if not (good := np.clip(np.rint(exact), limits.min, limits.max) == exact).all():
+            raise ValueError(
+                f"{name} must be a whole number from {limits.min} to {limits.max} "
+                f"for {code_type}; got {values[~good][0]}"
+            )
+    return values.astype(np.int32)
+
+
+def _checked_range(low: Any, high: Any) -> tuple[Any, Any]:
+    low, high = np.broadcast_arrays(np.asarray(low, np.float64), np.asarray(high, np.float64))
+    if not (good := np.isfinite(low) & np.isfinite(high) & (low <= high)).all():
+        raise ValueError(
+            f"a range must be finite, with low <= high; got [{low[~good][0]}, {high[~good][0]}]"
+        )
+    return low, high
+
+
+def _real(values: Any, name: str) -> Any:
+    """A JAX array as it is; anything else as NumPy's float32."""
+    values = _array(values)
+    if values.dtype.kind not in "fiub" and not jnp.issubdtype(values.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold real numbers, but it is {values.dtype}")
+    if isinstance(values, Array):
+        return values
+    with np.errstate(over="ignore"):
+        # Always a copy: JAX may read a host array after the call has returned.
+        return values.astype(np.float32)
+
+
+def _array(values: Any) -> Any:
+    return values if isinstance(values, Array) else np.array(values)
+
+
+def _is_traced(values: Any) -> bool:
+    return isinstance(values, jax.core.Tracer)
