@@ -1,0 +1,66 @@
+"""A fixed-size summary of the values that flow into a layer."""
+
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from metrix._kernels import bins, reduce
+from metrix.accumulators import Accumulator, Extremes, Histogram, Weights
+
+MANTISSA_BITS = 7  # A bin is under 1% as wide as its values are large.
+BINS = bins.num_bins(MANTISSA_BITS)
+ZEROS, NON_FINITE, CELLS = BINS, BINS + 1, BINS + 2
+
+
+class Activations(Accumulator):
+    """Each channel's finite extremes, and a histogram that ends with two cells of its own: one for
+    exact zeros and one for values that are not finite.
+    """
+
+    channels: Extremes
+    histogram: Histogram
+
+    @classmethod
+    def empty(cls, channels: int) -> Self:
+        return cls(Extremes.empty((channels,)), Histogram.empty(CELLS))
+
+    @classmethod
+    def of(cls, x: Any, channel_axis: int, mask: Any = None) -> "Activations":
+        """Summarize `x` in one compiled call.
+
+        `mask` leaves positions out, such as padding tokens. It applies only where it has the
+        shape of `x` less the channel axis.
+        """
+        summary: Activations = _summarize(x, channel_axis % x.ndim, mask)
+        return summary
+
+    def merge(self, other: Self) -> Self:
+        channels = self.channels.merge(other.channels)
+        return type(self)(channels, self.histogram.merge(other.histogram))
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        """The count in each cell."""
+        return np.asarray(self.histogram.value, np.int64)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    x = x.astype(jnp.float32).reshape(math.prod(before), x.shape[axis], math.prod(after))
+    good = jnp.isfinite(x)
+    cell = jnp.where(good, jnp.where(x == 0, ZEROS, bins.float_bin(x, MANTISSA_BITS)), NON_FINITE)
+    if mask is not None and mask.shape == before + after:
+        keep = mask.reshape(x.shape[0], 1, x.shape[2])
+        good, cell = good & keep, jnp.where(keep, cell, -1)
+    low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
+    for along in (0, 1):
+        low, high = reduce.fused([reduce.minimum(low), reduce.maximum(high)], along)
+    every_row = Weights(jnp.ones(len(x), bool))
+    return Activations(Extremes(low, high), Histogram.of(cell, every_row, CELLS))
