@@ -1,20 +1,30 @@
 """ONNX's affine quantization. Scales are float32 and zero points int32; both broadcast."""
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+# Adding this to a smaller float rounds it to a whole number, which is left in the lowest bits.
+_ROUNDER = np.float32(1.5 * 2**23)
+_SATURATED = 2.0**17  # This many steps from zero, every 8- and 16-bit code has saturated.
+
 
 def quantize(x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any]) -> Array:
     """`saturate(round_half_even(x / scale) + zero_point)`, with NaN at the zero point."""
-    steps = jnp.round(_divide(x.astype(jnp.float32), scale))
-    steps = jnp.where(jnp.isnan(steps), 0, steps)
+    x = x.astype(jnp.float32)
     if dtype == np.int32:
-        return _add_saturating(steps, zero_point)
+        return _add_saturating(jnp.round(_divide(jnp.where(jnp.isnan(x), 0, x), scale)), zero_point)
+    # Bounded first, so that the quotient has one use: XLA writes one with several to memory.
+    bound = scale * _SATURATED
+    below = jnp.where(x < bound, x, bound)
+    bounded = jnp.where(jnp.isnan(x), 0, jnp.where(below > -bound, below, -bound))
+    bits = lax.bitcast_convert_type(_divide(bounded, scale) + _ROUNDER, jnp.int32)
     limits = np.iinfo(dtype)
-    return jnp.clip(steps + zero_point.astype(jnp.float32), limits.min, limits.max).astype(dtype)
+    codes = bits + (zero_point - _ROUNDER.view(np.int32))
+    return jnp.clip(codes, limits.min, limits.max).astype(dtype)
 
 
 def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
@@ -28,8 +38,25 @@ def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
 
 def _divide(x: Array, scale: Array) -> Array:
     # XLA would multiply by the reciprocal of a broadcast, which moves near-ties.
-    quotient: Array = x / lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))
+    scale = lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))
+    quotient: Array = lax.platform_dependent(
+        x, scale, cpu=lax.div, default=lambda x, scale: refine_quotient(x / scale, x, scale)
+    )
     return quotient
+
+
+def refine_quotient(rough: Array, x: Array, scale: Array) -> Array:
+    """Mend the last bits of `x / scale`, which an accelerator need not round correctly."""
+    remainder = x
+    for left, right in itertools.product(_halves(rough), _halves(scale)):
+        remainder -= left * right
+    return jnp.where(jnp.isfinite(remainder), rough + remainder / scale, rough)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """Two floats of 12 bits each, whose products are exact."""
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & ~0xFFF, jnp.float32)
+    return high, x - high
 
 
 def _add_saturating(steps: Array, zero_point: Array) -> Array:

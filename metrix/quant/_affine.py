@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def quantize(
 
     The division is exact float32 division, so codes match onnxruntime's bit for bit. NaN gives the
     zero point. `dtype` is int8, uint8, int16, uint16 or int32. `scale` and `zero_point` are single
-    numbers or, with `axis`, one for each index of that axis. Their values are checked unless traced.
+    numbers or, with `axis`, one for each index of that axis. They are checked unless traced.
     """
     code_type = _code_type(dtype)
     x = _real(x, "x")
@@ -45,6 +46,8 @@ def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = No
         raise TypeError(f"q must hold integer codes, but it is {q.dtype}")
     if q.dtype not in _CODE_TYPES:
         q = _whole(q, "q", np.dtype(np.int32))
+    elif not isinstance(q, Array):
+        q = q.copy()  # JAX may read a host array after the call has returned.
     axis = _axis(axis, q)
     values: Array = _dequantize(q, *_parameters(scale, zero_point, q.dtype, q, axis), axis)
     return values
@@ -56,8 +59,8 @@ def qparams(
     """The float32 scale and the zero point, of type `dtype`, whose codes span `[low, high]`.
 
     The range is first widened to hold zero, so that zero has an exact code. With `symmetric`, it is
-    centred on zero, and the zero point is 0 (unsigned: the middle code). An empty range gets scale 1.
-    Arrays of bounds give arrays. Results are NumPy's, or JAX's where a bound is traced.
+    centred on zero, and the zero point is 0 (unsigned: the middle code). An empty range gets a
+    scale of 1. Arrays of bounds give arrays. Results are NumPy's, or JAX's where a bound is traced.
     """
     code_type = _code_type(dtype)
     first, last = _CODE_TYPES[code_type].min, _CODE_TYPES[code_type].max
@@ -84,16 +87,19 @@ def qparams(
 def _quantize(
     x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any], axis: int | None
 ) -> Array:
-    return affine.quantize(x, _along(scale, x, axis), _along(zero_point, x, axis), dtype)
+    return _apply(functools.partial(affine.quantize, dtype=dtype), x, scale, zero_point, axis)
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _dequantize(q: Array, scale: Array, zero_point: Array, axis: int | None) -> Array:
-    return affine.dequantize(q, _along(scale, q, axis), _along(zero_point, q, axis))
+    return _apply(affine.dequantize, q, scale, zero_point, axis)
 
 
-def _along(parameter: Array, x: Array, axis: int | None) -> Array:
-    return parameter.reshape([-1 if each == axis else 1 for each in range(x.ndim)])
+def _apply(
+    kernel: Callable[..., Array], x: Array, scale: Array, zero_point: Array, axis: int | None
+) -> Array:
+    shape = [-1 if each == axis else 1 for each in range(x.ndim)]
+    return kernel(x, scale.reshape(shape), zero_point.reshape(shape))
 
 
 def _code_type(dtype: DTypeLike) -> np.dtype[Any]:
@@ -114,11 +120,25 @@ def _axis(axis: int | None, x: Any) -> int | None:
 def _parameters(
     scale: Any, zero_point: Any, code_type: np.dtype[Any], x: Any, axis: int | None
 ) -> tuple[Any, Any]:
+    if isinstance(scale, float | int | np.floating) and isinstance(zero_point, int | np.integer):
+        return _scalars_on_device(scale, zero_point, code_type)
     scale, zero_point = _real(scale, "scale"), _array(zero_point)
     for name, given in (("scale", scale), ("zero_point", zero_point)):
         if given.size != 1 and (axis is None or given.shape != (x.shape[axis],)):
             fits = "pass axis= for more" if axis is None else f"or {x.shape[axis]} for axis {axis}"
             raise ValueError(f"{name} has shape {given.shape}, but must be one number ({fits})")
+    return _checked_scale(scale), _whole(zero_point, "zero_point", code_type)
+
+
+@functools.lru_cache(maxsize=1024)
+def _scalars_on_device(scale: Any, zero_point: Any, code_type: np.dtype[Any]) -> tuple[Any, Any]:
+    """Checking and moving two numbers takes as long as quantizing 300,000."""
+    checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", code_type)
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(checked[0]), jnp.asarray(checked[1])
+
+
+def _checked_scale(scale: Any) -> Any:
     if not _is_traced(scale):
         scale = np.asarray(scale, np.float32)
         if not (good := (scale >= _SMALLEST_SCALE) & (scale <= _LARGEST_SCALE)).all():
@@ -126,7 +146,7 @@ def _parameters(
                 f"scale must be positive and finite (from {_SMALLEST_SCALE:.3g}, in float32); "
                 f"got {scale[~good][0]}"
             )
-    return scale.astype(np.float32), _whole(zero_point, "zero_point", code_type)
+    return scale.astype(np.float32)
 
 
 def _whole(values: Any, name: str, code_type: np.dtype[Any]) -> Any:
@@ -164,7 +184,7 @@ def _real(values: Any, name: str) -> Any:
 
 
 def _array(values: Any) -> Any:
-    return values if isinstance(values, Array) else np.array(values)
+    return values if isinstance(values, Array) else np.asarray(values)
 
 
 def _is_traced(values: Any) -> bool:
