@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._kernels import bins, reduce
-from metrix.accumulators import Accumulator, Extremes, Histogram, Weights
+from metrix._kernels import bins, reduce, totals
+from metrix.accumulators import Accumulator, Extremes, Histogram
 
 MANTISSA_BITS = 7  # A bin is under 1% as wide as its values are large.
 BINS = bins.num_bins(MANTISSA_BITS)
@@ -57,10 +57,10 @@ def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
     good = jnp.isfinite(x)
     cell = jnp.where(good, jnp.where(x == 0, ZEROS, bins.float_bin(x, MANTISSA_BITS)), NON_FINITE)
     if mask is not None and mask.shape == before + after:
-        keep = mask.reshape(x.shape[0], 1, x.shape[2])
+        keep = mask.astype(bool).reshape(x.shape[0], 1, x.shape[2])
         good, cell = good & keep, jnp.where(keep, cell, -1)
     low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
     for along in (0, 1):
         low, high = reduce.fused([reduce.minimum(low), reduce.maximum(high)], along)
-    every_row = Weights(jnp.ones(len(x), bool))
-    return Activations(Extremes(low, high), Histogram.of(cell, every_row, CELLS))
+    counts = totals.count(jnp.ones(cell.size, bool), totals.Segments(cell.ravel(), CELLS))
+    return Activations(Extremes(low, high), Histogram(counts))

@@ -70,7 +70,9 @@ class Model(abc.ABC):
     def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
         """The outputs for one batch, and a summary of the input of each layer without an obstacle.
 
-        Every example counts. `mask` marks positions within examples, for `Activations.of`.
+        Every example counts. `mask` marks positions within examples, for `Activations.of`. A model
+        that needs the ranges of other tensors too adds those, under names that no layer has;
+        `quantized` then gets them all, whichever layers are in int8.
         """
 
     @abc.abstractmethod
@@ -80,6 +82,11 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def quantized(self, ranges: Ranges) -> "Model":
         """This model with the layers in `ranges` in int8."""
+
+    @property
+    def ranges(self) -> Ranges | None:
+        """What `quantized` was given to make this model; None if it didn't make it."""
+        return None
 
     def trial(self, ranges: Ranges) -> Callable[[Any], Any]:
         """Computes what `quantized(ranges)` does, but may be quicker to build and slower to run."""

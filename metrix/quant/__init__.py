@@ -1,5 +1,17 @@
 """Quantizes arrays and whole models to int8."""
 
 from metrix.quant._affine import dequantize, qparams, quantize
+from metrix.quant._collect import collect_statistics
+from metrix.quant._plan import Plan
+from metrix.quant._quantize import quantize_model
+from metrix.quant._statistics import Statistics
 
-__all__ = ["dequantize", "qparams", "quantize"]
+__all__ = [
+    "Plan",
+    "Statistics",
+    "collect_statistics",
+    "dequantize",
+    "qparams",
+    "quantize",
+    "quantize_model",
+]

@@ -1,0 +1,128 @@
+"""Each layer's precision and range: all that it takes to rebuild a quantized model."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from metrix._files import PathLike, write_atomically
+from metrix._models import Layer, Range, Ranges
+from metrix.quant import _stored
+from metrix.quant._distribution import decode_range
+from metrix.quant._stored import check, field
+from metrix.quant._table import table
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerPlan:
+    """A layer's `precision`, and either the `range` of its input or the `reason` it is in float.
+
+    An int8 layer without a range finds one for each row as it runs.
+    """
+
+    _layer: Layer = dataclasses.field(repr=False)
+    range: Range | None = None
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self._layer.name
+
+    @property
+    def kind(self) -> str:
+        return self._layer.kind
+
+    @property
+    def precision(self) -> str:
+        return "int8" if self.reason is None else "float32"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """How a model is quantized. `quantize_model(model, plan=plan)` replays it."""
+
+    layers: tuple[LayerPlan, ...]
+    method: str
+    # The ranges of tensors other than layers' inputs, which ONNX models need.
+    _tensors: Mapping[str, Range] = dataclasses.field(default_factory=dict)
+    _inputs: Any = dataclasses.field(default=None, compare=False)
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """`{layer: "int8" | "float32"}`, in order of execution."""
+        return {layer.name: layer.precision for layer in self.layers}
+
+    @property
+    def ranges(self) -> Ranges:
+        """The range of each tensor that is quantized."""
+        in_int8 = {it.name: it.range for it in self.layers if it.precision == "int8"}
+        return {**in_int8, **self._tensors}
+
+    def in_float(self, names: Iterable[str], reason: str) -> Self:
+        """This plan with these layers in float too."""
+        names = set(names)
+        layers = (
+            LayerPlan(it._layer, None, reason) if it.name in names and it.reason is None else it
+            for it in self.layers
+        )
+        return dataclasses.replace(self, layers=tuple(layers))
+
+    def to_json(self) -> str:
+        """The text of the file, with a line for each layer."""
+        head = _stored.header("plan") | {
+            "method": self.method,
+            "inputs": _stored.encode_inputs(self._inputs),
+            "tensors": dict(self._tensors),
+        }
+        fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
+        layers = ",\n".join(f"    {json.dumps(_encode_layer(layer))}" for layer in self.layers)
+        return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
+
+    def save(self, path: PathLike) -> None:
+        """Write a versioned JSON file, atomically."""
+        write_atomically(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read what `save` wrote. A damaged, foreign or newer file raises `ValueError`."""
+        return _stored.read(path, "plan", cls._decode)
+
+    @classmethod
+    def _decode(cls, document: dict[str, Any]) -> Self:
+        layers = tuple(map(_decode_layer, field(document, "layers", list)))
+        tensors = {k: decode_range(v, k) for k, v in field(document, "tensors", dict).items()}
+        names = [layer.name for layer in layers] + list(tensors)
+        check(len(set(names)) == len(names), "two layers share a name")
+        inputs = _stored.decode_inputs(document.get("inputs"))
+        return cls(layers, field(document, "method", str), tensors, inputs)
+
+    def __repr__(self) -> str:
+        count = sum(layer.precision == "int8" for layer in self.layers)
+        return f"<Plan: {count} of {len(self.layers)} layers in int8>"
+
+    def __str__(self) -> str:
+        rows = [(it.name, it.kind, it.precision, _detail(it)) for it in self.layers]
+        return table([("layer", "type", "precision", "input range, or why in float"), *rows])
+
+
+def _detail(layer: LayerPlan) -> str:
+    if layer.reason is not None:
+        return layer.reason
+    return "dynamic" if layer.range is None else "{:.4g} to {:.4g}".format(*layer.range)
+
+
+def _encode_layer(layer: LayerPlan) -> dict[str, Any]:
+    detail = {"range": layer.range} if layer.reason is None else {"reason": layer.reason}
+    choice = {"name": layer.name, "precision": layer.precision}
+    return choice | detail | _stored.encode_layer(layer._layer)
+
+
+def _decode_layer(record: Any) -> LayerPlan:
+    layer, precision = _stored.decode_layer(record), field(record, "precision", str)
+    if precision == "float32":
+        reason = field(record, "reason", str) if "reason" in record else "the plan says so"
+        return LayerPlan(layer, None, reason)
+    check(precision == "int8", f"{layer.name!r} has precision {precision!r:.40}")
+    check("range" in record, f"{layer.name!r} is in int8, and needs a range (null for dynamic)")
+    bounds = record["range"]
+    return LayerPlan(layer, None if bounds is None else decode_range(bounds, layer.name))

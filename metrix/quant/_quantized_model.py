@@ -1,0 +1,80 @@
+"""A model that follows a plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+from metrix._files import PathLike
+from metrix._models import Activations, InputsNeededError, Layer, Model, Ranges
+from metrix.quant._plan import Plan
+from metrix.quant._statistics import Statistics
+
+
+class QuantizedModel(Model):
+    """What `quantize_model` returns: call it as you would the float model, or print it."""
+
+    def __init__(
+        self, source: Model, planner: Callable[..., Plan], statistics: Statistics | None
+    ) -> None:
+        self._source = source
+        self._planner = planner
+        self._built: tuple[Plan, Model] | None = None
+        self.statistics = statistics
+
+    def __call__(self, inputs: Any) -> Any:
+        return self._build(inputs)[1](inputs)
+
+    @property
+    def plan(self) -> Plan:
+        """Each layer's range and precision. It saves as JSON, and replays as `plan=`."""
+        return self._build()[0]
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """`{layer: "int8" | "float32"}`, in order of execution."""
+        return self.plan.precisions
+
+    @property
+    def float_layers(self) -> dict[str, str]:
+        """Each layer that is left in float, and why."""
+        return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.plan.ranges
+
+    def save(self, path: PathLike) -> None:
+        """Write an ONNX model as a standard QDQ file. For a JAX model, save its `plan`."""
+        self._build()[1].save(path)
+
+    def weight_bytes(self, inputs: Any = None) -> int | None:
+        """The size of all the arrays that the model runs on, those in float included."""
+        return self._build(inputs)[1].weight_bytes(inputs)
+
+    def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
+        self._build(inputs)
+        return self._source.layers(inputs)
+
+    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
+        return self._source.remarks(inputs)
+
+    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
+        raise TypeError("this model is quantized; collect statistics on the float model")
+
+    def quantized(self, ranges: Ranges) -> Model:
+        raise TypeError("this model is already quantized; start from the float model")
+
+    def _build(self, inputs: Any = None) -> tuple[Plan, Model]:
+        if self._built is None:
+            plan = self._planner(inputs=inputs)
+            self._built = plan, self._source.quantized(plan.ranges)
+        return self._built
+
+    def __repr__(self) -> str:
+        try:
+            precisions = list(self.precisions.values())
+        except InputsNeededError:
+            return "<QuantizedModel: its layers are found on the first call>"
+        return f"<QuantizedModel: {precisions.count('int8')} of {len(precisions)} layers in int8>"
+
+    def __str__(self) -> str:
+        return "\n".join([str(self.plan), *self.remarks()]) if self._built else repr(self)

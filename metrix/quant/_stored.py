@@ -1,0 +1,142 @@
+"""What the statistics and plan files share: versioned JSON, read with every field checked."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._files import PathLike
+from metrix._models import Layer
+
+T = TypeVar("T")
+
+VERSION = 1
+MAX_FILE_BYTES = 256 * 2**20
+_LARGEST = float(np.finfo(np.float32).max)
+_DTYPES = {
+    "bool",
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
+
+
+class DamagedError(ValueError):
+    """A field is missing, or holds what no writer would have put there."""
+
+
+def header(kind: str) -> dict[str, Any]:
+    return {"format": f"metrix.{kind}", "version": VERSION}
+
+
+def read(path: PathLike, kind: str, decode: Callable[[dict[str, Any]], T]) -> T:
+    """Read a file of this kind, or raise a `ValueError` that says what is wrong with it."""
+    with Path(path).open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a {kind} file")
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not a metrix {kind} file: {error}") from None
+    found = document.get("format") if isinstance(document, dict) else None
+    if found != f"metrix.{kind}":
+        instead = f", but a {found!r:.40} file" if isinstance(found, str) else ""
+        raise ValueError(f"{path} is not a metrix {kind} file{instead}")
+    try:
+        version = whole(document.get("version"), "version", least=1)
+        if version <= VERSION:
+            return decode(document)
+    except (DamagedError, RecursionError) as error:
+        raise ValueError(f"{path} is a damaged {kind} file: {error}") from None
+    raise ValueError(
+        f"{path} is a version {version} {kind} file, and this metrix reads up to version "
+        f"{VERSION}; upgrade metrix"
+    )
+
+
+def check(condition: Any, message: str) -> None:
+    if not condition:
+        raise DamagedError(message)
+
+
+def field(record: Any, name: str, kind: type[T]) -> T:
+    value = record.get(name) if isinstance(record, dict) else None
+    if not isinstance(value, kind):
+        raise DamagedError(f"{name!r} is missing, or is not a {kind.__name__}")
+    return value
+
+
+def whole(value: Any, name: str, *, least: int = 0) -> int:
+    check(type(value) is int and least <= value < 2**63, f"{name!r} holds {value!r:.40}")
+    return int(value)
+
+
+def real(value: Any, name: str, *, largest: float = _LARGEST) -> float:
+    check(type(value) in (int, float) and abs(value) <= largest, f"{name!r} holds {value!r:.40}")
+    return float(value)
+
+
+def encode_layer(layer: Layer) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "type": layer.kind,
+        "shape": list(layer.shape),
+        "checksum": layer.checksum,
+    }
+
+
+def decode_layer(record: Any, obstacle: str | None = None) -> Layer:
+    return Layer(
+        field(record, "name", str),
+        field(record, "type", str),
+        tuple(whole(size, "shape") for size in field(record, "shape", list)),
+        real(record.get("checksum"), "checksum", largest=1e300),
+        obstacle,
+    )
+
+
+def encode_inputs(inputs: Any) -> Any:
+    """The shapes and types of a batch; None if it holds more than tuples, lists and dicts."""
+    try:
+        return _encode_node(inputs)
+    except NotImplementedError:
+        return None
+
+
+def _encode_node(node: Any) -> dict[str, Any]:
+    if isinstance(node, jax.ShapeDtypeStruct) and node.dtype.name in _DTYPES:
+        return {"shape": list(node.shape), "dtype": node.dtype.name}
+    if type(node) in (tuple, list):
+        return {type(node).__name__: [_encode_node(each) for each in node]}
+    if type(node) is dict and all(isinstance(key, str) for key in node):
+        return {"dict": {key: _encode_node(each) for key, each in node.items()}}
+    if (
+        node is None
+        or type(node) in (bool, int, str)
+        or (type(node) is float and math.isfinite(node))
+    ):
+        return {"value": node}
+    raise NotImplementedError
+
+
+def decode_inputs(record: Any) -> Any:
+    if record is None:
+        return None
+    check(isinstance(record, dict), "'inputs' is not a description of a batch")
+    if "dtype" in record:
+        check(field(record, "dtype", str) in _DTYPES, "'inputs' has an unknown dtype")
+        shape = [whole(size, "shape") for size in field(record, "shape", list)]
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(record["dtype"]))
+    if "dict" in record:
+        return {key: decode_inputs(each) for key, each in field(record, "dict", dict).items()}
+    for kind in (tuple, list):
+        if kind.__name__ in record:
+            return kind(map(decode_inputs, field(record, kind.__name__, list)))
+    value = record.get("value", [])
+    check(not isinstance(value, list | dict), "'inputs' is not a description of a batch")
+    return value
