@@ -116,12 +116,17 @@ def equals(x: Numbers, constant: float) -> Array:
         constant = float(np.asarray(constant).astype(x.dtype))
     wanted = np.asarray(constant, np.float64 if _is_float(x) else None)
     if x.dtype.itemsize == 8:
-        held = np.asarray(constant).astype(x.dtype)
+        with np.errstate(invalid="ignore"):
+            held = np.asarray(constant).astype(x.dtype)
+        fits: bool = held.item() == constant
         (low, high), (wanted_low, wanted_high) = _words(x), pack(held).words
         if _is_float(x) and constant == 0:
-            high = high << 1
-        return (low == wanted_low) & (high == wanted_high) & (held.item() == constant)
-    return jnp.equal(subtract(parts(x), tuple(limbs.from_host(wanted)[:, None])), 0)
+            high, wanted_high = high << 1, wanted_low
+        return jnp.equal(low, wanted_low) & jnp.equal(high, wanted_high) & fits
+    if np.isinf(constant):
+        return jnp.equal(parts(x)[0], constant)
+    wanted_parts = (jnp.full(x.shape, part) for part in limbs.from_host(wanted))
+    return jnp.equal(subtract(parts(x), tuple(wanted_parts)), 0)
 
 
 def to_ids(x: Numbers) -> Array:

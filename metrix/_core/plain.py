@@ -1,0 +1,51 @@
+"""Feeds a metric whose `update` is plain Python, and may know nothing of masks."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from metrix._core.base import EvalMetric
+from metrix._core.convert import as_array, is_array_list, pair_up
+from metrix.inputs._layout import squeezed
+
+
+def prepare(metric: EvalMetric, *fields: Any) -> Callable[[], None]:
+    """The call of `metric.update` for these labels, predictions, mask, weights and group ids."""
+    labels, preds = fields[:2]
+    extras = zip(("mask", "weight", "group"), fields[2:], strict=True)
+    given = {name: value for name, value in extras if value is not None}
+    unknown = {name for name in given if not _takes(type(metric), name)}
+    if "weight" in unknown:
+        raise TypeError(f"{metric.name} cannot be weighted: its update() takes no weight=")
+    if "mask" in unknown:
+        kept = [unmasked(*batch[:3]) for batch in pair_up(*fields)]
+        labels, preds = map(list, zip(*kept, strict=True)) if is_array_list(preds) else kept[0]
+    known = {name: value for name, value in given.items() if name not in unknown}
+    return functools.partial(metric.update, labels, preds, **known)
+
+
+def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
+    """NumPy labels and predictions of only the rows that `mask` keeps, along one leading axis."""
+    arrays = [None if x is None else np.asarray(as_array(x, "a batch")) for x in (labels, preds)]
+    if mask is None:
+        return arrays[0], arrays[1]
+    keep = np.asarray(as_array(mask, "mask")) != 0
+    keep = keep.reshape(squeezed(keep.shape) or (1,))
+    shapes = [array.shape for array in arrays if array is not None]
+    rows = shapes[0][: keep.ndim]
+    fits = len(rows) == keep.ndim and all(
+        a in (1, b) for a, b in zip(keep.shape, rows, strict=True)
+    )
+    if not fits or shapes[-1][: keep.ndim] != rows:
+        raise ValueError(f"a mask of shape {np.shape(mask)} is no leading part of each of {shapes}")
+    labels, preds = (None if x is None else x[np.broadcast_to(keep, rows)] for x in arrays)
+    return labels, preds
+
+
+@functools.cache
+def _takes(cls: type[EvalMetric], keyword: str) -> bool:
+    parameters = inspect.signature(cls.update).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

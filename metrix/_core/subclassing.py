@@ -1,0 +1,61 @@
+"""Wrappers that let any subclass of `EvalMetric` keep the protocol without knowing of it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Method: TypeAlias = Callable[..., Any]
+
+_signature = functools.cache(inspect.signature)
+
+
+def recording_arguments(init: Method) -> Method:
+    """The outermost `__init__` records its arguments, defaults included, and calls `_built`."""
+
+    @functools.wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        is_outermost = "_arguments" not in vars(self)
+        if is_outermost:
+            self._arguments = {}
+        init(self, *args, **kwargs)
+        if is_outermost:
+            bound = _signature(init).bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            for name, value in list(bound.arguments.items())[1:]:
+                kind = bound.signature.parameters[name].kind
+                if kind is inspect.Parameter.VAR_KEYWORD:
+                    self._arguments.update(value)
+                elif kind is not inspect.Parameter.VAR_POSITIONAL:
+                    self._arguments[name] = value
+            self._built()
+
+    return wrapper
+
+
+def locked(method: Method) -> Method:
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+def clearing_closed_totals(reset: Method) -> Method:
+    @functools.wraps(reset)
+    def wrapper(self: Any) -> None:
+        reset(self)
+        self._closed = None
+
+    return locked(wrapper)
+
+
+def closing_totals(reset_local: Method) -> Method:
+    @functools.wraps(reset_local)
+    def wrapper(self: Any) -> None:
+        totals = self._totals_since_reset()
+        reset_local(self)
+        self._closed = totals
+
+    return locked(wrapper)

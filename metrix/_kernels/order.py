@@ -1,0 +1,36 @@
+"""Compares floats by their bits, since XLA's CPU backend reads denormal floats as zero."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def is_float(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def raw(x: Array) -> Array:
+    """A 16-bit float's bits; anything else as it is. Picking from bits keeps XLA from widening
+    the whole array in memory.
+    """
+    return lax.bitcast_convert_type(x, jnp.uint16) if is_float(x) and x.dtype.itemsize == 2 else x
+
+
+def widen(x: Array) -> Array:
+    """`x` as float32, or as float64 if it has 64 bits."""
+    if x.dtype == jnp.bfloat16:
+        return lax.bitcast_convert_type(raw(x).astype(jnp.uint32) << 16, jnp.float32)
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def bits(x: Array) -> Array:
+    """The bits of the widened float, as a signed integer."""
+    return lax.bitcast_convert_type(widen(x), jnp.int64 if x.dtype.itemsize == 8 else jnp.int32)
+
+
+def key(x: Array) -> Array:
+    """Integers that are ordered as `x` is. Both zeros have the key 0."""
+    if not is_float(x):
+        return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
+    signed = bits(x)
+    return jnp.where(signed < 0, np.iinfo(signed.dtype).min - signed, signed)

@@ -1,0 +1,8 @@
+"""What a metric takes. Its choice here decides which shapes fit, which values are set aside, and
+what the `rows` given to its `summarize` offer.
+"""
+
+from metrix.inputs._classes import Classes
+from metrix.inputs._numbers import Pairs, Values
+
+__all__ = ["Classes", "Pairs", "Values"]
