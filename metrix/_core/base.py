@@ -47,7 +47,7 @@ class EvalMetric:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrappers = {"__init__": subclassing.recording_arguments}
+        wrappers: dict[str, Any] = {"__init__": subclassing.recording_arguments}
         if cls._keeps_totals:
             wrappers |= dict.fromkeys(("update", "get"), subclassing.locked)
             wrappers["reset"] = subclassing.clearing_closed_totals

@@ -158,7 +158,7 @@ class Feed:
 
 def _signature(batch: Sequence[Any]) -> tuple[Hashable, ...]:
     """What a route depends on. Raises `AttributeError` for all but NumPy and JAX arrays."""
-    key: list[Hashable] = [jax.config.jax_enable_x64]
+    key: list[Any] = [jax.enable_x64.value]
     for x in batch:
         if x is None:
             key.append(None)

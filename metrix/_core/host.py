@@ -68,4 +68,4 @@ def window(table: NDArray[Any], start: int, stop: int) -> Window:
 
 
 def _would_narrow(dtype: np.dtype[Any]) -> bool:
-    return dtype.itemsize == 8 and not jax.config.jax_enable_x64
+    return dtype.itemsize == 8 and not jax.enable_x64.value

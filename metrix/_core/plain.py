@@ -17,7 +17,7 @@ def prepare(metric: EvalMetric, *fields: Any) -> Callable[[], None]:
     labels, preds = fields[:2]
     extras = zip(("mask", "weight", "group"), fields[2:], strict=True)
     given = {name: value for name, value in extras if value is not None}
-    unknown = {name for name in given if not _takes(type(metric), name)}
+    unknown = {name for name in given if not _takes(type(metric).update, name)}
     if "weight" in unknown:
         raise TypeError(f"{metric.name} cannot be weighted: its update() takes no weight=")
     if "mask" in unknown:
@@ -46,6 +46,6 @@ def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
 
 
 @functools.cache
-def _takes(cls: type[EvalMetric], keyword: str) -> bool:
-    parameters = inspect.signature(cls.update).parameters
+def _takes(update: Callable[..., None], keyword: str) -> bool:
+    parameters = inspect.signature(update).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -1,6 +1,5 @@
 """Tells whether two metrics compute the same thing."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ def describe(value: Any) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
-def key(value: Any) -> Hashable:
+def key(value: Any) -> Any:
     """Equal only for metrics whose attributes are all equal, so they can share programs."""
     if isinstance(value, EvalMetric):
         attributes = vars(value).keys() - _LABELS - {"_arguments", "_ledger", "_feed", "_global"}

@@ -25,7 +25,8 @@ class Window:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.buffer.dtype)
+        dtype: np.dtype[Any] = self.buffer.dtype
+        return dtype
 
 
 Source: TypeAlias = Array | wide.Packed | Window

@@ -87,7 +87,7 @@ class Classes(Inputs):
         rows = without(labels, label_axes)
         if same_rows(rows, preds) and not (set(self.uses) & _NEED_CLASS_AXIS or self.soft_labels):
             if by_class:
-                self._check_count("labels", labels, labels[label_axes[0]], binary=one_score)
+                self._check_count("labels", labels, labels[self.axis], binary=one_score)
             if one_score and self.num_classes not in (None, 2):
                 raise ValueError(
                     f"predictions {preds} have one score for each row, but num_classes is "

@@ -1,0 +1,127 @@
+"""Top-k accuracy and cross-entropy of a stream of batches, as each peer would compute them.
+
+Each function takes the batches and the work, and returns a function that runs the whole stream,
+reads the result, and gives the values in the order of the work. Work is a sequence of `k`s for
+top-k accuracy and "ce" for cross-entropy from logits.
+"""
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+import torcheval.metrics
+import torchmetrics.classification
+from clu import metrics as clu
+
+import metrix
+
+
+def with_metrix(batches, work, axis=-1):
+    members = [
+        metrix.CrossEntropy(from_logits=True, axis=axis)
+        if k == "ce"
+        else metrix.Accuracy(axis)
+        if k == 1
+        else metrix.TopKAccuracy(k, axis=axis)
+        for k in work
+    ]
+    metric = metrix.create(members) if len(members) > 1 else members[0]
+
+    def run():
+        metric.reset()
+        for labels, scores in batches:
+            metric.update(labels, scores)
+        return [value for _, value in metric.get_name_value()]
+
+    return run
+
+
+def with_numpy(batches, work, how):
+    (k,) = work
+    leaders = {
+        "argsort": lambda scores: np.argsort(scores, axis=-1)[..., -k:],
+        "argpartition": lambda scores: np.argpartition(scores, -k, axis=-1)[..., -k:],
+        "argmax": lambda scores: np.argmax(scores, axis=-1)[..., None],
+    }[how]
+
+    def run():
+        hits = sum(np.count_nonzero(leaders(x) == y[..., None]) for y, x in batches)
+        return [hits / sum(y.size for y, _ in batches)]
+
+    return run
+
+
+def with_torcheval(batches, work):
+    def make(k):
+        return torcheval.metrics.Mean() if k == "ce" else torcheval.metrics.MulticlassAccuracy(k=k)
+
+    return _with_torch(batches, work, make)
+
+
+def with_torchmetrics(batches, work):
+    classes = batches[0][1].shape[-1]
+
+    def make(k):
+        if k == "ce":
+            return torchmetrics.MeanMetric(nan_strategy="disable")
+        return torchmetrics.classification.MulticlassAccuracy(
+            classes, top_k=k, average="micro", validate_args=False
+        )
+
+    return _with_torch(batches, work, make)
+
+
+def _with_torch(batches, work, make):
+    tensors = [(torch.from_numpy(y).flatten(), torch.from_numpy(x).flatten(0, -2)) for y, x in batches]
+    members = [make(k) for k in work]
+
+    @torch.inference_mode()
+    def run():
+        for member in members:
+            member.reset()
+        for labels, scores in tensors:
+            for k, member in zip(work, members, strict=True):
+                if k == "ce":
+                    member.update(torch.nn.functional.cross_entropy(scores, labels))
+                else:
+                    member.update(scores, labels)
+        return [float(member.compute()) for member in members]
+
+    return run
+
+
+def with_clu(batches, work):
+    def make(k):
+        if k == "ce":
+            loss = optax.softmax_cross_entropy_with_integer_labels
+            return clu.Average.from_fun(lambda logits, labels, **_: loss(logits, labels))
+        if k == 1:
+            return clu.Accuracy
+        return clu.Average.from_fun(
+            lambda logits, labels, **_: jnp.any(jax.lax.top_k(logits, k)[1] == labels[..., None], -1)
+        )
+
+    collection = flax.struct.dataclass(clu.Collection.create(**{f"m{k}": make(k) for k in work}))
+
+    @jax.jit
+    def step(state, labels, logits):
+        return state.merge(collection.single_from_model_output(logits=logits, labels=labels))
+
+    def run():
+        state = collection.empty()
+        for labels, scores in batches:
+            state = step(state, labels, scores)
+        values = state.compute()
+        return [float(values[f"m{k}"]) for k in work]
+
+    return run
+
+
+def plain_read(batches):
+    def run():
+        for _, scores in batches:
+            scores.max()
+
+    return run
