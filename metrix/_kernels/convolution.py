@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from metrix._kernels import integer
 from metrix._kernels.integer import Codes, Grid
+from metrix._kernels.integer_dot import multiply
 
 # Each tap of a window is an operation to compile. Past these counts, other forms take over.
 _MAX_SLICES = 9
@@ -76,7 +77,7 @@ class Convolution:
         if self.groups > 1 and codes.shape[-1] == 1 and self.terms <= _MAX_DEPTHWISE_TAPS:
             totals = self._depthwise(codes, weight.values)
         else:
-            totals = self._by_patches(codes, weight.values)
+            totals = self._by_patches(codes, weight)
         totals = totals.reshape(*totals.shape[:-2], weight.scale.size)
         per_channel = (1,) * (x.ndim - 1) + (-1,)
         scale, sums = weight.scale.reshape(per_channel), weight.sums.reshape(per_channel)
@@ -102,7 +103,7 @@ class Convolution:
         starts, shift = self._starts(codes, along), tap * self.weight_dilation[along]
         return lax.slice_in_dim(codes, shift, starts.stop + shift, starts.step, 1 + along)
 
-    def _by_patches(self, codes: Array, matrices: Array) -> Array:
+    def _by_patches(self, codes: Array, weight: Codes) -> Array:
         # One axis at a time: a 7x7 window takes 14 slices, and the later ones copy long runs.
         for along, taps in reversed(list(enumerate(self._window))):
             if taps <= _MAX_SLICES:
@@ -113,8 +114,8 @@ class Convolution:
                 codes = jnp.moveaxis(jnp.take(codes, index, 1 + along, mode="clip"), 2 + along, -2)
                 codes = lax.collapse(codes, codes.ndim - 2)
         rows = lax.collapse(codes, 0, codes.ndim - 2).swapaxes(0, 1)
-        totals = integer.multiply(rows, matrices).swapaxes(0, 1)
-        return totals.reshape(*codes.shape[:-1], matrices.shape[-1])
+        totals = multiply(rows, weight.values, weight.sums).swapaxes(0, 1)
+        return totals.reshape(*codes.shape[:-1], totals.shape[-1])
 
     def _depthwise(self, codes: Array, matrices: Array) -> Array:
         """With one channel to a group, there is no matrix to speak of: add up shifted copies."""

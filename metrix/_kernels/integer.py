@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import affine, limbs, reduce
+from metrix._kernels.integer_dot import multiply
 
 # An input is at most 255 steps from its zero point and a weight 127: this many products fit int32.
 MAX_TERMS = (2**31 - 1) // (255 * 127)
 _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
-_BY_GROUP = (((2,), (1,)), ((0,), (0,)))
 
 
 class Grid(NamedTuple):
@@ -59,13 +59,6 @@ def quantize_rows(x: Array, grid: Grid | None) -> tuple[Array, Grid]:
     scale, zero_point = Grid.spanning(low, high) if grid is None else grid
     codes = affine.quantize(x, scale, zero_point, np.dtype(np.int8))
     return codes, Grid(jnp.where(jnp.isfinite(low) & jnp.isfinite(high), scale, np.nan), zero_point)
-
-
-def multiply(rows: Array, matrices: Array) -> Array:
-    """`(groups, rows, terms)` by `(groups, terms, channels)`, in int32."""
-    if len(matrices) == 1:
-        return lax.dot(rows[0], matrices[0], preferred_element_type=jnp.int32)[None]
-    return lax.dot_general(rows, matrices, _BY_GROUP, preferred_element_type=jnp.int32)
 
 
 def rescale(totals: Array, grid: Grid, scale: Array, sums: Array) -> Array:
@@ -118,7 +111,7 @@ class Dot:
         x = x.transpose(self.input_batch + free + self.input_summed)
         codes, grid = quantize_rows(x.reshape(groups * rows, self.terms), grid)
         grid = Grid(*(part.reshape(groups, rows, 1) if part.ndim else part for part in grid))
-        totals = multiply(codes.reshape(groups, rows, self.terms), weight.values)
+        totals = multiply(codes.reshape(groups, rows, self.terms), weight.values, weight.sums)
         y = rescale(totals, grid, weight.scale[:, None], weight.sums[:, None])
         if self.weight_first:
             return y.swapaxes(1, 2).reshape(batch_shape + channel_shape + row_shape)

@@ -84,6 +84,16 @@ class Model(abc.ABC):
         """This model with the layers in `ranges` in int8."""
 
     @property
+    def takes_devices(self) -> bool:
+        """Whether it runs where its inputs lie, so that they may be split over devices."""
+        return False
+
+    @property
+    def source(self) -> "Model | None":
+        """The float model that this one was quantized from, if it is at hand."""
+        return None
+
+    @property
     def ranges(self) -> Ranges | None:
         """What `quantized` was given to make this model; None if it didn't make it."""
         return None

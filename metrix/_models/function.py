@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metrix._kernels.integer import Codes, Grid
 from metrix._models.activations import Activations
@@ -30,6 +31,10 @@ class FunctionModel(Model):
     def __call__(self, inputs: Any) -> Any:
         return self._function(inputs)
 
+    @property
+    def takes_devices(self) -> bool:
+        return True
+
     def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
         return tuple(self.program(inputs).layers.values())
 
@@ -37,7 +42,8 @@ class FunctionModel(Model):
         program = self.program(inputs)
         arguments = self._in_float.arguments(program)
         outputs, seen = program.observe(arguments, Signature.split(inputs)[1], mask)
-        return outputs, {name: seen[name] for name, it in program.layers.items() if not it.obstacle}
+        seen = {name: seen[name] for name, it in program.layers.items() if not it.obstacle}
+        return program.in_order(outputs), seen
 
     def weight_bytes(self, inputs: Any = None) -> int | None:
         # A NumPy or PyTorch model can fail in any way when it is handed a tracer.
@@ -119,10 +125,12 @@ class _Variant(Model):
         self._source = source
         self._ranges = dict(ranges)
         self._arguments: dict[Program, Arguments] = {}
+        self._replicas: dict[tuple[int, Mesh], Array] = {}
 
     def __call__(self, inputs: Any) -> Any:
         program = self._source.program(inputs)
-        return program.run(self.arguments(program), Signature.split(inputs)[1])
+        arrays = Signature.split(inputs)[1]
+        return program.in_order(program.run(self._beside(arrays, program), arrays))
 
     @property
     def ranges(self) -> Ranges:
@@ -153,6 +161,27 @@ class _Variant(Model):
                 operands = {site.name: self._operand(program, site) for site in program.sites}
             self._arguments[program] = Arguments(stored, operands)
         return self._arguments[program]
+
+    def _beside(self, arrays: list[Any], program: Program) -> Arguments:
+        """The arguments, copied once to each device that the inputs are spread over."""
+        arguments = self.arguments(program)
+        concrete = (x for x in arrays if not isinstance(x, jax.core.Tracer))
+        sharding = next((x.sharding for x in concrete if isinstance(x, jax.Array)), None)
+        if not isinstance(sharding, NamedSharding) or not isinstance(mesh := sharding.mesh, Mesh):
+            return arguments
+
+        def replica(array: Any) -> Any:
+            if isinstance(array, jax.Ref) or len(array.sharding.device_set) > 1:
+                return array
+            if (key := (id(array), mesh)) not in self._replicas:
+                with jax.ensure_compile_time_eval():
+                    self._replicas[key] = jax.device_put(
+                        array, NamedSharding(mesh, PartitionSpec())
+                    )
+            return self._replicas[key]
+
+        replicas: Arguments = jax.tree.map(replica, arguments)
+        return replicas
 
     def _operand(self, program: Program, site: Site) -> Operand:
         if site.name in self._ranges and not program.layers[site.name].obstacle:

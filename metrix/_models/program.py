@@ -43,16 +43,22 @@ class Arguments(NamedTuple):
 
 class Program:
     def __init__(self, function: Callable[[Any], Any], signature: Signature) -> None:
-        trace = jax.make_jaxpr(lambda *arrays: function(signature.join(arrays)), return_shape=True)
+        self._output_names: list[Any] | None = None
+
+        def call(*arrays: Array) -> Any:
+            outputs = function(signature.join(arrays))
+            self._output_names = list(outputs) if type(outputs) is dict else None
+            return outputs
+
         try:
-            jaxpr, outputs = trace(*signature.arrays)
+            jaxpr, outputs = jax.make_jaxpr(call, return_shape=True)(*signature.arrays)
         except jax.errors.JAXTypeError as error:
             raise TypeError(
                 "the model's layers are found by tracing it, and JAX cannot trace it: it must work "
                 "under jax.jit. Use jax.numpy in place of NumPy and lax.cond in place of `if`, or "
                 f"pass an ONNX file. JAX said: {str(error).splitlines()[0]}"
             ) from error
-        self._output_tree = jax.tree.structure(outputs)
+        self._output_tree: Any = jax.tree.structure(outputs)
         self._body = to_graph(jaxpr)
         needed: dict[Value, None] = {}
         self._body.prune(needed)
@@ -81,6 +87,11 @@ class Program:
     def remarks(self) -> tuple[str, ...]:
         counts = collections.Counter(step.remark for step in self._body.walk() if step.remark)
         return tuple(f"Also in float: {remark} ({count})." for remark, count in counts.items())
+
+    def in_order(self, outputs: Any) -> Any:
+        """JAX sorts a dict, and it is the function's first output that gets scored."""
+        names = self._output_names
+        return outputs if names is None else {name: outputs[name] for name in names}
 
     def _observe(self, arguments: Arguments, arrays: list[Array], mask: Any) -> tuple[Any, Seen]:
         def watch(site: Site, x: Array) -> Activations:

@@ -1,5 +1,9 @@
 """Scores a model on batches, and compares two."""
 
 from metrix._scoring._batch import Batch
+from metrix._scoring._compare import compare
+from metrix._scoring._report import Report
+from metrix._scoring._score import Score, score
+from metrix._scoring._scorer import Scorer
 
-__all__ = ["Batch"]
+__all__ = ["Batch", "Report", "Score", "Scorer", "compare", "score"]

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 
 
@@ -69,6 +70,17 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
         return leaf[rows] if _has_rows(leaf) and leaf.shape[0] == total else leaf
 
     return Batch(**jax.tree.map(take, vars(batch)))
+
+
+def padded(batch: Batch, rows: int) -> Batch:
+    """The batch filled up to `rows` with masked copies of its own rows."""
+    real = num_rows(batch)
+    if real == rows:
+        return batch
+    mask = np.atleast_1d(np.asarray(True if batch.mask is None else batch.mask))
+    mask = np.broadcast_to(mask != 0, (real, *mask.shape[1:]))
+    mask = np.concatenate([mask, np.zeros((rows - real, *mask.shape[1:]), bool)])
+    return dataclasses.replace(take_rows(batch, np.arange(rows) % real), mask=mask)
 
 
 def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:

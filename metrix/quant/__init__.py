@@ -5,6 +5,7 @@ from metrix.quant._collect import collect_statistics
 from metrix.quant._plan import Plan
 from metrix.quant._quantize import quantize_model
 from metrix.quant._statistics import Statistics
+from metrix.quant._tune import tune
 
 __all__ = [
     "Plan",
@@ -14,4 +15,5 @@ __all__ = [
     "qparams",
     "quantize",
     "quantize_model",
+    "tune",
 ]

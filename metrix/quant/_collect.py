@@ -9,7 +9,8 @@ import numpy as np
 
 from metrix._models import Activations, Layer, as_model
 from metrix._models.signature import Signature
-from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring._scorer import Scorer, default_metrics
 from metrix.quant._distribution import Distribution
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import listing
@@ -23,15 +24,18 @@ def collect_statistics(model: Any, batches: Iterable[Any], metrics: Any = None) 
     """Run the float model once over `batches`, and summarize the input of each layer.
 
     `model` is a JAX callable or the path of an ONNX file. Batches with labels are also scored, by
-    `metrics` or else by top-1 and top-5 accuracy. Memory does not grow with the number of batches,
-    their order does not matter, and masked rows are left out.
+    `metrics` or, for a classifier, by top-1 and top-5. Memory does not grow with the number of
+    batches, their order does not matter, and masked rows are left out.
     """
-    source = as_model(model)
+    source, scorer = as_model(model), Scorer(metrics)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
     for batch in _without_masked_rows(read_batches(batches)):
-        _, seen = source.observe(batch.inputs, _position_mask(batch))
+        outputs, seen = source.observe(batch.inputs, _position_mask(batch))
+        can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
+        if metrics is not None or can_score:
+            scorer.update(batch, outputs)
         if num_examples:
             totals = {name: _add(name, total, seen.get(name)) for name, total in totals.items()}
         else:
@@ -42,13 +46,10 @@ def collect_statistics(model: Any, batches: Iterable[Any], metrics: Any = None) 
         signature, _ = Signature.split(batch.inputs)
         shapes = larger_inputs(shapes, signature.join(signature.arrays))
     if not num_examples:
-        raise ValueError(
-            "there are no examples to collect statistics from: batches is empty, wholly masked, "
-            "or an iterator that was already used up"
-        )
+        raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
-    return Statistics(layers, distributions, num_examples, FloatScores({}), shapes)
+    return Statistics(layers, distributions, num_examples, FloatScores.of(scorer), shapes)
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:

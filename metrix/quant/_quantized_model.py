@@ -39,6 +39,14 @@ class QuantizedModel(Model):
         return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
 
     @property
+    def takes_devices(self) -> bool:
+        return self._source.takes_devices
+
+    @property
+    def source(self) -> Model:
+        return self._source
+
+    @property
     def ranges(self) -> Ranges:
         return self.plan.ranges
 

@@ -11,6 +11,7 @@ import numpy as np
 from metrix._files import PathLike, write_atomically
 from metrix._models import Layer, Range
 from metrix._models.activations import MANTISSA_BITS
+from metrix._scoring._text import number, printable
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._float_scores import FloatScores
@@ -52,8 +53,11 @@ class Statistics:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The float model's metrics on the calibration data; empty without labels."""
-        return dict(self._scores.values)
+        """The float model's metrics on the calibration data; empty without labels.
+
+        Bad labels raise `InvalidInputError` here, and leave the rest of the statistics good.
+        """
+        return self._scores.values()
 
     @property
     def num_examples(self) -> int:
@@ -160,8 +164,9 @@ class Statistics:
             total, zeros, non_finite = self.counts(name)
             share = f"{zeros / max(total, 1):.0%}"
             rows.append((name, f"{low:.4g}", f"{high:.4g}", share, str(non_finite)))
-        scores = (f"{k}: {v:.4f}" for k, v in self.metrics.items() if isinstance(v, float))
-        return "\n".join([table(rows), f"examples: {self._num_examples}", *scores])
+        lines = [f"examples: {self._num_examples}", *filter(None, [self._scores.error])]
+        lines += [f"{name}: {number(it.value)}" for name, it in self._scores.entries.items()]
+        return "\n".join([table(rows), *map(printable, lines)])
 
     def _channels(self) -> dict[str, int]:
         return {name: len(seen.lows) for name, seen in self._seen.items()}

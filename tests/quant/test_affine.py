@@ -131,7 +131,7 @@ def test_narrow_floats_are_widened_before_dividing():
 
 def test_large_arrays_keep_their_shape_and_order():
     x = np.random.default_rng(0).normal(size=(3, 300, 301)).astype(np.float32)
-    codes = quant.quantize(x, 0.125)
+    codes = quant.quantize(jnp.asarray(x), 0.125)
     assert_array_equal(codes, np.rint(x * 8))
     assert_array_equal(quant.dequantize(codes, 0.125), np.rint(x * 8) / 8)
 

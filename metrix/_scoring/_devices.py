@@ -1,0 +1,49 @@
+"""Spreads a batch's rows over devices."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from metrix._scoring._batch import Batch, num_rows, padded
+
+Devices: TypeAlias = int | Sequence[Any]
+
+
+def mesh_of(devices: Devices) -> Mesh:
+    """A mesh of these devices, or of this many of the local ones."""
+    local = jax.local_devices()
+    if isinstance(devices, int) and not isinstance(devices, bool) and 0 < devices <= len(local):
+        devices = local[:devices]
+    if not (
+        isinstance(devices, Sequence | np.ndarray)
+        and all(isinstance(each, jax.Device) for each in devices)
+        and 0 < len(devices) == len(set(devices))
+    ):
+        raise ValueError(
+            "devices must be a list of distinct devices, such as jax.local_devices(), or a number "
+            f"from 1 to {len(local)}; got {devices!r}"
+        )
+    return Mesh(np.array(devices), ("rows",))
+
+
+def spread(batch: Batch, mesh: Mesh) -> Batch:
+    """The batch with its inputs split by rows, after masked rows have evened out the shares."""
+    rows = -(-num_rows(batch) // mesh.size) * mesh.size
+    batch = padded(batch, rows)
+
+    def place(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        split = PartitionSpec("rows") if leaf.shape[:1] == (rows,) else PartitionSpec()
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return jax.device_put(array, NamedSharding(mesh, split))
+
+    def on_host(leaf: Any) -> Any:  # A label on one device could not meet outputs on several.
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+    rest = jax.tree.map(on_host, vars(dataclasses.replace(batch, inputs=None)))
+    return Batch(**{**rest, "inputs": jax.tree.map(place, batch.inputs)})

@@ -1,0 +1,129 @@
+"""How closely one model's outputs follow another's, with no need of labels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._core.base import EvalMetric
+from metrix._scoring._batch import Batch
+from metrix._scoring._outputs import kept_positions
+from metrix.inputs import Classes
+from metrix.inputs._class_rows import _checks_probabilities
+
+_CHUNK = 2**20  # Values at a time, so that float64 copies of large outputs stay small.
+
+
+class Noise:
+    """The power of a reference's outputs, and that of another model's errors against them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._signal = self._noise = 0.0
+
+    def add(self, reference: NDArray[Any], other: NDArray[Any]) -> None:
+        reference, other = reference.ravel(), other.ravel()
+        self.count += len(reference)
+        for start in range(0, len(reference), _CHUNK):
+            a, b = (each[start : start + _CHUNK].astype(np.float64) for each in (reference, other))
+            counted = ~(np.isinf(a) & (a == b))  # Both rule the same class out.
+            with np.errstate(all="ignore"):
+                self._signal += float(np.sum(a**2, where=counted))
+                self._noise += float(np.sum((a - b) ** 2, where=counted))
+
+    @property
+    def snr_db(self) -> float:
+        """Infinite for equal outputs; NaN if either has a NaN."""
+        if self._noise == 0:
+            return math.inf
+        with np.errstate(all="ignore"):
+            return float(10 * np.log10(self._signal / self._noise))
+
+
+class Fidelity:
+    """Noise in any outputs; for a classifier's, also top-1 agreement and KL divergence.
+
+    The metrics tell whether outputs are a classifier's, and along which axis. Without metrics,
+    outputs with several axes are taken for class scores.
+    """
+
+    def __init__(self, members: Sequence[EvalMetric], from_logits: bool | None) -> None:
+        kinds = [getattr(member, "inputs", None) for member in members]
+        classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
+        if from_logits is None:
+            from_logits = not any(map(_checks_probabilities, classes))
+        self._classes = classes[0] if classes else None
+        self._may_classify = bool(classes) or all(kind is None for kind in kinds)
+        self._from_logits = from_logits
+        self._noise = Noise()
+        self._answers = self._same = self._distributions = 0
+        self._divergence = 0.0
+
+    def add(self, baseline: NDArray[Any], candidate: NDArray[Any], batch: Batch) -> None:
+        pair, axis = [baseline, candidate], self._class_axis(baseline, batch.labels)
+        if axis is not None:
+            pair = [np.moveaxis(each, axis, -1) for each in pair]
+        a, b = (kept_positions(each, batch.mask, own_axes=int(axis is not None)) for each in pair)
+        if axis is not None:
+            self._add_scores(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]))
+        elif self._classes and _reads_ids(self._classes):
+            self._add_ids(a, b)
+            return
+        elif self._classes and (threshold := self._classes.threshold) is not None:
+            with np.errstate(divide="ignore"):
+                logit = np.log(threshold) - np.log1p(-threshold)
+            self._add_ids(
+                *(x > (logit if self._classes.from_logits else threshold) for x in (a, b))
+            )
+        self._noise.add(a, b)
+
+    @property
+    def agreement(self) -> float | None:
+        return self._same / self._answers if self._answers else None
+
+    @property
+    def kl_divergence(self) -> float | None:
+        """The mean of KL(baseline || candidate), in nats."""
+        return self._divergence / self._distributions if self._distributions else None
+
+    @property
+    def snr_db(self) -> float | None:
+        return self._noise.snr_db if self._noise.count else None
+
+    def _class_axis(self, outputs: NDArray[Any], labels: Any) -> int | None:
+        axis = self._classes.axis if self._classes else -1
+        if not self._may_classify or outputs.ndim < 2 or not -outputs.ndim <= axis < outputs.ndim:
+            return None
+        by_class = self._classes is not None and (
+            self._classes.one_hot or self._classes.soft_labels
+        )
+        is_like_labels = getattr(labels, "size", None) == outputs.size and not by_class
+        return None if is_like_labels or outputs.shape[axis] < 2 else axis
+
+    def _add_ids(self, baseline: NDArray[Any], candidate: NDArray[Any]) -> None:
+        self._answers += baseline.size
+        self._same += int(np.count_nonzero(baseline == candidate))
+
+    def _add_scores(self, baseline: NDArray[Any], candidate: NDArray[Any]) -> None:
+        rows = max(1, _CHUNK // baseline.shape[1])
+        for start in range(0, len(baseline), rows):
+            a, b = (each[start : start + rows].astype(np.float64) for each in (baseline, candidate))
+            answered = ~(np.isnan(a) | np.isnan(b)).any(axis=1)
+            self._add_ids(np.where(answered, a.argmax(axis=1), -1), b.argmax(axis=1))
+            with np.errstate(all="ignore"):
+                log_a, log_b = self._log(a), self._log(b)
+                terms = np.exp(log_a) * (log_a - log_b)
+                self._divergence += float(np.sum(terms, where=log_a != -np.inf))
+            self._distributions += len(a)
+
+    def _log(self, scores: NDArray[np.float64]) -> Any:
+        if not self._from_logits:
+            return np.log(scores)
+        shifted = scores - scores.max(axis=1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _reads_ids(classes: Classes) -> bool:
+    return classes.threshold is None and set(classes.uses) <= {"hit", "predicted"}

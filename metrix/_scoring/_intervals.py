@@ -1,0 +1,117 @@
+"""Paired 95% intervals and p-values for the difference between two models."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEVEL = 0.95
+_UPPER = (1 + LEVEL) / 2
+_Z = 1.959963984540054
+# With this few degrees of freedom, three or so examples account for the whole difference.
+_SPARSE = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Flips:
+    """Of `rows` independent rows, how many only the baseline and only the candidate got right."""
+
+    lost: int
+    won: int
+    rows: int
+
+    def interval(self, growth: float = 1) -> tuple[float, float]:
+        """Tango's (1998) score interval, on `growth` times as many rows like these."""
+        lost, won, rows = self.lost / self.rows, self.won / self.rows, self.rows * growth
+        return -_tango_upper(won, lost, rows), _tango_upper(lost, won, rows)
+
+    def p_value(self) -> float:
+        """McNemar's exact test, two-sided."""
+        fewer, more = sorted((self.lost, self.won))
+        return 1.0 if fewer == more else min(1.0, 2 * _special().betainc(more, fewer + 1, 0.5))
+
+
+def _special() -> Any:
+    from scipy import special  # JAX brings SciPy, but does not spend the time to import it.
+
+    return special
+
+
+def _tango_upper(lost: float, won: float, rows: float) -> float:
+    def rejected(delta: float) -> bool:
+        b, c = delta * (2 + lost - won) - lost - won, -lost * delta * (1 - delta)
+        likeliest_lost = (math.sqrt(max(b * b - 8 * c, 0)) - b) / 4
+        variance = (2 * likeliest_lost + delta * (1 - delta)) / rows
+        return (delta - (won - lost)) ** 2 > _Z**2 * variance
+
+    low, high = won - lost, 1.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (low, middle) if rejected(middle) else (middle, high)
+    return high
+
+
+@dataclasses.dataclass(frozen=True)
+class Jackknife:
+    """A difference with its standard error, found by leaving out each fold of examples in turn.
+
+    `step` is about what one changed example would do to the metric; it is set only where too few
+    examples changed for the standard error to be trusted.
+    """
+
+    delta: Any
+    error: Any
+    degrees_of_freedom: Any
+    step: Any
+
+    @classmethod
+    def of(
+        cls,
+        values: NDArray[np.float64],
+        left_out: NDArray[np.float64],
+        sizes: NDArray[np.int64],
+        *,
+        is_share: bool,
+    ) -> Self:
+        """`values` holds both models' values, and `left_out[k]` those without fold `k`, of
+        `sizes[k]` examples. A share is a score of which 1 is the best, such as F1.
+        """
+        folds, examples = len(sizes), sizes.sum()
+        with np.errstate(all="ignore"):
+            shrink = np.sqrt(1 - sizes / examples).reshape(-1, *[1] * values.ndim)
+            # Centred on their mean, so that a constant rounding error in `values` adds nothing.
+            moves = (left_out - left_out.mean(axis=0)) * shrink
+            squares = (moves[:, 1] - moves[:, 0]) ** 2
+            variance = squares.sum(axis=0) if folds > 1 else np.full(values.shape[1:], np.nan)
+            # Satterthwaite's rule: the fewer folds hold the variance, the less is known of it.
+            kurtosis = folds * ((squares / variance) ** 2).sum(axis=0)
+            freedom = 2 * folds / np.maximum(kurtosis - (folds - 3) / max(folds - 1, 1), 1e-9)
+            freedom = np.clip(np.nan_to_num(freedom, nan=folds), 1, max(folds - 1, 1))
+
+            # A proportion p of n examples has variance p (1 - p) / n, and moves in steps of 1 / n.
+            spread = np.abs(values) * np.where(is_share & (values < 1), 1 - values, 1)
+            step = np.where(spread > 0, (moves**2).sum(axis=0) / spread, 0).max(axis=0)
+            if is_share:
+                step = np.maximum(step, 1 / examples)
+            sparse = (variance == 0) | (is_share & (freedom < _SPARSE))
+            return cls(values[1] - values[0], np.sqrt(variance), freedom, np.where(sparse, step, 0))
+
+    def interval(self, growth: float = 1) -> tuple[Any, Any]:
+        """Student's interval, on `growth` times as many examples like these."""
+        with np.errstate(invalid="ignore"):
+            reach = self._reach(growth)
+            return self.delta - reach, self.delta + reach
+
+    def p_value(self) -> Any:
+        """Below 0.05 exactly when the interval leaves out zero."""
+        with np.errstate(all="ignore"):
+            error = self._reach(1) / _special().stdtrit(self.degrees_of_freedom, _UPPER)
+            statistic = np.where(self.delta == 0, 0, np.abs(self.delta) / error)
+        return 2 * _special().stdtr(self.degrees_of_freedom, -statistic)
+
+    def _reach(self, growth: float) -> Any:
+        quantile = _special().stdtrit(self.degrees_of_freedom * growth, _UPPER)
+        # A change that is expected up to z * z times in a sample may well not show in it.
+        return np.maximum(quantile * self.error / math.sqrt(growth), _Z**2 * self.step / growth)

@@ -1,0 +1,124 @@
+"""What each layer adds to a quantized model's error, measured on a few examples."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._kernels import bins
+from metrix._models import Activations, Model, Range, Ranges, activations
+from metrix._scoring._batch import Batch, kept_rows, num_rows, take_rows
+from metrix._scoring._fidelity import Noise
+from metrix._scoring._outputs import copied, kept_positions, main_output, on_host
+
+_BARS = 70
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """A layer's inputs in even bins, and the shares that are zero and outside its `range`."""
+
+    counts: NDArray[np.float64]
+    edges: NDArray[np.float64]
+    range: Range | None
+    clipped: float
+    zeros: float
+    non_finite: int
+
+    @classmethod
+    def of(cls, summary: Activations, chosen: Range | None) -> Self:
+        cells = summary.counts
+        extremes = [summary.channels.minimum, summary.channels.maximum, chosen or (), [0]]
+        low, high = (bound(np.concatenate(extremes)) for bound in (np.nanmin, np.nanmax))
+        fine_edges = np.clip(bins.float_bin_edges(activations.MANTISSA_BITS), low, high)
+        below = np.concatenate([[0], np.cumsum(cells[: activations.BINS])])
+        edges = np.linspace(low, high if high > low else 1, _BARS + 1)
+        inside = np.diff(np.interp(chosen or (low, high), fine_edges, below))[0]
+        total = max(cells.sum(), 1)
+        return cls(
+            np.diff(np.interp(edges, fine_edges, below)),
+            edges,
+            chosen,
+            (below[-1] - inside) / total,
+            cells[activations.ZEROS] / total,
+            int(cells[activations.NON_FINITE]),
+        )
+
+
+class Sample:
+    """A stream's first few examples."""
+
+    def __init__(self, examples: int) -> None:
+        self.batches: list[Batch] = []
+        self.num_examples = 0
+        self._wanted = examples
+
+    @property
+    def is_full(self) -> bool:
+        return self.num_examples >= self._wanted
+
+    def offer(self, batch: Batch) -> None:
+        if not self.is_full and len(rows := np.flatnonzero(kept_rows(batch))):
+            self.num_examples += len(rows)
+            # Masked rows may hold anything. Real ones take their place, so that the shape stays.
+            filled = take_rows(
+                Batch(batch.inputs, mask=batch.mask), np.resize(rows, num_rows(batch))
+            )
+            self.batches.append(filled)
+
+
+@dataclasses.dataclass(eq=False)
+class LayerProbe:
+    """Runs `model` on a sample with chosen layers in int8. Nothing runs until it is asked for."""
+
+    model: Model
+    ranges: Ranges
+    sample: Sample
+    in_float: frozenset[str] = frozenset()
+    _alone: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        layers = self.model.layers(self.sample.batches[0].inputs)
+        return [layer.name for layer in layers if layer.name in self.ranges]
+
+    def measure(self, ranges: Ranges) -> float:
+        """The outputs' signal-to-noise ratio in dB, under these ranges."""
+        noise = Noise()
+        for pair in zip(self._reference, self._outputs(self.model.trial(ranges)), strict=True):
+            noise.add(*pair)
+        return noise.snr_db
+
+    def alone(self, name: str) -> float:
+        """That ratio with only this layer in int8."""
+        if name not in self._alone:
+            others = set(self.names) - {name}  # Ranges that are no layer's are always needed.
+            ranges = {key: each for key, each in self.ranges.items() if key not in others}
+            self._alone[name] = self.measure(ranges)
+        return self._alone[name]
+
+    @property
+    def snr_db(self) -> dict[str, float]:
+        return {name: self.alone(name) for name in self.names}
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, Inputs]:
+        totals: dict[str, Activations] = {}
+        for batch in self.sample.batches:
+            mask = np.asarray(batch.mask) != 0 if np.ndim(batch.mask) > 1 else None
+            for name, summary in self.model.observe(batch.inputs, mask)[1].items():
+                totals[name] = totals[name].merge(summary) if name in totals else summary
+        return {name: Inputs.of(totals[name], self.ranges[name]) for name in self.names}
+
+    @functools.cached_property
+    def _reference(self) -> list[NDArray[Any]]:
+        return self._outputs(self.model.compiled())
+
+    def _outputs(self, run: Callable[[Any], Any]) -> list[NDArray[Any]]:
+        return [
+            kept_positions(on_host(main_output(run(copied(batch.inputs)))), batch.mask)
+            for batch in self.sample.batches
+        ]

@@ -1,0 +1,57 @@
+"""Picks the part of a model's outputs that is judged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._core.convert import as_array
+from metrix.inputs._layout import squeezed
+
+
+def main_output(outputs: Any) -> Any:
+    """Of several outputs, the one named "logits", or else the first."""
+    if isinstance(outputs, Mapping) and outputs:
+        return main_output(outputs["logits" if "logits" in outputs else next(iter(outputs))])
+    if hasattr(outputs, "logits"):
+        return main_output(outputs.logits)
+    if isinstance(outputs, tuple) and outputs:
+        return main_output(outputs[0])
+    if isinstance(outputs, list) and outputs and len(getattr(outputs[0], "shape", ())):
+        return outputs[0]
+    if outputs is None or isinstance(outputs, Mapping | tuple):
+        raise TypeError(f"the model returned {outputs!r}; it must return its outputs for the batch")
+    return outputs if hasattr(outputs, "shape") else as_array(outputs, "the model's output")
+
+
+def on_host(array: Any) -> NDArray[Any]:
+    """A NumPy copy, since a model or a loader may use its own buffer again."""
+    return np.array(as_array(array, "a model's output") if hasattr(array, "detach") else array)
+
+
+def copied(inputs: Any) -> Any:
+    """Inputs that a model may overwrite or donate without harm to the next."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | jax.Array):
+            return leaf.copy()
+        return leaf.clone() if hasattr(leaf, "clone") else leaf
+
+    return jax.tree.map(copy, inputs)
+
+
+def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> Any:
+    """What `mask` keeps of `outputs`, whose last `own_axes` axes it does not reach."""
+    if mask is None or not outputs.ndim:
+        return outputs
+    keep = np.asarray(mask) != 0
+    keep = keep.reshape(squeezed(keep.shape) or (1,))
+    for depth in range(min(keep.ndim, max(outputs.ndim - own_axes, 1)), 0, -1):
+        leading = outputs.shape[:depth]
+        if all(size in (1, wanted) for size, wanted in zip(keep.shape, leading, strict=False)):
+            keep = keep.any(axis=tuple(range(depth, keep.ndim)))
+            return outputs[np.broadcast_to(keep, leading)]
+    # The outputs have the examples' positions along one axis.
+    return outputs[keep.ravel()] if keep.size == len(outputs) else outputs

@@ -1,0 +1,75 @@
+"""Runs one model over batches."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from metrix._models import as_model
+from metrix._scoring import _text
+from metrix._scoring._batch import NO_EXAMPLES, kept_rows, read_batches
+from metrix._scoring._devices import Devices, mesh_of, spread
+from metrix._scoring._scorer import Scorer
+from metrix._scoring._stopwatch import Stopwatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """What `score` found.
+
+    Attributes:
+        metrics: `{name: value}`; empty without labels.
+        num_examples: the rows that were scored. Masked ones don't count.
+        examples_per_second: of the model alone, less compilation and data loading.
+    """
+
+    metrics: dict[str, Any]
+    num_examples: int
+    examples_per_second: float
+
+    def __str__(self) -> str:
+        rows = [(_text.printable(name), _text.number(it)) for name, it in self.metrics.items()]
+        rows.append(("examples", f"{self.num_examples:,}"))
+        if math.isfinite(self.examples_per_second):
+            rows.append(("examples/s", _text.rate(self.examples_per_second)))
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+
+
+def score(
+    model: Any,
+    batches: Iterable[Any],
+    metrics: Any = None,
+    *,
+    max_examples: int | None = None,
+    devices: Devices | None = None,
+) -> Score:
+    """Run `model` over `batches`, and judge its outputs by `metrics`.
+
+    >>> import numpy as np
+    >>> result = score(lambda x: x, [(np.eye(4), np.array([0, 1, 2, 0]))])
+    >>> result.metrics, result.num_examples
+    ({'accuracy': 0.75}, 4)
+
+    Args:
+        model: a callable from one batch of inputs to outputs, or the path of an ONNX file. Of
+            several outputs, "logits" or else the first is scored.
+        batches: each `(inputs, labels)`, a `Batch`, or inputs alone.
+        metrics: anything that `create` takes; instances are copied, and left as they are. By
+            default top-1 and, with more than five classes, top-5.
+        max_examples: stop after exactly this many unmasked rows.
+        devices: split each batch's rows over these devices, or over this many local ones.
+    """
+    source, scorer = as_model(model), Scorer(metrics)
+    mesh = None if devices is None else mesh_of(devices)
+    if mesh is not None and not source.takes_devices:
+        raise ValueError("devices= is for JAX models; onnxruntime runs an ONNX file on the CPU")
+    run, num_examples = Stopwatch(source), 0
+    for batch in read_batches(batches, max_examples):
+        if examples := int(kept_rows(batch).sum()):
+            placed = batch if mesh is None else spread(batch, mesh)
+            scorer.update(placed, run(placed.inputs, examples))
+            num_examples += examples
+    if not num_examples:
+        raise ValueError(f"there are no examples to score: {NO_EXAMPLES}")
+    return Score(scorer.values(), num_examples, run.examples_per_second())

@@ -1,0 +1,122 @@
+"""Feeds a model's outputs to metrics."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._core.base import EvalMetric
+from metrix._core.composite import CompositeEvalMetric
+from metrix._core.convert import as_array
+from metrix._core.create import create
+from metrix._core.metric import Metric
+from metrix._metrics.accuracy import Accuracy, TopKAccuracy
+from metrix._scoring._batch import Batch
+from metrix._scoring._outputs import main_output
+from metrix.inputs._layout import same_rows, squeezed
+
+
+class Scorer:
+    """Fresh copies of `metrics`; with None, of those that the first batch calls for."""
+
+    def __init__(self, metrics: Any) -> None:
+        self.members: list[EvalMetric] = []
+        self._feeds: list[CompositeEvalMetric] = []
+        self._is_chosen = metrics is not None
+        self._lacks_labels = False
+        if metrics is not None:
+            self._use(copy.deepcopy(create(metrics)))
+
+    def update(self, batch: Batch, outputs: Any) -> None:
+        if not self._is_chosen:
+            self._lacks_labels = batch.labels is None
+            self._use(create([] if self._lacks_labels else _defaults_or_error(batch, outputs)))
+        if self._lacks_labels and batch.labels is not None:
+            raise ValueError("this batch has labels, but the first had none; label all or none")
+        for feed in self._feeds:
+            feed.update(*fields(feed.metrics[0], batch, outputs))
+
+    def values(self) -> dict[str, Any]:
+        return dict(pair for member in self.members for pair in member.get_name_value())
+
+    def directions(self) -> dict[str, bool | None]:
+        """For each value, whether higher is better."""
+        return {name: each.higher_is_better for each in self.members for name in names_of(each)}
+
+    def _use(self, metric: EvalMetric) -> None:
+        metric.reset()
+        self.members, self._is_chosen = list(_members(metric)), True
+        alike: dict[str, list[EvalMetric]] = {}
+        for member in self.members:
+            alike.setdefault(repr((member.label_names, member.output_names)), []).append(member)
+        self._feeds = list(map(CompositeEvalMetric, alike.values()))
+
+
+def default_metrics(batch: Batch, outputs: Any) -> list[EvalMetric]:
+    """Top-1 and, with more than five classes, top-5. Empty unless this looks like a classifier."""
+    if not hasattr(batch.labels, "shape"):
+        return []
+    labels, scores = tuple(batch.labels.shape), as_array(main_output(outputs), "the output")
+    if same_rows(labels, scores.shape):
+        return [] if jnp.issubdtype(scores.dtype, jnp.floating) else [Accuracy()]
+    if not scores.ndim or np.prod(labels) != np.prod(scores.shape[:-1]):
+        return []
+    return [Accuracy(), TopKAccuracy(top_k=5)] if scores.shape[-1] > 5 else [Accuracy()]
+
+
+def fields(member: EvalMetric, batch: Batch, outputs: Any) -> tuple[Any, ...]:
+    """The arguments of `member.update`."""
+    labels = batch.labels
+    if member.label_names and isinstance(labels, Mapping):
+        labels = _named(labels, member.label_names, "label_names")
+    if member.output_names and isinstance(outputs, Mapping):
+        outputs = _named(outputs, member.output_names, "output_names")
+    else:
+        outputs = main_output(outputs)
+    return labels, outputs, _mask_for(labels, batch.mask), batch.weight, batch.group
+
+
+def names_of(member: EvalMetric) -> list[str]:
+    if isinstance(member, Metric):
+        return member._names()
+    return [name for name, _ in member.get_name_value()]
+
+
+def _defaults_or_error(batch: Batch, outputs: Any) -> list[EvalMetric]:
+    if metrics := default_metrics(batch, outputs):
+        return metrics
+    labels = getattr(batch.labels, "shape", None)
+    given = f"in a {type(batch.labels).__name__}" if labels is None else tuple(labels)
+    raise ValueError(
+        "the default metrics take class labels, and class ids or scores with one more axis at the "
+        f"end; got labels {given} and outputs {tuple(main_output(outputs).shape)}. Pass metrics=, "
+        'such as "mse", Accuracy(threshold=0.5), Accuracy(one_hot=True) or Accuracy(axis=1)'
+    )
+
+
+def _members(metric: EvalMetric) -> Iterator[EvalMetric]:
+    if type(metric) is not CompositeEvalMetric:
+        yield metric
+        return
+    for member in metric.metrics:
+        member.output_names = member.output_names or metric.output_names
+        member.label_names = member.label_names or metric.label_names
+        yield from _members(member)
+
+
+def _named(given: Mapping[str, Any], names: Sequence[str], option: str) -> Any:
+    if missing := [name for name in names if name not in given]:
+        raise ValueError(f"{option} asks for {missing}, but there are only {list(given)}")
+    return given[names[0]] if len(names) == 1 else [given[name] for name in names]
+
+
+def _mask_for(labels: Any, mask: Any) -> Any:
+    """A mask of tokens keeps a sentence's one label if it keeps any of its tokens."""
+    if mask is None or not getattr(labels, "ndim", 0):
+        return mask
+    depth, shape = len(squeezed(tuple(labels.shape))) or 1, squeezed(tuple(np.shape(mask)))
+    if len(shape) <= depth or shape[0] != labels.shape[0]:
+        return mask
+    return np.asarray(mask).any(axis=tuple(range(depth, np.ndim(mask))))

@@ -1,0 +1,128 @@
+"""One metric under two models, and whether its drop is within a budget."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from metrix._scoring._intervals import Flips, Jackknife
+
+_MOST_GROWTH = 1e6
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """`delta` is `candidate - baseline`, and `interval` is its paired 95% interval.
+
+    `lost` and `won` count, for an accuracy, the rows that only the baseline and only the candidate
+    got right. A metric with several values has arrays in place of floats.
+    """
+
+    baseline: Any
+    candidate: Any
+    delta: Any
+    interval: tuple[Any, Any]
+    p_value: Any
+    lost: int | None
+    won: int | None
+    higher_is_better: bool | None
+    _evidence: Flips | Jackknife = dataclasses.field(repr=False)
+
+
+class Verdict(str):
+    """The string "pass", "fail" or "inconclusive", with its `reason` in a sentence.
+
+    If it is inconclusive, `more_rows` is about how many more examples would settle it, or None if
+    no number would.
+    """
+
+    metric: str
+    max_drop: float
+    reason: str
+    more_rows: int | None
+
+    def __new__(cls, outcome: str, **details: Any) -> Self:
+        verdict = super().__new__(cls, outcome)
+        vars(verdict).update(details)
+        return verdict
+
+
+def check_budget(max_drop: float) -> None:
+    if not isinstance(max_drop, numbers.Real) or not 0 <= float(max_drop) < math.inf:
+        raise ValueError(
+            "max_drop must be a finite number from 0 up, in the metric's units (0.01 is one point "
+            f"of accuracy); got {max_drop!r}"
+        )
+
+
+def choose_metric(values: Mapping[str, tuple[Any, bool | None]], metric: str | None) -> str:
+    """The name to judge by, given each metric's value and whether higher is better."""
+    if not values:
+        raise ValueError("there is no metric to judge by; give the batches labels")
+    name = next(iter(values)) if metric is None else metric
+    if name not in values:
+        raise ValueError(f"no metric is named {name!r}; choose from {', '.join(map(repr, values))}")
+    value, higher_is_better = values[name]
+    if np.ndim(value):
+        raise ValueError(
+            f"{name!r} has several values; pass as metric= one that has a single value"
+        )
+    if higher_is_better is None:
+        raise ValueError(
+            f"{name!r} has no better direction, so it cannot drop; pass another as metric=, or "
+            "set its higher_is_better"
+        )
+    return name
+
+
+def judge(
+    differences: Mapping[str, Difference], examples: int, max_drop: float, metric: str | None
+) -> Verdict:
+    check_budget(max_drop)
+    directions = {name: (d.delta, d.higher_is_better) for name, d in differences.items()}
+    name = choose_metric(directions, metric)
+    outcome, reason, more_rows = _weigh(differences[name], examples, float(max_drop))
+    return Verdict(
+        outcome,
+        metric=name,
+        max_drop=float(max_drop),
+        reason=f"{name} {reason}",
+        more_rows=more_rows,
+    )
+
+
+def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str, str, int | None]:
+    sign = -1 if difference.higher_is_better else 1
+    drop = sign * difference.delta + 0.0
+
+    def drops(growth: float) -> list[float]:
+        return sorted(sign * float(end) + 0.0 for end in difference._evidence.interval(growth))
+
+    def is_settled(growth: float) -> bool:
+        least, most = drops(growth)
+        return most <= max_drop or least > max_drop
+
+    if not math.isfinite(drop):
+        broke = math.isfinite(difference.baseline) and drop != -math.inf
+        values = f"{difference.baseline:.4g} for the baseline and {difference.candidate:.4g}"
+        return "fail" if broke else "inconclusive", f"is {values} for the candidate.", None
+    least, most = drops(1)
+    if math.isnan(least):
+        return "inconclusive", "has no interval: too few examples bear on it.", None
+    found = f"drops by {drop:.3g} (95% interval {least:.3g} to {most:.3g})"
+    if most <= max_drop:
+        return "pass", f"{found}, within the {max_drop:g} allowed.", None
+    if least > max_drop:
+        return "fail", f"{found}, more than the {max_drop:g} allowed.", None
+    found += f", which may or may not be within the {max_drop:g} allowed"
+    growth = 1.0
+    while not is_settled(growth):
+        growth *= 1.03
+        if growth > _MOST_GROWTH:
+            return "inconclusive", f"{found}; it is too near that to be settled.", None
+    more = math.ceil(examples * (growth - 1))
+    more = round(more, 2 - len(str(more)))
+    return "inconclusive", f"{found}; about {more:,} more rows would settle it.", more

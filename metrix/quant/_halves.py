@@ -1,0 +1,70 @@
+"""Splits a stream's examples in two, the same way on every pass."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring._outputs import on_host
+
+
+@dataclasses.dataclass(frozen=True)
+class Half:
+    """The examples on one `side`, 0 or 1, in batches of the original size.
+
+    A hash of its inputs decides an example's side, so a loader may shuffle, and copies of an
+    example stay together.
+    """
+
+    batches: Iterable[Any]
+    side: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        waiting: Batch | None = None
+        size = 0
+        for batch in map(_on_host, read_batches(self.batches)):
+            size = max(size, num_rows(batch))
+            rows = np.flatnonzero(kept_rows(batch) & (_sides(batch) == self.side))
+            if not len(rows):
+                continue
+            part = take_rows(batch, rows)
+            if waiting is not None and _layout(part) and _layout(part) == _layout(waiting):
+                part = Batch(**jax.tree.map(_joined, vars(waiting), vars(part)))
+            elif waiting is not None:
+                yield waiting
+            waiting = part
+            if num_rows(part) >= size:
+                yield take_rows(part, slice(size))
+                waiting = take_rows(part, slice(size, None)) if num_rows(part) > size else None
+        if waiting is not None:
+            yield waiting
+
+
+def _on_host(batch: Batch) -> Batch:
+    return Batch(**jax.tree.map(lambda x: on_host(x) if hasattr(x, "shape") else x, vars(batch)))
+
+
+def _sides(batch: Batch) -> NDArray[np.int_]:
+    digests = [hashlib.sha256() for _ in range(num_rows(batch))]
+    for leaf in jax.tree.leaves(batch.inputs):
+        if np.shape(leaf)[:1] == (len(digests),):
+            for digest, row in zip(digests, leaf, strict=True):
+                digest.update(row.tobytes())
+    return np.array([digest.digest()[0] % 2 for digest in digests])
+
+
+def _layout(batch: Batch) -> Any:
+    """Equal for batches that can be joined; None if the rows share something."""
+    leaves, structure = jax.tree.flatten(vars(batch))
+    if any(np.shape(leaf)[:1] != (num_rows(batch),) for leaf in leaves):
+        return None
+    return structure, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]
+
+
+def _joined(*parts: NDArray[Any]) -> NDArray[Any]:
+    return np.concatenate(parts)

@@ -1,0 +1,169 @@
+"""Quantizes as much of a model as an accuracy budget allows."""
+
+import dataclasses
+import functools
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from metrix._files import PathLike
+from metrix._models import as_model
+from metrix._scoring import Report, Scorer, compare
+from metrix._scoring._batch import Batch
+from metrix._scoring._layers import LayerProbe, Sample
+from metrix._scoring._text import printable
+from metrix._scoring._verdict import check_budget, choose_metric
+from metrix.quant._halves import Half
+from metrix.quant._matching import listing
+from metrix.quant._quantize import make_plan, quantize_model
+from metrix.quant._quantized_model import QuantizedModel
+from metrix.quant._ranges import METHODS
+from metrix.quant._search import fewest
+from metrix.quant._statistics import Statistics
+
+_SAMPLE = 128  # Examples on which output error is measured.
+
+
+def tune(
+    model: Any,
+    stats: Statistics | PathLike,
+    batches: Iterable[Any],
+    metrics: Any = None,
+    *,
+    max_drop: float,
+    metric: str | None = None,
+    ignore: str | Iterable[str] = (),
+    progress: bool = True,
+) -> tuple[QuantizedModel, Report]:
+    """Pick a range method, and return few layers to float, until the drop is within `max_drop`.
+
+    It tunes on half of the examples. The report compares the result with `model` on the other half,
+    and its `verdict()` is for this budget. A `RuntimeWarning` says if the budget was not met.
+
+    Args:
+        batches: labelled batches that can be read several times, such as a list or a loader.
+        max_drop: in the units and the worse direction of `metric`, by default the first.
+        ignore: layers to leave in float in any case, as for `quantize_model`.
+        progress: whether to print each step to standard error.
+    """
+    check_budget(max_drop)
+    if isinstance(batches, Iterator):
+        raise TypeError(
+            "tune reads its batches several times, and an iterator or a generator can be read only "
+            "once; pass a list, or an object whose __iter__ starts again"
+        )
+    if stats is None:
+        raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
+    source, tuning, judging = as_model(model), Half(batches, 0), Half(batches, 1)
+    stats = stats if isinstance(stats, Statistics) else Statistics.load(stats)
+    ignore = ignore if isinstance(ignore, str) else tuple(ignore)
+    say = _say if progress else lambda _: None
+
+    sample = Sample(_SAMPLE)
+    for batch in _first_of(tuning, judging):
+        sample.offer(batch)
+        if sample.is_full:
+            break
+    inputs = sample.batches[0].inputs
+    plans = {m: make_plan(source, stats, method=m, ignore=ignore, inputs=inputs) for m in METHODS}
+    judge = _Judge(source.compiled(), tuning, metrics, metric)
+    say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
+
+    first = LayerProbe(source, plans[METHODS[0]].ranges, sample)
+    snr_db = {}
+    for method, plan in plans.items():
+        snr_db[method] = first.measure(plan.ranges)
+        say(f"{method} ranges: {snr_db[method]:.1f} dB of signal to noise")
+    methods = _ranked(snr_db)[::-1]
+
+    @functools.cache
+    def drop(method: str, in_float: frozenset[str]) -> float:
+        found = judge.drop(source.trial(plans[method].in_float(in_float, "on trial").ranges))
+        say(f"{method} ranges, {len(in_float)} back in float: {judge.name} drops by {found:.3g}")
+        return found
+
+    chosen: frozenset[str] = frozenset()
+    method = next((each for each in methods if drop(each, chosen) <= max_drop), methods[0])
+    probe = LayerProbe(source, plans[method].ranges, sample)
+    if drop(method, chosen) > max_drop:
+        for index, name in enumerate(probe.names, 1):
+            say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
+        chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), max_drop)
+    probe.in_float = chosen
+
+    plan = plans[method].in_float(chosen, f"tuned for a drop of at most {max_drop:g}")
+    quantized = quantize_model(source, stats, plan=plan)
+    say("judging on the other half")
+    report = compare(source, quantized, judging, metrics)
+    verdict = report.verdict(max_drop, judge.name)
+
+    names = [name for name in probe.names if name in chosen]
+    notes = [
+        f"Tuned on other examples than these: {method} ranges, with {len(names)} of "
+        f"{len(probe.names)} layers back in float{': ' + listing(names) if names else ''}."
+    ]
+    if drop(method, chosen) > max_drop:
+        notes.append(
+            f"The budget of {max_drop:g} can't be met with any layer in int8: in tuning, "
+            f"{judge.name} dropped by {drop(method, chosen):.3g} at best."
+        )
+    elif verdict == "fail":
+        notes.append(f"The budget was met in tuning, but not on the rest: {verdict.reason}")
+    for note in notes[1:]:
+        warnings.warn(printable(note), RuntimeWarning, stacklevel=2)
+    found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
+    return quantized, found
+
+
+class _Judge:
+    """Measures how much worse than `baseline` a model is on `batches`."""
+
+    def __init__(
+        self, baseline: Callable[[Any], Any], batches: Half, metrics: Any, metric: str | None
+    ) -> None:
+        self._batches, self._metrics = batches, metrics
+        scorer = self._score(baseline)
+        values, directions = scorer.values(), scorer.directions()
+        self.name = choose_metric({key: (values[key], directions[key]) for key in values}, metric)
+        self.baseline: float = values[self.name]
+        self._sign = -1 if directions[self.name] else 1
+        if not math.isfinite(self.baseline):
+            raise ValueError(f"the float model's {self.name} is {self.baseline}, so it cannot drop")
+
+    def drop(self, model: Callable[[Any], Any]) -> float:
+        scorer = self._score(model)
+        with warnings.catch_warnings(action="ignore"):  # NaN is just a trial that went badly.
+            value = scorer.values()[self.name]
+        # Rounded, so that 0.9 - 0.89 is within 0.01.
+        drop = float(f"{self._sign * (value - self.baseline) + 0.0:.10g}")
+        return math.inf if math.isnan(drop) else drop
+
+    def _score(self, model: Callable[[Any], Any]) -> Scorer:
+        scorer = Scorer(self._metrics)
+        for batch in self._batches:
+            scorer.update(batch, jax.block_until_ready(model(batch.inputs)))
+        return scorer
+
+
+def _first_of(tuning: Half, judging: Half) -> Iterator[Batch]:
+    """The tuning batches, once both halves are known to hold something."""
+    if next(iter(judging), None) is None or next(iter(tuning), None) is None:
+        raise ValueError(
+            "there are too few distinct examples to tune on some and judge on others, or batches "
+            "can be read only once; pass a list of more"
+        )
+    return iter(tuning)
+
+
+def _ranked(snr_db: dict[str, float]) -> list[str]:
+    """The noisiest first."""
+    return sorted(snr_db, key=lambda name: np.nan_to_num(snr_db[name], nan=-math.inf))
+
+
+def _say(line: str) -> None:
+    print(f"tune: {printable(line)}", file=sys.stderr, flush=True)
