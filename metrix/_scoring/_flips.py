@@ -12,12 +12,15 @@ from metrix._core import host
 from metrix._core.base import EvalMetric
 from metrix._core.convert import as_batches
 from metrix._core.recipe import Recipe
-from metrix._metrics.accuracy import Accuracy, TopKAccuracy
+from metrix._metrics.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from metrix._metrics.mean_of import MeanOf
 from metrix._scoring._batch import Batch, num_rows
 from metrix._scoring._intervals import Flips
 from metrix._scoring._scorer import fields
 from metrix.inputs._gate import admit
 from metrix.inputs._layout import Arrays
+
+_ACCURACIES = Accuracy, BinaryAccuracy, TopKAccuracy  # A subclass may count in its own way.
 
 
 class FlipCounter:
@@ -27,15 +30,14 @@ class FlipCounter:
     and weighted rows are not; `flips` is then None.
     """
 
-    def __init__(self, accuracy: Accuracy | TopKAccuracy) -> None:
+    def __init__(self, accuracy: MeanOf) -> None:
         self.lost = self.won = self._rows = 0
         self._accuracy = accuracy
         self._is_simple = True
 
     @classmethod
     def for_each(cls, members: Sequence[EvalMetric]) -> dict[str, "FlipCounter"]:
-        # Not their subclasses, which may count in any way.
-        exact: list[Any] = [each for each in members if type(each) in (Accuracy, TopKAccuracy)]
+        exact: list[Any] = [each for each in members if type(each) in _ACCURACIES]
         return {each.name: cls(each) for each in exact}
 
     def update(self, batch: Batch, baseline: Any, candidate: Any) -> None:
@@ -63,4 +65,4 @@ class FlipCounter:
 @functools.partial(jax.jit, static_argnums=0)
 def _kept_and_right(recipe: Recipe, arrays: Arrays) -> tuple[Array, Array]:
     ((rows, _),) = admit([recipe.gate], arrays)
-    return rows.weights.keep, rows.weights.keep & recipe._metric._per_row(rows)
+    return rows.weights.keep, rows.weights.keep & recipe.metric._per_row(rows)

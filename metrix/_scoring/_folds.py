@@ -3,6 +3,7 @@
 import collections
 import copy
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Folds:
         blank = copy.deepcopy(list(members))
         for member in blank:
             member.reset()
-            if hasattr(member, "on_invalid"):  # The whole stream's value has raised or warned.
+            if hasattr(member, "on_invalid"):
                 member.on_invalid = "skip"
         merging: list[Any] = [each for each in blank if can_merge(each)]
         plain = [each for each in blank if each not in merging]
@@ -66,6 +67,10 @@ class Folds:
                 scorer.update(*examples.take(others))
 
     def left_out(self) -> dict[str, LeftOut]:
+        with warnings.catch_warnings(action="ignore"):  # The whole stream's value has given them.
+            return self._left_out()
+
+    def _left_out(self) -> dict[str, LeftOut]:
         used = np.flatnonzero(self._sizes).tolist()
         found = [self._without[fold].values() if self._without else {} for fold in used]
         for copies in zip(*(self._within[fold].members for fold in used), strict=True):

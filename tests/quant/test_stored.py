@@ -1,0 +1,105 @@
+"""The statistics and plan files: those of version 1 still load, and damage gets a clear error."""
+
+import functools
+import json
+import operator
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from metrix import quant
+from metrix.quant import _stored
+from metrix.quant._ranges import METHODS
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FILES = {quant.Statistics: FIXTURES / "statistics_v1.json", quant.Plan: FIXTURES / "plan_v1.json"}
+WEIGHTS = {"hidden": np.float32([[1, -2], [0.5, 4]]), "head": np.float32([[1, 0], [0, 3]])}
+X = np.float32([[1, 0], [-2, 3.5], [0.25, 1], [6, -1]])
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    65535,
+    2**62,
+    10**400,
+    1e300,
+    0.5,
+    float("nan"),
+    "",
+    "x",
+    [],
+    [[]],
+    {},
+]
+
+
+def model(x):
+    return x @ WEIGHTS["hidden"] @ WEIGHTS["head"]
+
+
+def places(node, path=()):
+    members = node.items() if isinstance(node, dict) else []
+    for key, child in enumerate(node) if isinstance(node, list) else members:
+        yield (*path, key)
+        yield from places(child, (*path, key))
+
+
+def test_version_1_loads_and_is_what_is_written_today(tmp_path):
+    stats = quant.Statistics.load(FILES[quant.Statistics])
+    assert (stats.layers, stats.metrics) == (("hidden", "head"), {"accuracy": 0.75})
+    assert stats.range("hidden", "minmax") == (-2, 6)
+    replayed = quant.quantize_model(model, plan=FILES[quant.Plan])
+    assert replayed.precisions == {"hidden": "int8", "head": "float32"}
+
+    fresh = quant.collect_statistics(model, [(X, [0, 1, 1, 1])])
+    plan = quant.quantize_model(model, stats, method="minmax", ignore="head").plan
+    for each in (fresh, stats, plan):
+        each.save(tmp_path / "file")
+        assert (tmp_path / "file").read_text() == FILES[type(each)].read_text()
+
+
+@pytest.mark.parametrize("kind", FILES)
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_damaged_file_loads_or_is_refused_clearly(kind, tmp_path, data):
+    document, path = json.loads(FILES[kind].read_text()), tmp_path / "file"
+    *parents, key = data.draw(st.sampled_from(list(places(document))))
+    parent = functools.reduce(operator.getitem, parents, document)
+    if data.draw(st.integers(0, 5)):
+        parent[key] = data.draw(st.sampled_from(JUNK))
+    else:
+        del parent[key]
+    path.write_text(json.dumps(document))
+    try:
+        loaded = kind.load(path)
+    except ValueError as error:
+        outcome = str(error)
+    else:
+        outcome = f"{path} {loaded}"
+        for method in METHODS if kind is quant.Statistics else ():
+            json.loads(loaded.to_json(method), parse_constant=pytest.fail)
+    assert outcome.startswith(str(path))
+
+
+@pytest.mark.parametrize("kind", FILES)
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-9], "cut short"),
+        (lambda content: b"\x93NUMPY" + content, "not a metrix"),
+        (lambda content: b"[" * 5000, "not a metrix"),
+        (lambda content: content.replace(b"metrix.", b"other."), "but a 'other"),
+        (lambda content: json.dumps(json.loads(content) | {"version": 2}).encode(), "upgrade"),
+        (lambda content: content + b" " * 2**20, "over 1 MB"),
+    ],
+)
+def test_other_files_are_told_apart(kind, spoil, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(_stored, "MAX_FILE_BYTES", 2**20)
+    (tmp_path / "file").write_bytes(spoil(FILES[kind].read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        kind.load(tmp_path / "file")
