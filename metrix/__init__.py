@@ -1,39 +1,101 @@
 """Streaming evaluation metrics on JAX."""
 
-from metrix import accumulators, inputs, quant
+from metrix import accumulators, callbacks, inputs, quant
 from metrix._core.base import EvalMetric
+from metrix._core.checkpoints import CheckpointError, load, save
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.create import create
 from metrix._core.invalid import InvalidInputError
 from metrix._core.metric import Metric
+from metrix._core.padding import pad_batch
 from metrix._core.registry import alias, register
-from metrix._metrics.accuracy import Accuracy, TopKAccuracy
+from metrix._core.sync import sync
+from metrix._metrics.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from metrix._metrics.agreement import MCC, PCC, BalancedAccuracy, CohenKappa
+from metrix._metrics.bootstrap import Bootstrap
+from metrix._metrics.confidence import BrierScore, CalibrationError
+from metrix._metrics.confusion import ConfusionMatrix
+from metrix._metrics.custom import CustomMetric, check_label_shapes, from_function, np
+from metrix._metrics.groups import PerGroup
 from metrix._metrics.likelihood import CrossEntropy, NegativeLogLikelihood, Perplexity
-from metrix._metrics.loss import Loss
+from metrix._metrics.precision_recall import F1, FBeta, Jaccard, Precision, Recall
+from metrix._metrics.ranking import AUROC, AveragePrecision
+from metrix._metrics.regression import (
+    MAE,
+    MAPE,
+    MSE,
+    R2,
+    RMSE,
+    CosineSimilarity,
+    PearsonCorrelation,
+)
+from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
+from metrix._plot import plot
 from metrix._scoring import Batch, Report, Score, compare, score
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AUROC",
+    "F1",
+    "MAE",
+    "MAPE",
+    "MCC",
+    "MSE",
+    "PCC",
+    "R2",
+    "RMSE",
     "Accuracy",
+    "AveragePrecision",
+    "BalancedAccuracy",
     "Batch",
+    "BinaryAccuracy",
+    "Bootstrap",
+    "BrierScore",
+    "CalibrationError",
+    "CheckpointError",
+    "CohenKappa",
     "CompositeEvalMetric",
+    "ConfusionMatrix",
+    "CosineSimilarity",
     "CrossEntropy",
+    "CustomMetric",
     "EvalMetric",
+    "FBeta",
     "InvalidInputError",
+    "Jaccard",
     "Loss",
+    "Max",
+    "Mean",
     "Metric",
+    "Min",
     "NegativeLogLikelihood",
+    "PearsonCorrelation",
+    "PerGroup",
     "Perplexity",
+    "Precision",
+    "Quantile",
+    "Recall",
     "Report",
     "Score",
+    "Std",
+    "Sum",
     "TopKAccuracy",
     "accumulators",
     "alias",
+    "callbacks",
+    "check_label_shapes",
     "compare",
     "create",
+    "from_function",
     "inputs",
+    "load",
+    "np",
+    "pad_batch",
+    "plot",
     "quant",
     "register",
+    "save",
     "score",
+    "sync",
 ]

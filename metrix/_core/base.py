@@ -12,6 +12,9 @@ from metrix._core import subclassing
 
 Names = Sequence[str] | None
 
+# Adding a NumPy float32 to a Python float gives a float32; adding it to this doesn't.
+_ZERO = np.float64(0)
+
 
 class EvalMetric:
     """A value over the current window, and one over everything since `reset()`.
@@ -36,6 +39,8 @@ class EvalMetric:
     _keeps_totals: ClassVar[bool] = True
     _has_global_stats = False
     _closed: tuple[Any, Any] | None = None
+    # The parts of the window's totals and of the global ones that `sync` gave every process.
+    _shared: tuple[Any, Any, Any, Any] = (0, 0, 0, 0)
     _arguments: dict[str, Any]
     _lock: threading.RLock
 
@@ -98,8 +103,8 @@ class EvalMetric:
     @subclassing.clearing_closed_totals
     def reset(self) -> None:
         """Clear the window and the global value."""
-        self.sum_metric, self.num_inst = 0.0, 0
-        self._global = [0.0, 0]
+        self.sum_metric, self.num_inst = _ZERO, 0
+        self._global = [_ZERO, 0]
 
     @subclassing.closing_totals
     def reset_local(self) -> None:
@@ -109,7 +114,8 @@ class EvalMetric:
     @subclassing.locked
     def get(self) -> tuple[Any, Any]:
         """`(name, value)` over the window; for several values, a list of each."""
-        return self.name, self.sum_metric / self.num_inst if self.num_inst else math.nan
+        value = self.sum_metric / self.num_inst if self.num_inst else math.nan
+        return self.name, float(value) if getattr(value, "shape", None) == () else value
 
     @subclassing.locked
     def get_global(self) -> tuple[Any, Any]:
@@ -173,6 +179,18 @@ class EvalMetric:
             arguments["wrapped"] = arguments.pop("metric")
         names = {"output_names": self.output_names, "label_names": self.label_names}
         return {"metric": type(self).__name__, **arguments, "name": self.name, **names}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The window and the epoch as a versioned dict of NumPy arrays, for Orbax and the like."""
+        from metrix._core import checkpoints  # It knows this class's subclasses.
+
+        return checkpoints.state_dict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the window and the epoch with what `state_dict` gave for an equal metric."""
+        from metrix._core import checkpoints
+
+        checkpoints.load_state_dict(self, state)
 
     def init(self) -> Any:
         """An empty state: a pytree to carry through `jit`, `scan`, `vmap` or `shard_map`."""
@@ -259,7 +277,7 @@ def _zeros_like(total: Any) -> Any:
         return list(map(_zeros_like, total))
     if isinstance(total, np.ndarray) and total.ndim:
         return np.zeros_like(total)
-    return 0 if isinstance(total, int | np.integer) else 0.0
+    return 0 if isinstance(total, int | np.integer) else _ZERO
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Merges states across the devices of a mapped axis."""
 
+import dataclasses
+import functools
 from collections.abc import Hashable
 
 import jax
@@ -7,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from metrix._core.state import State
+from metrix._kernels import limbs
+from metrix.accumulators import Count
 
 
 def all_reduce(state: State, axis_name: Hashable) -> State:
@@ -26,4 +30,11 @@ def all_reduce(state: State, axis_name: Hashable) -> State:
         )
         step *= 2
     total: State = lax.psum(jax.tree.map(lambda x: jnp.where(index == 0, x, 0), state), axis_name)
-    return total
+    return _marked_as_shared(total) if size > jax.local_device_count() else total
+
+
+def _marked_as_shared(state: State) -> State:
+    """`pmap` returns local arrays, so nothing else would tell that all processes are in it."""
+    counts = state.tally.limbs
+    rows = functools.reduce(limbs.add, counts[:-1])
+    return dataclasses.replace(state, tally=Count(counts.at[-1].set(rows)))

@@ -128,7 +128,7 @@ class CompositeEvalMetric(EvalMetric):
 
     def _get(self, *, local: bool) -> tuple[list[str], list[Any]]:
         ledgers = self._current().ledgers("get" if local else "get_global")
-        read = ledger.read(list(ledgers.values()), closed=not local) if ledgers else []
+        read = ledger.read(list(ledgers.values()), local=local) if ledgers else []
         states: dict[Any, Any] = dict(zip(ledgers, read, strict=True))
         found = []
         for member in self._current().leaves:

@@ -94,9 +94,9 @@ class Feed:
     def _choose_route(self, batch: Arrays, is_listed: bool) -> Route:
         layouts = self._layouts(batch)
         on_device = [x for x in (batch.preds, *batch) if isinstance(x, jax.Array)]
-        if not on_device:
+        placement = Placement.widest(on_device)
+        if placement is None:
             return self._host_route(batch, layouts)
-        placement = Placement.of(max(on_device, key=lambda x: len(x.sharding.device_set)))
         direct = self._device_route(batch, layouts, placement)
         is_small = sum(x.nbytes for x in batch if x is not None) <= _MAX_STAGED_JAX_BYTES
         is_near = placement.is_cpu and placement == Placement.default()

@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,16 @@ from metrix._core import programs
 from metrix._core.placement import Placement
 from metrix._core.recipe import Leaves, Recipe
 from metrix._core.state import State
+
+
+class Slot(NamedTuple):
+    """Which rows a state holds. `shared` ones are held by every process, so they count once."""
+
+    closed: bool
+    shared: bool
+
+
+Holdings: TypeAlias = dict[Slot, State]
 
 
 class Pending(Protocol):
@@ -48,8 +58,7 @@ class Ledger:
         self.lock = threading.RLock()
         self._peers = weakref.WeakSet([self])
         self.lanes: dict[Placement, Lane] = {}
-        self.host_window: State | None = None
-        self.host_closed: State | None = None
+        self.host: Holdings = {}
         self.pending: set[Pending] = set()
 
     def lane(self, placement: Placement) -> Lane:
@@ -59,28 +68,28 @@ class Ledger:
         return lane
 
     def empty_on(self, placement: Placement) -> Leaves:
-        return tuple(placement.put([np.array(x) for x in self.recipe.pack(self.recipe.empty)]))
+        return tuple(map(placement.copy_of, self.recipe.pack(self.recipe.empty)))
 
     def flush(self) -> None:
         for each in tuple(self.pending):
             each.flush()
 
-    def clear(self) -> None:
-        """Forget everything. Takes the lock."""
+    def replace(self, holdings: Holdings) -> None:
+        """Forget everything but these host states. Takes the lock."""
         with self.lock:
             self.flush()  # Rows that wait in a composite's buffer are its other members' too.
-            self.lanes, self.host_window, self.host_closed = {}, None, None
+            self.lanes, self.host = {}, dict(holdings)
 
     def add(self, state: State) -> None:
         """Merge a state into the window. Takes the lock."""
-        on_device = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+        placement = Placement.widest(jax.tree.leaves(state))
+        is_shared = not (placement and placement.is_shared) and state.covers_all_processes()
         with self.lock:
-            if on_device:
-                placement = Placement.of(on_device[0])
+            if placement is None or is_shared:
+                _add(self.host, Slot(closed=False, shared=is_shared), on_host(state))
+            else:
                 run(programs.merge(self.recipe, placement), [self], placement, state)
                 self.lanes[placement].follows_caller = True
-            else:
-                self.host_window = _merged([self.host_window, on_host(state)])
 
 
 def share_lock(ledgers: Sequence[Ledger]) -> None:
@@ -126,8 +135,9 @@ def close_windows(ledgers: Sequence[Ledger]) -> None:
             present = [ledger for ledger in ledgers if placement in ledger.lanes]
             _close_lanes(present, placement)
         for ledger in ledgers:
-            ledger.host_closed = _merged([ledger.host_closed, ledger.host_window])
-            ledger.host_window = None
+            for slot in [slot for slot in ledger.host if not slot.closed]:
+                _add(ledger.host, slot._replace(closed=True), ledger.host[slot])
+                del ledger.host[slot]
 
 
 def _close_lanes(ledgers: Sequence[Ledger], placement: Placement) -> None:
@@ -141,41 +151,50 @@ def _close_lanes(ledgers: Sequence[Ledger], placement: Placement) -> None:
         lane.window, lane.closed = pair
 
 
-def read(ledgers: Sequence[Ledger], *, window: bool = True, closed: bool = False) -> list[State]:
-    """Each ledger's window, closed windows or both, merged on the host. Takes the shared lock."""
+def read(ledgers: Sequence[Ledger], *, local: bool) -> list[State]:
+    """Each ledger's window, or all that it holds, merged on the host. Takes the shared lock."""
+    held = holdings(ledgers, local=local)
+    return [
+        functools.reduce(State.merge, each.values()) if each else ledger.recipe.empty
+        for ledger, each in zip(ledgers, held, strict=True)
+    ]
+
+
+def holdings(ledgers: Sequence[Ledger], *, local: bool = False) -> list[Holdings]:
+    """What each ledger holds at one moment, on the host. Takes the shared lock."""
     with ledgers[0].lock:
         for ledger in ledgers:
             ledger.flush()
+        held = [
+            {s: x for s, x in each.host.items() if not (local and s.closed)} for each in ledgers
+        ]
         lanes = [lane for ledger in ledgers for lane in ledger.lanes.values()]
-        parts = [_parts(ledger, window, closed) for ledger in ledgers]
+        on_device = [
+            (into, Slot(closed, placement.is_shared), ledger.recipe, leaves)
+            for ledger, into in zip(ledgers, held, strict=True)
+            for placement, lane in ledger.lanes.items()
+            for closed, leaves in ((False, lane.window), (True, lane.closed))
+            if leaves and not (local and closed)
+        ]
         for lane in lanes:
             lane.readers += 1
     try:
-        states = [_merged(map(on_host, each)) for each in parts]
+        for into, slot, recipe, leaves in on_device:
+            _add(into, slot, recipe.unpack([np.array(leaf) for leaf in leaves]))
     finally:
         with ledgers[0].lock:
             for lane in lanes:
                 lane.readers -= 1
-    return [state or ledger.recipe.empty for state, ledger in zip(states, ledgers, strict=True)]
-
-
-def _parts(ledger: Ledger, window: bool, closed: bool) -> list[State]:
-    on_device: list[Leaves | None] = []
-    on_host = []
-    if closed:
-        on_device += [lane.closed for lane in ledger.lanes.values()]
-        on_host.append(ledger.host_closed)
-    if window:
-        on_device += [lane.window for lane in ledger.lanes.values()]
-        on_host.append(ledger.host_window)
-    return [*filter(None, on_host), *map(ledger.recipe.unpack, filter(None, on_device))]
+    return held
 
 
 def on_host(state: State) -> State:
+    placement = Placement.widest(jax.tree.leaves(state))
+    if placement and placement.is_shared:
+        state = placement.put(state)
     copy: State = jax.tree.map(np.array, state)
     return copy
 
 
-def _merged(states: Iterable[State | None]) -> State | None:
-    present = [state for state in states if state is not None]
-    return functools.reduce(State.merge, present) if present else None
+def _add(held: Holdings, slot: Slot, state: State) -> None:
+    held[slot] = held[slot].merge(state) if slot in held else state

@@ -3,7 +3,7 @@
 import abc
 import numbers
 from collections.abc import Hashable
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -101,6 +101,20 @@ class Metric(EvalMetric, abc.ABC):
         """One value for each of `_names()`."""
         return [self.finalize(state)]
 
+    def _doubt(self, state: Any) -> str | None:
+        """Why the value may be further off than a reader would think."""
+        return None
+
+    def _next_window(self, closed: Any) -> Any:
+        """The state that a new window starts from."""
+        return self.empty()
+
+    def _blank(self) -> Self:
+        """A metric like this one that has seen nothing."""
+        blank = object.__new__(type(self))
+        blank.__setstate__(self._settings() | {"_held": {}})
+        return blank
+
     def _built(self) -> None:
         if "_ledger" not in vars(self):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
@@ -138,7 +152,7 @@ class Metric(EvalMetric, abc.ABC):
         self._feed.update(labels, preds, mask, weight, group)
 
     def reset(self) -> None:
-        self._ledger.clear()
+        self._ledger.replace({})
 
     def reset_local(self) -> None:
         ledger.close_windows([self._ledger])
@@ -159,7 +173,7 @@ class Metric(EvalMetric, abc.ABC):
         return config
 
     def _read(self, *, local: bool) -> State:
-        return ledger.read([self._ledger], closed=not local)[0]
+        return ledger.read([self._ledger], local=local)[0]
 
     def _is_readable(self, state: State) -> bool:
         """Whether the value means anything. Raises or warns if rows were set aside."""
@@ -174,6 +188,8 @@ class Metric(EvalMetric, abc.ABC):
             values = [np.asarray(value) for value in self._values(state.totals)]
         if not is_readable:
             values = [np.full(value.shape, np.nan) for value in values]
+        elif doubt := self._doubt(state.totals):
+            invalid.warn(f"{self.name} {doubt}")
         plain = [value if value.ndim else float(value) for value in values]
         return list(zip(self._names(), plain, strict=True))
 
@@ -257,18 +273,12 @@ class Metric(EvalMetric, abc.ABC):
         self._ledger.add(State(totals, Count(limbs.from_host(tally)), empty.kind))
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._ledger.lock:
-            held = [ledger.read([self._ledger], window=w, closed=not w)[0] for w in (True, False)]
-        is_used = [state is not self._ledger.recipe.empty for state in held]
-        return {
-            **self._settings(),
-            "_held": [s if u else None for s, u in zip(held, is_used, strict=True)],
-        }
+        return self._settings() | {"_held": ledger.holdings([self._ledger])[0]}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
         self._ledger = ledger.Ledger()
-        self._ledger.host_window, self._ledger.host_closed = vars(self).pop("_held")
+        self._ledger.host = dict(vars(self).pop("_held"))
         self._built()
 
 

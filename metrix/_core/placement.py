@@ -1,12 +1,13 @@
 """Where a batch is reduced and its state is kept."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from numpy.typing import NDArray
 
 # LLVM holds back from a CPU's widest vectors unless asked.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -20,7 +21,7 @@ class Placement:
 
     @classmethod
     def default(cls) -> Self:
-        device = jax.config.jax_default_device
+        device = jax.default_device.value
         if device is None or isinstance(device, str):
             device = jax.local_devices(backend=device)[0]
         return cls(SingleDeviceSharding(device))
@@ -35,15 +36,31 @@ class Placement:
         devices = np.array([shard.device for shard in array.global_shards])
         return cls(NamedSharding(Mesh(devices, "devices"), PartitionSpec()))
 
+    @classmethod
+    def widest(cls, arrays: Iterable[Any]) -> Self | None:
+        """That of the first JAX array on the most devices, if there is one."""
+        on_device = [array for array in arrays if isinstance(array, jax.Array)]
+        return cls.of(max(on_device, key=lambda x: x.sharding.num_devices)) if on_device else None
+
     @property
     def is_cpu(self) -> bool:
-        return all(device.platform == "cpu" for device in self.sharding.device_set)
+        devices: set[Any] = self.sharding.device_set
+        return all(device.platform == "cpu" for device in devices)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes hold the same state."""
+        return not self.sharding.is_fully_addressable
 
     def holds(self, array: jax.Array) -> bool:
         return array.sharding.device_set == self.sharding.device_set
 
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.sharding)
+
+    def copy_of(self, array: NDArray[Any]) -> jax.Array:
+        """A host array that every process has, in memory of its own on each device."""
+        return jax.make_array_from_callback(array.shape, self.sharding, lambda _: np.array(array))
 
     def compile(self, function: Callable[..., Any]) -> Any:
         """`function` as a program that leaves its results here, and consumes its first argument."""

@@ -17,7 +17,7 @@ def prepare(metric: EvalMetric, *fields: Any) -> Callable[[], None]:
     labels, preds = fields[:2]
     extras = zip(("mask", "weight", "group"), fields[2:], strict=True)
     given = {name: value for name, value in extras if value is not None}
-    unknown = {name for name in given if not _takes(type(metric).update, name)}
+    unknown = {name for name in given if not takes(type(metric).update, name)}
     if "weight" in unknown:
         raise TypeError(f"{metric.name} cannot be weighted: its update() takes no weight=")
     if "mask" in unknown:
@@ -45,7 +45,16 @@ def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
     return labels, preds
 
 
+def widened(value: Any) -> Any:
+    """A Python number or a 64-bit array, so that adding to it for long loses nothing."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufV":
+        raise TypeError(f"a metric's function must give a number or (sum, count); got {value!r}")
+    array = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
+    return array if array.ndim else array.item()
+
+
 @functools.cache
-def _takes(update: Callable[..., None], keyword: str) -> bool:
+def takes(update: Callable[..., None], keyword: str) -> bool:
     parameters = inspect.signature(update).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -7,7 +7,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metrix._core.placement import Placement
 from metrix._core.recipe import Leaves, Recipe, absorb
@@ -31,8 +33,10 @@ def close(recipes: tuple[Recipe, ...], placement: Placement) -> Any:
 
     def one(recipe: Recipe, pair: tuple[Leaves, Leaves]) -> tuple[Leaves, Leaves]:
         window, closed = map(recipe.unpack, pair)
-        empty = tuple(map(jnp.asarray, recipe.pack(recipe.empty)))
-        return empty, recipe.pack(closed.merge(window))
+        closed = closed.merge(window)
+        # As broadcasts, a large empty state is not held among the program's constants.
+        fresh = jax.tree.map(_broadcast, recipe.next_window(closed))
+        return recipe.pack(fresh), recipe.pack(closed)
 
     def metrix_close(pairs: Sequence[tuple[Leaves, Leaves]]) -> list[tuple[Leaves, Leaves]]:
         return list(map(one, recipes, pairs))
@@ -46,3 +50,8 @@ def merge(recipe: Recipe, placement: Placement) -> Any:
         return [recipe.pack(recipe.unpack(*windows).merge(state))]
 
     return placement.compile(metrix_merge)
+
+
+def _broadcast(leaf: Any) -> Any:
+    is_uniform = isinstance(leaf, np.ndarray) and leaf.size and not any(leaf.strides)
+    return jnp.full(leaf.shape, leaf.flat[0]) if is_uniform else jnp.asarray(leaf)

@@ -39,9 +39,9 @@ def find(name: str) -> tuple[type[EvalMetric], dict[str, Any]]:
     wanted = name.strip().lower()
     if wanted in _classes:
         return _classes[wanted], {}
-    stem, _, variant = wanted.rpartition("_")
+    stem, _, variant = wanted.replace("_per_class", "_").rpartition("_")
     if option := getattr(_classes.get(stem), "_variant_option", None):
-        return _classes[stem], {option: int(variant) if variant.isdecimal() else variant}
+        return _classes[stem], {option: int(variant) if variant.isdecimal() else variant or None}
     near = difflib.get_close_matches(wanted, _classes)
     hint = f"did you mean {' or '.join(map(repr, near))}?" if near else f"try {sorted(_classes)}"
     raise ValueError(f"no metric is registered as {name!r}; {hint}")

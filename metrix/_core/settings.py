@@ -1,5 +1,6 @@
 """Tells whether two metrics compute the same thing."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ _LABELS = {"name", "default_name", "output_names", "label_names", "on_invalid", 
 
 
 def describe(value: Any) -> str:
-    """A metric's class and the arguments that bear on its state, the same in every process."""
+    """A metric's class and the arguments that bear on its state, the same in every process.
+
+    Checkpoints store it. Defaults are left out, so that a new argument doesn't change it.
+    """
     if isinstance(value, EvalMetric):
-        given = {k: v for k, v in value._arguments.items() if k not in _LABELS and v is not None}
-        listed = ", ".join(f"{name}={describe(given[name])}" for name in sorted(given))
+        defaults = _defaults(type(value))
+        given = {k: describe(v) for k, v in sorted(value._arguments.items()) if k not in _LABELS}
+        listed = ", ".join(f"{k}={v}" for k, v in given.items() if v != defaults.get(k, "None"))
         return f"{type(value).__name__}({listed})"
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -24,6 +29,12 @@ def describe(value: Any) -> str:
     if isinstance(value, str | int | float | None):
         return repr(value)
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _defaults(cls: type) -> dict[str, str]:
+    parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    own = {each.name: describe(each.default) for each in parameters}
+    return {"axis": "-1", "from_logits": "False", "one_hot": "False"} | own
 
 
 def key(value: Any) -> Any:

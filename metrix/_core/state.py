@@ -13,9 +13,9 @@ from metrix.inputs._causes import Cause
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class State:
-    """`totals` is the metric's own pytree of accumulators, and `tally` counts the good rows and
-    then those set aside for each `Cause`. `kind` describes the metric, so that states of different
-    metrics never merge.
+    """`totals` is the metric's own pytree of accumulators. `tally` counts the good rows, then
+    those set aside for each `Cause`, then all that `all_reduce` took from every process. `kind`
+    describes the metric, so that states of different metrics never merge.
     """
 
     totals: Any
@@ -32,5 +32,16 @@ class State:
 
     @property
     def set_aside(self) -> dict[Cause, int]:
-        counts = zip(Cause, self.tally.value[1:].tolist(), strict=True)
+        counts = zip(Cause, self.tally.value[1:-1].tolist(), strict=True)
         return {cause: int(count) for cause, count in counts if count}
+
+    def covers_all_processes(self) -> bool:
+        if jax.process_count() == 1:
+            return False
+        *rows, shared = self.tally.value.tolist()
+        if 0 < shared < sum(rows):
+            raise ValueError(
+                "this state mixes rows that all_reduce took from every process with rows of this "
+                "process alone, which sync could not tell apart; pass each to merge_state by itself"
+            )
+        return bool(shared)

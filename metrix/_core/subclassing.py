@@ -27,7 +27,7 @@ def recording_arguments(init: Method) -> Method:
                 if kind is inspect.Parameter.VAR_KEYWORD:
                     self._arguments.update(value)
                 elif kind is not inspect.Parameter.VAR_POSITIONAL:
-                    self._arguments[name] = value
+                    self._arguments.setdefault(name, value)
             self._built()
 
     return wrapper
@@ -47,6 +47,7 @@ def clearing_closed_totals(reset: Method) -> Method:
     def wrapper(self: Any) -> None:
         reset(self)
         self._closed = None
+        vars(self).pop("_shared", None)
 
     return locked(wrapper)
 
@@ -54,8 +55,8 @@ def clearing_closed_totals(reset: Method) -> Method:
 def closing_totals(reset_local: Method) -> Method:
     @functools.wraps(reset_local)
     def wrapper(self: Any) -> None:
-        totals = self._totals_since_reset()
+        totals, shared = self._totals_since_reset(), self._shared
         reset_local(self)
-        self._closed = totals
+        self._closed, self._shared = totals, (0, 0, *shared[2:])
 
     return locked(wrapper)

@@ -5,7 +5,7 @@ from typing import Unpack
 from jax import Array
 
 from metrix._core.base import Names
-from metrix._core.metric import RowOptions
+from metrix._core.metric import Options, RowOptions
 from metrix._core.registry import alias, register
 from metrix._metrics.mean_of import MeanOf
 from metrix.inputs import Classes, _checks
@@ -58,6 +58,44 @@ class Accuracy(MeanOf):
             one_hot=one_hot,
         )
         super().__init__(name, output_names, label_names, **options)
+
+    def _per_row(self, rows: ClassRows) -> Array:
+        return rows.hit
+
+
+@register
+class BinaryAccuracy(MeanOf):
+    """The share of yes-or-no decisions that are right. Every element of the labels is one.
+
+    >>> metric = BinaryAccuracy(threshold=0.5)
+    >>> metric.update([[1, 0], [0, 1]], [[0.9, 0.6], [0.1, 0.8]])
+    >>> metric.get()
+    ('binary_accuracy', 0.75)
+
+    Args:
+        threshold: the probability above which a score means yes. Without it, predictions are 0
+            or 1, or scores for the two classes.
+        from_logits: whether the scores that `threshold` judges are logits.
+        axis: the class axis, if there is one.
+        one_hot: whether labels are one-hot.
+    """
+
+    default_name = "binary_accuracy"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        *,
+        threshold: float | None = None,
+        from_logits: bool = False,
+        axis: int = -1,
+        one_hot: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self.inputs = Classes(
+            axis=axis, num_classes=2, threshold=threshold, from_logits=from_logits, one_hot=one_hot
+        )
+        super().__init__(**options)
 
     def _per_row(self, rows: ClassRows) -> Array:
         return rows.hit

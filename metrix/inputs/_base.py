@@ -3,6 +3,7 @@
 import abc
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -12,7 +13,7 @@ from jax import Array
 from metrix._kernels import wide
 from metrix.accumulators import Weights
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Arrays, Layout, Shape, by_row
+from metrix.inputs._layout import Arrays, Layout, by_row
 
 T = TypeVar("T")
 
@@ -21,8 +22,8 @@ class Inputs(abc.ABC):
     """A kind of input. Subclasses are frozen dataclasses, so equal kinds share their work."""
 
     @abc.abstractmethod
-    def _layout(self, labels: Shape | None, preds: Shape) -> Layout:
-        """How these shapes line up. Raises `ValueError`, naming what would fit, if they don't."""
+    def _layout(self, arrays: Arrays) -> Layout:
+        """How a batch lines up. Raises `ValueError`, naming what would fit, if it doesn't."""
 
     @abc.abstractmethod
     def _rows(self, batch: "Traced", layout: Layout) -> "Rows":
@@ -35,6 +36,10 @@ class Inputs(abc.ABC):
     @property
     def _needs_labels(self) -> bool:
         return True
+
+    @property
+    def _reads_labels(self) -> bool:
+        return self._needs_labels
 
     @property
     def _takes_padding(self) -> bool:
@@ -75,6 +80,11 @@ class Rows(abc.ABC):
     @abc.abstractmethod
     def _faults(self) -> dict[Cause, Array]:
         """The rows with each fault that these rows can have."""
+
+    @property
+    def _entries_per_row(self) -> int:
+        """How many neighbouring rows here come from one example, and so are not independent."""
+        return math.prod(self._layout.rows[axis] for axis in self._layout.mask_axes)
 
     def _has_label(self, label: float) -> Array:
         assert self._layout.label_axes is not None

@@ -17,7 +17,8 @@ class Cause(enum.Enum):
     BAD_LABEL = (
         "a label that is out of range or not whole",
         "pass labels from 0 to the class count less one (with one_hot, a single 1 among zeros), "
-        "and leave padding out with ignore_label= or mask=",
+        "give a binary metric num_classes= for more than two classes, and leave padding out with "
+        "ignore_label= or mask=",
     )
     NON_FINITE_LABEL = (
         "a label that is NaN, infinite or beyond float32's range",

@@ -10,11 +10,13 @@ import numpy as np
 T = TypeVar("T")
 
 
-def whole(name: str, value: Any, *, least: int | None = None) -> int:
+def whole(name: str, value: Any, *, least: int | None = None, most: int | None = None) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer; got {value!r}")
     if least is not None and int(value) < least:
         raise ValueError(f"{name} must be at least {least}; got {value}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} must be at most {most}; got {value}")
     return int(value)
 
 

@@ -1,7 +1,6 @@
 """What a classifier's metrics may ask about each row."""
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -129,6 +128,17 @@ class ClassRows(Rows):
         return jnp.where(self._scores == top, 0, self._scores - top)
 
     @property
+    def _log_odds(self) -> Array:
+        """Each class's softmax probability on the logit scale, where high ones don't round to 1."""
+        logits = self._logits_below_top
+        if logits.shape[1] == 2:
+            return logits - logits[:, ::-1]
+        is_top = logits == 0
+        below_top = jnp.sum(jnp.where(is_top, 0, jnp.exp(logits)), axis=1, keepdims=True)
+        tops = jnp.sum(is_top, axis=1, keepdims=True, dtype=logits.dtype)
+        return logits - jnp.log(below_top + (tops - jnp.exp(logits)))
+
+    @property
     def _predicted(self) -> Array:
         if not self._layout.scores:
             return wide.to_ids(self._given_ids).ravel()
@@ -207,7 +217,7 @@ class ClassRows(Rows):
         count = 2 if is_binary else inputs.num_classes
         if count is None and inputs.one_hot:
             count = self._label_table.shape[1]
-        last = min(count or math.inf, 2**31) - 1
+        last = min(count or inputs._class_limit, 2**31) - 1
         faults = {Cause.BAD_LABEL: self._bad_label | (self._label_ids > last)}
         if inputs.soft_labels:
             faults[Cause.BAD_LABEL] = ~jnp.all((self.labels >= 0) & (self.labels <= 1), axis=1)

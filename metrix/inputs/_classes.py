@@ -7,7 +7,7 @@ from typing import Self
 from metrix.inputs import _checks
 from metrix.inputs._base import Inputs, Traced
 from metrix.inputs._class_rows import FEATURES, ClassRows
-from metrix.inputs._layout import Layout, Shape, find_axis, same_rows, without
+from metrix.inputs._layout import Arrays, Layout, Shape, find_axis, same_rows, without
 
 _FROM_IDS = {"hit", "predicted"}
 _NEED_CLASS_AXIS = {"rank", "label_log_probability"}
@@ -70,8 +70,8 @@ class Classes(Inputs):
                     "out, or pass multilabel=True if a row can have several labels"
                 )
 
-    def _layout(self, labels: Shape | None, preds: Shape) -> Layout:
-        assert labels is not None
+    def _layout(self, arrays: Arrays) -> Layout:
+        labels, preds = arrays.labels.shape, arrays.preds.shape
         one_score = self.threshold is not None or not set(self.uses) <= _FROM_IDS
         if self.multilabel:
             axes = (find_axis(self.axis, "labels", labels),)
@@ -142,6 +142,11 @@ class Classes(Inputs):
 
     def _flat(self) -> Self:
         return dataclasses.replace(self, axis=-1)
+
+    @property
+    def _class_limit(self) -> int:
+        """What all class ids lie below."""
+        return self.num_classes or 2**31
 
     @property
     def _takes_padding(self) -> bool:

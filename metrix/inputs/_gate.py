@@ -14,7 +14,7 @@ from metrix.inputs._base import Inputs, Rows, Traced
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
 
-TALLY_SIZE = 1 + len(Cause)
+TALLY_SIZE = 1 + len(Cause) + 1  # See `State`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,19 +27,18 @@ class Gate:
 
     @property
     def reads_labels(self) -> bool:
-        return self.inputs._needs_labels or self.ignore_label is not None
+        return self.inputs._reads_labels or self.ignore_label is not None
 
     def flat(self) -> Self:
         return dataclasses.replace(self, inputs=self.inputs._flat())
 
     def layout(self, arrays: Arrays) -> Layout:
         """How the batch lines up. Raises if it doesn't."""
-        if self.reads_labels and arrays.labels is None:
+        if arrays.labels is None and (self.inputs._needs_labels or self.ignore_label is not None):
             raise ValueError("labels are needed, but got None")
         if self.num_groups is not None and arrays.group is None:
             raise ValueError("group ids are needed; pass group=, with one for each row")
-        labels = arrays.labels.shape if self.reads_labels else None
-        layout = self.inputs._layout(labels, arrays.preds.shape)
+        layout = self.inputs._layout(arrays if self.reads_labels else arrays._replace(labels=None))
         for name in ("mask", "weight", "group")[: 2 if self.num_groups is None else 3]:
             if (array := getattr(arrays, name)) is not None:
                 layout.check_fits(name, array.shape)
@@ -79,5 +78,6 @@ def admit(gates: Sequence[Gate], arrays: Arrays) -> list[tuple[Rows, Count]]:
 
 def _tally(keep: Array, set_aside: dict[Cause, Array]) -> Count:
     good, *bad = reduce.fused([reduce.total(f) for f in (keep, *set_aside.values())], axis=0)
-    counts = dict(zip(set_aside, bad, strict=True))
-    return Count(limbs.from_int(jnp.stack([good, *(counts.get(c, jnp.int32(0)) for c in Cause)])))
+    counts: dict[Cause | None, Array] = dict(zip(set_aside, bad, strict=True))
+    each = [good, *(counts.get(cause, jnp.int32(0)) for cause in (*Cause, None))]
+    return Count(limbs.from_int(jnp.stack(each)))

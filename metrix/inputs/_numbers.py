@@ -11,7 +11,7 @@ from metrix._kernels import wide
 from metrix.inputs import _checks
 from metrix.inputs._base import Inputs, Rows, Traced
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Layout, Shape, by_row, find_axis, same_rows, without
+from metrix.inputs._layout import Arrays, Layout, Shape, by_row, find_axis, same_rows, without
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +22,10 @@ class Values(Inputs):
     to keep every digit of 64-bit input.
     """
 
-    def _layout(self, labels: Shape | None, preds: Shape) -> Layout:
-        return Layout(preds, label_axes=None) if labels is None else _elementwise(labels, preds)
+    def _layout(self, arrays: Arrays) -> Layout:
+        if arrays.labels is None:
+            return Layout(arrays.preds.shape, label_axes=None)
+        return _elementwise(arrays.labels.shape, arrays.preds.shape)
 
     def _rows(self, batch: Traced, layout: Layout) -> "ValueRows":
         return ValueRows(batch, layout)
@@ -42,18 +44,24 @@ class Pairs(Inputs):
     """
 
     axis: int | None = None
+    # The length that each vector must have, if any.
+    _length: int | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.axis is not None:
             _checks.whole("axis", self.axis)
 
-    def _layout(self, labels: Shape | None, preds: Shape) -> Layout:
-        assert labels is not None
+    def _layout(self, arrays: Arrays) -> Layout:
+        labels, preds = arrays.labels.shape, arrays.preds.shape
         if self.axis is None:
             return _elementwise(labels, preds)
         if labels != preds:
             raise ValueError(f"labels {labels} and predictions {preds} must have the same shape")
         axes = (find_axis(self.axis, "predictions", preds),)
+        if self._length not in (None, preds[axes[0]]):
+            raise ValueError(
+                f"predictions {preds} must have {self._length} outputs on the last axis"
+            )
         return Layout(without(preds, axes), axes, axes)
 
     def _rows(self, batch: Traced, layout: Layout) -> "PairRows":

@@ -1,0 +1,51 @@
+"""What `average` means, for metrics that have a value for each class."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix.inputs import _checks
+
+Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted"] | None
+
+_PER_BATCH = (
+    'In MXNet, average="macro" is the mean of one score per batch, which metrix never takes: '
+    "leave average out for the value over all rows."
+)
+
+
+def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Averaging:
+    """What `average` comes to. Without `num_classes`, only class 1 is scored."""
+    _checks.choice("average", average, ("auto", "binary", "micro", "macro", "weighted", None))
+    if num_classes is None:
+        if average in ("auto", "binary", "micro"):
+            return "binary"
+        raise ValueError(
+            f"average={average!r} needs num_classes=, and then goes over the classes, as in "
+            f"scikit-learn. {_PER_BATCH if average == 'macro' else ''}".strip()
+        )
+    if average == "binary" and (multilabel or num_classes != 2):
+        raise ValueError('average="binary" is for two classes; pass "macro", "micro" or None')
+    return "macro" if average == "auto" else average
+
+
+def check_pooled(average: str) -> None:
+    """For metrics that take `average` only because MXNet's do."""
+    if average == "macro":
+        raise ValueError(f"{_PER_BATCH} scikit-learn's mean over classes has no meaning here.")
+    _checks.choice("average", average, ("micro",))
+
+
+def variant_name(stem: str, average: Averaging) -> str:
+    return stem if average == "binary" else f"{stem}_{average or 'per_class'}"
+
+
+def over_classes(
+    values: NDArray[Any], average: Averaging, support: NDArray[Any], counted: NDArray[np.bool_]
+) -> Any:
+    """All `values`, or their macro or weighted mean over the `counted` classes."""
+    if average is None:
+        return values
+    weights = (support if average == "weighted" else np.ones(len(values)))[counted]
+    return np.dot(values[counted], weights) / weights.sum()

@@ -1,0 +1,68 @@
+"""Which classes are taken for which."""
+
+from typing import Any, Literal, Unpack
+
+from metrix._core.registry import register
+from metrix._metrics.outcomes import ClassOptions, FromOutcomes, ratio_or_zero
+from metrix.accumulators import Histogram
+from metrix.inputs import _checks
+from metrix.inputs._class_rows import ClassRows
+
+_SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
+
+
+@register
+class ConfusionMatrix(FromOutcomes):
+    """The weight of rows with each label (down) and predicted class (across).
+
+    >>> metric = ConfusionMatrix()
+    >>> metric.update([0, 1, 1, 1], [0, 0, 1, 1])
+    >>> metric.get()[1].tolist()
+    [[1, 0], [1, 2]]
+
+    Args:
+        num_classes: how many classes there are; None for two.
+        normalize: divide by the total of each label ("true"), of each prediction, or of all.
+        multilabel: give a 2 x 2 matrix for each of `num_classes` yes-or-no entries.
+        **options: as for `F1`.
+    """
+
+    default_name = "confusion_matrix"
+    higher_is_better = None
+    _variant_option = "normalize"
+    _ways_to_shrink = "F1, Precision, Recall, MCC and CohenKappa need no matrix"
+
+    def __init__(
+        self,
+        *,
+        num_classes: int | None = None,
+        normalize: Literal["true", "pred", "all"] | None = None,
+        multilabel: bool = False,
+        **options: Unpack[ClassOptions],
+    ) -> None:
+        self.normalize = _checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
+        self.default_name = f"confusion_matrix_{normalize}" if normalize else "confusion_matrix"
+        self.is_total = normalize is None
+        super().__init__(num_classes, multilabel, **options)
+
+    @property
+    def _cells(self) -> int:
+        count = self.inputs._class_limit
+        return 4 * count if self.inputs.multilabel else count**2
+
+    def empty(self) -> Histogram:
+        return Histogram.empty(self._cells)
+
+    def summarize(self, rows: ClassRows) -> Histogram:
+        if self.inputs.multilabel:
+            cell = (rows.column * 2 + rows.labels) * 2 + rows.predicted
+        else:
+            cell = rows.labels * self.inputs._class_limit + rows.predicted
+        return Histogram.of(cell, rows.weights, self._cells)
+
+    def finalize(self, state: Histogram) -> Any:
+        count = self.inputs._class_limit
+        matrix = state.value.reshape((count, 2, 2) if self.inputs.multilabel else (count, count))
+        if self.normalize is None:
+            return matrix
+        return ratio_or_zero(matrix, matrix.sum(_SUMMED_AXES[self.normalize], keepdims=True))

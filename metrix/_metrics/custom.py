@@ -1,0 +1,135 @@
+"""Metrics made of a user's function."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from jax import Array
+
+from metrix._core import plain
+from metrix._core.base import EvalMetric, Names
+from metrix._core.convert import is_array_list, pair_up
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import register
+from metrix._metrics.mean_of import MeanOf
+from metrix.inputs import _checks
+from metrix.inputs._function import Mapped, MappedRows
+
+
+class FunctionMean(MeanOf):
+    """See `from_function`."""
+
+    def __init__(
+        self,
+        function: Callable[[Any, Any], Any],
+        *,
+        higher_is_better: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self.default_name = _name_of(function)
+        self.inputs = Mapped(function)
+        self.higher_is_better = _checks.choice(
+            "higher_is_better", higher_is_better, (True, False, None)
+        )
+        super().__init__(**options)
+
+    def _per_row(self, rows: MappedRows) -> Array:
+        return rows.values
+
+
+def from_function(
+    function: Callable[[Any, Any], Any],
+    *,
+    higher_is_better: bool | None = None,
+    **options: Unpack[Options],
+) -> Metric:
+    """The weighted mean of a JAX function's values, as a compiled metric.
+
+    >>> metric = from_function(lambda labels, preds: abs(preds - labels) < 1, name="close")
+    >>> metric.update([1, 2], [1.5, 4.0])
+    >>> metric.get()
+    ('close', 0.5)
+
+    Args:
+        function: from a batch's labels (or None) and predictions to one value for each row. A
+            row's value must not depend on other rows, since batches are joined, cut and padded
+            along their first axis. A row whose value or prediction is NaN is set aside.
+        higher_is_better: which way is good, for `PerGroup`'s worst group and for verdicts.
+        **options: those of `Metric`.
+    """
+    return FunctionMean(function, higher_is_better=higher_is_better, **options)
+
+
+@register
+class CustomMetric(EvalMetric):
+    """A NumPy function of each batch. It runs on the host, so it waits for its arrays.
+
+    >>> def errors(labels, preds):
+    ...     return abs(labels - preds).sum(), labels.size
+    >>> metric = CustomMetric(errors)
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    ('errors', 2.0)
+
+    Args:
+        feval: gives `(sum, count)`, or one number, which makes the value a mean over batches.
+        allow_extra_outputs: whether a list of predictions may be longer than that of labels.
+    """
+
+    def __init__(
+        self,
+        feval: Callable[[Any, Any], Any],
+        name: str | None = None,
+        allow_extra_outputs: bool = False,
+        output_names: Names = None,
+        label_names: Names = None,
+    ) -> None:
+        self._feval, self._allow_extra_outputs = feval, allow_extra_outputs
+        own_name = _name_of(feval)
+        super().__init__(name or own_name, output_names, label_names)
+
+    def update(self, labels: Any, preds: Any, mask: Any = None) -> None:
+        """Add a batch, less the rows where `mask` is zero."""
+        if self._allow_extra_outputs and is_array_list(preds):
+            preds = preds[: len(labels) if is_array_list(labels) else 1]
+        total, count = self.sum_metric, self.num_inst
+        for batch in pair_up(labels, preds, mask, None, None):
+            kept = plain.unmasked(*batch[:3])
+            if kept[1].size:
+                result = self._feval(*kept)
+                value, rows = result if isinstance(result, tuple) else (result, 1)
+                total, count = total + plain.widened(value), count + plain.widened(rows)
+        self.sum_metric, self.num_inst = total, count
+
+
+def np(
+    numpy_feval: Callable[[Any, Any], Any],
+    name: str | None = None,
+    allow_extra_outputs: bool = False,
+) -> CustomMetric:
+    """MXNet's way to make a `CustomMetric`."""
+    return CustomMetric(numpy_feval, name, allow_extra_outputs)
+
+
+def check_label_shapes(
+    labels: Any, preds: Any, wrap: bool = False, shape: bool = False
+) -> tuple[Any, Any]:
+    """Return labels and predictions if they are equally long, or with `shape` equally shaped.
+
+    With `wrap`, an array that is not in a list is returned in one.
+    """
+    sizes = [tuple(each.shape) if shape else len(each) for each in (labels, preds)]
+    if sizes[0] != sizes[1]:
+        what = "shape" if shape else "length"
+        raise ValueError(
+            f"labels have {what} {sizes[0]} and predictions {sizes[1]}; they must match"
+        )
+    if wrap:
+        labels, preds = ([x] if hasattr(x, "shape") else x for x in (labels, preds))
+    return labels, preds
+
+
+def _name_of(function: Any) -> str:
+    if not callable(function):
+        raise TypeError(f"expected a function of labels and predictions; got {function!r}")
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"custom({name})" if "<" in name else name

@@ -1,0 +1,236 @@
+"""How well scores put the positives ahead of the negatives, from a histogram of fixed size."""
+
+import abc
+from typing import Any, NamedTuple, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import alias, register
+from metrix._kernels import score_bins
+from metrix._metrics import averaging
+from metrix._metrics.averaging import Averaging
+from metrix.accumulators import Histogram
+from metrix.accumulators._spans import Spans
+from metrix.inputs import Classes, _checks
+from metrix.inputs._class_rows import ClassRows
+
+Floats = NDArray[np.float64]
+
+_TOLERATED_ERROR = 0.01
+
+
+class Ranked(NamedTuple):
+    """One class against the rest: the bins that hold any weight, highest scores first."""
+
+    bins: NDArray[np.intp]
+    positives: Floats
+    negatives: Floats
+
+
+class Ranking(Metric):
+    """See `AUROC` for the arguments."""
+
+    inputs: Classes
+    default_name: str
+    higher_is_better = True
+    _variant_option = "average"
+    _ways_to_shrink = "pass a lower resolution=; each step down halves it"
+
+    def __init__(
+        self,
+        *,
+        num_classes: int | None = None,
+        average: Averaging = "auto",
+        multilabel: bool = False,
+        resolution: int = 7,
+        from_logits: bool = False,
+        axis: int = -1,
+        one_hot: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self.resolution = _checks.whole(
+            "resolution", resolution, least=score_bins.MIN_BITS, most=score_bins.MAX_BITS
+        )
+        self.inputs = Classes(
+            uses=("scores",),
+            num_classes=2 if num_classes is None and not multilabel else num_classes,
+            multilabel=multilabel,
+            from_logits=from_logits,
+            axis=axis,
+            one_hot=one_hot,
+        )
+        self.average = averaging.resolve(average, num_classes, multilabel)
+        self.default_name = averaging.variant_name(self.default_name, self.average)
+        self._columns = 1 if self.average in ("binary", "micro") else self.inputs._class_limit
+        self._bins = score_bins.num_bins(self.resolution)
+        super().__init__(**options)
+
+    @abc.abstractmethod
+    def _area(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        """The value for one class; NaN if it has none."""
+
+    @abc.abstractmethod
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        """The curve's x and y, from the positives and the negatives at or above each threshold."""
+
+    def empty(self) -> dict[str, Any]:
+        return {"weights": Histogram.empty(self._columns * self._bins * 2)}
+
+    def summarize(self, rows: ClassRows) -> dict[str, Any]:
+        _, bins, is_positive = self._binned(rows)
+        size = self._columns * self._bins * 2
+        return {"weights": Histogram.of(bins * 2 + is_positive, rows.weights, size)}
+
+    def _binned(self, rows: ClassRows) -> tuple[Array, Array, Array]:
+        """The scores to rank, their bins among those of all classes, and which are positives."""
+        scores, is_positive, column = rows.scores, rows.labels == 1, rows.column
+        if scores.ndim == 2 and self.inputs.from_logits:
+            scores = rows._log_odds
+        if scores.ndim == 2 and self.average == "binary":
+            scores = scores[:, 1]
+        elif not self.inputs.multilabel and self.average != "binary":
+            if scores.ndim == 1:
+                scores = jnp.stack([-scores if self.inputs.from_logits else 1 - scores, scores], 1)
+            column = jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
+            is_positive = rows.labels[:, None] == column
+        bins = score_bins.score_bin(scores, self.resolution) + column % self._columns * self._bins
+        return scores, bins, is_positive.astype(jnp.int32)
+
+    def _ranked(self, state: dict[str, Any]) -> list[Ranked]:
+        found = []
+        for column, table in enumerate(state["weights"].value.reshape(self._columns, -1, 2)):
+            bins = np.flatnonzero(table[:, 0] + table[:, 1])[::-1]
+            negatives, positives = table[bins].T.astype(np.float64)
+            found.append(Ranked(column * self._bins + bins, positives, negatives))
+        return found
+
+    def _averaged(self, values: list[float], ranked: list[Ranked]) -> Any:
+        if self.average in ("binary", "micro"):
+            return values[0]
+        support = np.array([each.positives.sum() for each in ranked])
+        return averaging.over_classes(np.array(values), self.average, support, ~np.isnan(values))
+
+    def finalize(self, state: dict[str, Any]) -> Any:
+        ranked = self._ranked(state)
+        return self._averaged([self._area(each, state) for each in ranked], ranked)
+
+    def curve(self, *, local: bool = False) -> Any:
+        """`(x, y, thresholds)` since `reset()`, or over the window; with a value for each class,
+        a list of them. Each point counts the scores at or above its threshold, which is a
+        probability if the scores are logits. The first is infinite.
+        """
+        state, curves = self._read(local=local), []
+        scale = 1 if self._is_readable(state) else np.nan
+        for bins, positives, negatives in self._ranked(state.totals):
+            edges = score_bins.lower_edges(self.resolution)[bins % self._bins]
+            with np.errstate(all="ignore"):
+                edges = 1 / (1 + np.exp(-edges)) if self.inputs.from_logits else edges
+                x, y = self._points(*(np.append(0, w.cumsum()) for w in (positives, negatives)))
+            curves.append((x * scale, y * scale, np.append(np.inf, edges)))
+        return curves[0] if self.average in ("binary", "micro") else curves
+
+
+@register
+@alias("roc_auc")
+class AUROC(Ranking):
+    """The area under the ROC curve: the chance that a positive scores above a negative.
+
+    Scores are any real numbers: one for class 1, or one for each class. They are counted in bins,
+    and two in one bin count as a tie; `error_bound` says how much that can matter. A class with no
+    positives or no negatives reads NaN, and is left out of averages. `curve` gives the false
+    positive rate as x and the true positive rate as y.
+
+    >>> metric = AUROC()
+    >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    >>> metric.get(), metric.error_bound()
+    (('auroc', 0.75), 0.0)
+
+    Args:
+        num_classes: rank each of this many classes against the rest; None for a binary problem.
+        average: as for `F1`.
+        multilabel: whether each of `num_classes` entries of a row is a yes or no of its own.
+        resolution: each power of two gets `2**resolution` bins. At 7, a class takes 0.8 MB.
+        from_logits: whether scores along a class axis must go through a softmax to be compared
+            between rows.
+        axis: the class axis.
+        one_hot: whether labels are one-hot.
+    """
+
+    default_name = "auroc"
+
+    def _area(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        _, positives, negatives = ranked
+        ahead = positives.cumsum() - positives / 2
+        return float(ahead @ negatives / (positives.sum() * negatives.sum()))
+
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        return false / false[-1], true / true[-1]
+
+    def error_bound(self, *, local: bool = False) -> Any:
+        """How far the value since `reset()`, or the window's, can be from the exact one."""
+        state = self._read(local=local)
+        bound = self._error_bound(state.totals) * (1 if self._is_readable(state) else np.nan)
+        return bound if np.ndim(bound) else float(bound)
+
+    def _error_bound(self, state: dict[str, Any]) -> Any:
+        ranked = self._ranked(state)
+        with np.errstate(all="ignore"):
+            return self._averaged([p @ n / (2 * p.sum() * n.sum()) for _, p, n in ranked], ranked)
+
+    def _doubt(self, state: dict[str, Any]) -> str | None:
+        bound = np.nan_to_num(self._error_bound(state)).max()
+        if bound <= _TOLERATED_ERROR:
+            return None
+        return (
+            f"may be off by up to {bound:.2g}, since many positives share a bin with negatives; "
+            f"unless those scores are really equal, pass a resolution above {self.resolution}"
+        )
+
+
+@register
+class AveragePrecision(Ranking):
+    """The mean, over the positives, of the precision at each one's score.
+
+    It takes `AUROC`'s arguments. Equal scores are one threshold, as in scikit-learn; different ones
+    in one bin are taken to be evenly mixed. A class with no positives reads NaN, and is left out of
+    averages. `curve` gives recall as x and precision as y.
+
+    >>> metric = AveragePrecision()
+    >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
+    >>> round(metric.get()[1], 4)
+    0.8333
+    """
+
+    default_name = "average_precision"
+
+    def empty(self) -> dict[str, Any]:
+        return super().empty() | {"spans": Spans.empty(self._columns * self._bins)}
+
+    def summarize(self, rows: ClassRows) -> dict[str, Any]:
+        scores, bins, _ = self._binned(rows)
+        spans = Spans.of(bins, scores, rows.weights, self._columns * self._bins)
+        return super().summarize(rows) | {"spans": spans}
+
+    def _area(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        bins, positives, negatives = ranked
+        if not positives.any():
+            return np.nan
+        both, is_tie = positives + negatives, state["spans"].low[bins] == state["spans"].high[bins]
+        # A positive always counts itself. The lightest bin stands in for one row's weight.
+        own = np.minimum(positives, positives[positives > 0].min())
+        others, other_positives = both - own, positives - own
+        found, seen = positives.cumsum(), both.cumsum()
+        # The mean of the precision as it moves evenly from the top of a bin to its bottom.
+        growth = others / (seen - others)
+        inertia = np.where(growth > 0, np.log1p(growth) / growth, 1)
+        at_top = (found - other_positives) / (seen - others)
+        mixed = at_top * inertia + np.where(growth > 0, other_positives / others, 0) * (1 - inertia)
+        precision = np.where(is_tie | (positives == 0), found / seen, mixed)
+        return float(precision @ positives / positives.sum())
+
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        return true / true[-1], np.append(1, true[1:] / (true + false)[1:])

@@ -1,0 +1,194 @@
+"""Statistics of any values. Every element of the predictions is a row, and labels may be None."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from metrix import accumulators
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import register
+from metrix._kernels import bins, wide
+from metrix._metrics.mean_of import MeanOf
+from metrix.accumulators import Extremes, Histogram, Moments
+from metrix.accumulators._spans import Spans
+from metrix.inputs import Values, _checks
+from metrix.inputs._numbers import ValueRows
+
+
+@register
+class Mean(MeanOf):
+    """The weighted mean.
+
+    >>> metric = Mean()
+    >>> metric.update(None, [1, 2, 6])
+    >>> metric.get()
+    ('mean', 3.0)
+    """
+
+    inputs = Values()
+
+    def _per_row(self, rows: ValueRows) -> wide.Parts:
+        return rows.exact_values
+
+
+@register
+class Loss(Mean):
+    """The mean of a loss that the model has already computed. Lower is better.
+
+    >>> metric = Loss()
+    >>> metric.update(None, [0.5, 1.5])
+    >>> metric.get()
+    ('loss', 1.0)
+    """
+
+    higher_is_better = False
+
+
+@register
+class Sum(Metric):
+    """The weighted sum; 0 without rows.
+
+    >>> metric = Sum()
+    >>> metric.update(None, [1e9, 1, -1e9])
+    >>> metric.get()
+    ('sum', 1.0)
+    """
+
+    inputs = Values()
+    is_total = True
+
+    def empty(self) -> accumulators.Sum:
+        return accumulators.Sum.empty()
+
+    def summarize(self, rows: ValueRows) -> accumulators.Sum:
+        return accumulators.Sum.of(rows.exact_values, rows.weights)
+
+    def finalize(self, state: accumulators.Sum) -> Any:
+        return state.value
+
+
+class Extreme(Metric):
+    inputs = Values()
+
+    def empty(self) -> Extremes:
+        return Extremes.empty()
+
+    def summarize(self, rows: ValueRows) -> Extremes:
+        return Extremes.of(rows.values, rows.weights)
+
+
+@register
+class Min(Extreme):
+    """The least value, as a float32.
+
+    >>> metric = Min()
+    >>> metric.update(None, [3, 1, 2], mask=[1, 0, 1])
+    >>> metric.get()
+    ('min', 2.0)
+    """
+
+    def finalize(self, state: Extremes) -> Any:
+        return state.minimum
+
+
+@register
+class Max(Extreme):
+    """The greatest value, as a float32.
+
+    >>> metric = Max()
+    >>> metric.update(None, [3, 1, 2])
+    >>> metric.get()
+    ('max', 3.0)
+    """
+
+    def finalize(self, state: Extremes) -> Any:
+        return state.maximum
+
+
+@register
+class Std(Metric):
+    """The square root of the squared deviations from the mean, over the weight less `ddof`.
+
+    >>> metric = Std()
+    >>> metric.update(None, [1e9 + 1, 1e9 + 5])
+    >>> metric.get()
+    ('std', 2.0)
+    """
+
+    inputs = Values()
+
+    def __init__(self, *, ddof: int = 0, **options: Unpack[Options]) -> None:
+        self.ddof = _checks.whole("ddof", ddof, least=0)
+        super().__init__(**options)
+
+    def empty(self) -> Moments:
+        return Moments.empty()
+
+    def summarize(self, rows: ValueRows) -> Moments:
+        return Moments.of(rows.exact_values, rows.weights)
+
+    def finalize(self, state: Moments) -> Any:
+        freedom = state.weight.value - self.ddof
+        return np.sqrt(state.squares.value / freedom) if freedom > 0 else np.nan
+
+
+@register
+class Quantile(Metric):
+    """The value below which a share `q` of the weight lies, from a histogram that needs no range.
+
+    Where `q` falls exactly between two values, it is their mean, as with NumPy's
+    `method="averaged_inverted_cdf"`. Each is found to within `2**-resolution` of its size, and
+    exactly if no different value lies that close.
+
+    >>> metric = Quantile(q=0.5)
+    >>> metric.update(None, [1, 2, 3, 400])
+    >>> metric.get()
+    ('quantile_0.5', 2.5)
+
+    Args:
+        q: a share from 0 to 1, or a list of them for an array of values.
+        resolution: each power of two gets `2**resolution` bins. At 7, the state takes 1.3 MB.
+    """
+
+    inputs = Values()
+    _ways_to_shrink = "pass a lower resolution=; each step down halves it"
+
+    def __init__(
+        self, *, q: float | Sequence[float] = 0.5, resolution: int = 7, **options: Unpack[Options]
+    ) -> None:
+        shares = [_checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
+        if not shares:
+            raise ValueError("q is empty; pass one or more shares from 0 to 1")
+        self.q = tuple(shares) if np.ndim(q) else shares[0]
+        self.resolution = _checks.whole("resolution", resolution, least=0, most=14)
+        self.default_name = "quantile_" + "_".join(f"{share:.12g}" for share in shares)
+        super().__init__(**options)
+
+    def empty(self) -> dict[str, Any]:
+        size = bins.num_bins(self.resolution)
+        return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}
+
+    def summarize(self, rows: ValueRows) -> dict[str, Any]:
+        index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
+        return {
+            "weights": Histogram.of(index, rows.weights, size),
+            "spans": Spans.of(index, rows.values, rows.weights, size),
+        }
+
+    def finalize(self, state: dict[str, Any]) -> Any:
+        weights = state["weights"].value
+        used = np.flatnonzero(weights)
+        if not len(used):
+            return np.full(np.shape(self.q), np.nan)
+        weights, below = weights[used], weights[used].cumsum()
+        low, high = (x[used].astype(np.float64) for x in (state["spans"].low, state["spans"].high))
+        wanted = np.multiply(self.q, below[-1])
+
+        def value_at(rank: Any) -> Any:
+            at = np.minimum(np.searchsorted(below, rank), len(used) - 1)
+            share = np.clip(1 - (below[at] - wanted) / weights[at], 0, 1)
+            return np.where(low[at] == high[at], low[at], low[at] + share * (high[at] - low[at]))
+
+        # The slack keeps the rounding of `q` from deciding which side of a boundary it is on.
+        return (value_at(wanted * (1 - 1e-14)) + value_at(wanted * (1 + 1e-14))) / 2

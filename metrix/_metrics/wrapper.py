@@ -1,0 +1,48 @@
+"""The base of metrics that keep another metric's state several times, along a leading axis."""
+
+import abc
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from metrix._core.create import create
+from metrix._core.metric import Metric, Options
+
+
+class Wrapper(Metric):
+    def __init__(self, metric: Any, **options: Unpack[Options]) -> None:
+        inner, title = create(metric), type(self).__name__
+        if not isinstance(inner, Metric):
+            raise TypeError(
+                f"{title} goes around one compiled metric, which {inner!r} is not; wrap each "
+                "member of a composite, and write your own with from_function or metrix.Metric"
+            )
+        jax.eval_shape(inner.init)  # Raises for a metric without a state of its own.
+        self._inner: Metric = inner._ledger.recipe.metric
+        self._arguments["metric"] = inner._blank()
+        self.inputs, self.is_total = inner.inputs, inner.is_total
+        self.higher_is_better = inner.higher_is_better
+        self._ways_to_shrink = f"{self._ways_to_shrink}, or make the inner metric smaller"
+        inherited: Any = {
+            option: getattr(inner, option)
+            for option in ("output_names", "label_names", "ignore_label", "on_invalid")
+        }
+        self.default_name = inner.name
+        if options.get("ignore_label", inner.ignore_label) != inner.ignore_label:
+            raise ValueError(f"give ignore_label= to the metric inside {title}")
+        super().__init__(**(inherited | options))
+
+    def _stacked_empty(self, count: int) -> Any:
+        return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self._inner.empty())
+
+    def _doubt(self, state: Any) -> str | None:
+        return self._inner._doubt(self._whole(state))
+
+    @abc.abstractmethod
+    def _whole(self, state: Any) -> Any:
+        """The inner metric's plain state."""
+
+
+def entry(stacked: Any, index: int | slice) -> Any:
+    return jax.tree.map(lambda x: x[index, ...], stacked)

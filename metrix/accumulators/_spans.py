@@ -1,0 +1,45 @@
+"""The least and the greatest value in each bin of a histogram."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._kernels import limbs
+from metrix.accumulators._base import Accumulator
+from metrix.accumulators._weights import Weights, along_rows
+
+
+class Spans(Accumulator):
+    """They tell a bin of equal values from one of close ones. Both bounds are float32."""
+
+    low: Any
+    high: Any
+
+    @classmethod
+    def empty(cls, bins: int) -> Self:
+        return cls(*(np.broadcast_to(np.float32(bound), (bins,)) for bound in (np.inf, -np.inf)))
+
+    @staticmethod
+    def of(index: Array, values: Array, weights: Weights, bins: int) -> "_Entries":
+        """Values and their bins, each of shape `(rows, ...)`, to be merged into `Spans`."""
+        if weights._groups is not None:
+            index = along_rows(weights._groups.ids, index) * bins + index
+        return _Entries(weights._kept(index, 2**31 - 1).ravel(), values.astype("f4").ravel())
+
+    def merge(self, other: "Spans | _Entries") -> Self:
+        if isinstance(other, Spans):
+            xp = limbs.namespace(self.low, other.low)
+            return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
+        low = jnp.ravel(self.low).at[other.index].min(other.values, mode="drop")
+        high = jnp.ravel(self.high).at[other.index].max(other.values, mode="drop")
+        return type(self)(low.reshape(self.low.shape), high.reshape(self.high.shape))
+
+
+class _Entries(Accumulator):
+    index: Array
+    values: Array
+
+    def merge(self, other: Any) -> Any:
+        return other.merge(self)

@@ -1,0 +1,80 @@
+"""Inputs of any shape, whose rows are whatever a function gives one value for."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from metrix._kernels import wide
+from metrix.inputs._base import Inputs, Rows, Traced
+from metrix.inputs._causes import Cause
+from metrix.inputs._layout import Arrays, Layout, same_rows, squeezed
+
+
+@dataclasses.dataclass(frozen=True)
+class Mapped(Inputs):
+    """`function` always sees the axes that the caller gave; only the first may change its size."""
+
+    function: Callable[[Any, Any], Any]
+
+    @property
+    def _needs_labels(self) -> bool:
+        return False
+
+    @property
+    def _reads_labels(self) -> bool:
+        return True
+
+    def _layout(self, arrays: Arrays) -> Layout:
+        shapes = [None if x is None else x.shape for x in arrays[:2]]
+        if not shapes[1] or (shapes[0] is not None and shapes[0][:1] != shapes[1][:1]):
+            raise ValueError(
+                f"labels {shapes[0]} and predictions {shapes[1]} must have the same number of rows "
+                "along their first axis"
+            )
+        given = [None if x is None else _abstract(x) for x in arrays[:2]]
+        rows = jax.eval_shape(self._apply, *given).shape
+        leading = squeezed(rows) or rows[:1]
+        if not rows or shapes[1][: len(leading)] != leading:
+            raise ValueError(
+                f"the function gives shape {rows} for predictions of shape {shapes[1]}; it must "
+                "give one value for each row, so a leading part of that shape, and take no mean"
+            )
+        inner = [None if shape is None else tuple(range(1, len(shape))) for shape in shapes]
+        return Layout(leading, inner[0], inner[1] or (), tuple(range(1, len(leading))))
+
+    def _apply(self, labels: Any, preds: Any) -> Array:
+        if labels is not None and same_rows(labels.shape, preds.shape):
+            labels = labels.reshape(preds.shape)  # (N, 1) and (N,) would broadcast to (N, N).
+        return jnp.asarray(self.function(labels, preds))
+
+    def _rows(self, batch: Traced, layout: Layout) -> "MappedRows":
+        return MappedRows(batch, layout, self)
+
+
+def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jax.ShapeDtypeStruct(x.shape, jnp.float32 if is_narrow else dtype)
+
+
+class MappedRows(Rows):
+    def __init__(self, batch: Traced, layout: Layout, inputs: Mapped) -> None:
+        super().__init__(batch, layout)
+        labels, self._preds = (None if x is None else wide.to_native(x) for x in batch.arrays[:2])
+        self.values = inputs._apply(labels, self._preds).ravel()
+
+    def _has_label(self, label: float) -> Array:
+        return self._by_row(wide.equals(self._batch.arrays.labels, label), jnp.all)
+
+    def _faults(self) -> dict[Cause, Array]:
+        assert self._preds is not None
+        is_nan = self._by_row(jnp.isnan(self._preds), jnp.any) | jnp.isnan(self.values)
+        return {Cause.NAN_PREDICTION: is_nan}
+
+    def _by_row(self, flags: Array, combine: Callable[..., Array]) -> Array:
+        flags = combine(flags, axis=tuple(range(len(self._layout.rows), flags.ndim)))
+        return jnp.ravel(self._layout.spread(flags, jnp))

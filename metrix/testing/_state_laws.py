@@ -1,0 +1,83 @@
+"""The laws of the pure side, for metrics that have a state."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from hypothesis import strategies as st
+
+from metrix._core.padding import pad_batch
+from metrix.testing._strategies import splits
+from metrix.testing._trial import Sample, Trial
+
+_SMALL_STEPS = 6  # As a power of two.
+
+
+def merging(trial: Trial) -> None:
+    metric, whole = trial.metric, trial.values(trial.sample)
+    parts = [trial.sample[rows] for rows in trial.draw(splits(len(trial.sample)))]
+    states = [_state(trial, part) for part in parts]
+    mergers = {
+        "in order": functools.reduce(metric.merge, states),
+        "from the right": functools.reduce(lambda a, b: metric.merge(b, a), states[::-1]),
+        "in reverse, onto init()": functools.reduce(metric.merge, states[::-1], metric.init()),
+    }
+    for how, state in mergers.items():
+        trial.expect(metric.compute(state), whole, f"merging states {how} is not updating", *parts)
+    fed = trial.fed(parts[1:])
+    fed.merge_state(states[0])
+    trial.expect(fed.get_global_name_value(), whole, "merge_state is not updating", *parts)
+
+
+def stable_state(trial: Trial) -> None:
+    sample, empty = _padded(trial.sample), trial.metric.init()
+
+    def step(state: Any, _: None) -> tuple[Any, None]:
+        return trial.metric.accumulate(state, sample.labels, sample.preds, **sample.keywords), None
+
+    try:
+        jax.eval_shape(lambda state: jax.lax.scan(step, state, length=2), empty)
+    except TypeError as error:
+        trial.fail(f"its state changes shape or type under scan ({error})")
+
+
+def long_runs(trial: Trial) -> None:
+    metric, rows = trial.metric, st.integers(0, len(trial.sample) - 1)
+    parts = [trial.sample[[trial.draw(rows)]] for _ in range(2)]
+    many, one = _doubled(trial, _state(trial, parts[0]), 25), _state(trial, parts[1])
+    by_steps = functools.reduce(metric.merge, [one] * 2**_SMALL_STEPS, many)
+    at_once = metric.merge(many, _doubled(trial, one, _SMALL_STEPS))
+    more = _doubled(trial, many, 20)
+    before, found, wanted, later = map(metric.compute, (many, by_steps, at_once, more))
+    for name, value in wanted.items():
+        slack = 0.1 * abs(value - before[name]) + 1e-3 * trial.tolerance * abs(value) + 1e-12
+        if np.any(abs(found[name] - value) > slack):
+            trial.fail(
+                "long runs lose rows, as with a float32 counter: after 2**25 of the first batch, "
+                f"{2**_SMALL_STEPS} of the second read {found[name]} one by one, {value} at once",
+                *parts,
+            )
+        # A value may follow the row count as a mean, a sum or a root does, but never collapse.
+        if np.any((np.sign(later[name]) != np.sign(before[name])) & (abs(before[name]) > 1e-6)):
+            trial.fail(
+                f"long runs overflow: 2**25 of a batch read {before[name]}, 2**45 {later[name]}",
+                parts[0],
+            )
+
+
+def _doubled(trial: Trial, state: Any, times: int) -> Any:
+    for _ in range(times):
+        state = trial.metric.merge(state, state)
+    return state
+
+
+def _state(trial: Trial, sample: Sample) -> Any:
+    sample, metric = _padded(sample), trial.metric
+    return metric.accumulate(metric.init(), sample.labels, sample.preds, **sample.keywords)
+
+
+def _padded(sample: Sample) -> Sample:
+    """Batches of few shapes need few programs."""
+    rows, mask = pad_batch(np.arange(len(sample)), 16)
+    return sample[rows].but(mask=mask)

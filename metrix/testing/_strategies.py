@@ -1,0 +1,121 @@
+"""Hypothesis strategies. A batch is `(labels, preds)`: NumPy arrays with one row or more.
+
+Numbers lie on a coarse grid, so that ties are common and counter-examples are easy to read.
+"""
+
+import itertools
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.typing import NDArray
+
+from metrix._core.base import EvalMetric
+from metrix._core.members import members
+from metrix.inputs import Classes, Pairs, Values, _checks
+
+Batches: TypeAlias = st.SearchStrategy[tuple[Any, Any]]
+
+_EIGHTHS = st.integers(-64, 64).map(lambda n: n / 8)
+_SHARES = st.integers(0, 16).map(lambda n: n / 16)
+
+
+def class_batches(
+    num_classes: int = 3,
+    *,
+    preds: Literal["probabilities", "logits", "ids"] = "probabilities",
+    max_rows: int = 16,
+) -> Batches:
+    """Class labels, with a score for each class or a predicted class id."""
+    ids = st.integers(0, _checks.whole("num_classes", num_classes, least=1) - 1)
+    rows = {
+        "probabilities": _distributions(num_classes),
+        "logits": _vectors(_EIGHTHS, num_classes),
+        "ids": ids,
+    }
+    return _batches(ids, rows[_checks.choice("preds", preds, rows)], max_rows)
+
+
+def regression_batches(shape: tuple[int, ...] = (), *, max_rows: int = 16) -> Batches:
+    """Labels and predictions of the shape `(rows, *shape)`."""
+    row = _vectors(_EIGHTHS, shape)
+    return _batches(row, row, max_rows)
+
+
+def value_batches(*, max_rows: int = 16) -> Batches:
+    """One value for each row, with labels of None."""
+    return regression_batches(max_rows=max_rows).map(lambda batch: (None, batch[1]))
+
+
+def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
+    """Batches that suit the metric's `inputs`. For one that has none, pairs of numbers."""
+    every = [getattr(member, "inputs", None) for member in members(metric)]
+    if classes := [each for each in every if isinstance(each, Classes)]:
+        return _class_batches_for(classes, max_rows)
+    if every and all(isinstance(each, Values) for each in every):
+        has_labels = any(getattr(m, "ignore_label", None) is not None for m in members(metric))
+        return (regression_batches if has_labels else value_batches)(max_rows=max_rows)
+    sizes = [i._length or 3 for i in every if isinstance(i, Pairs) and i.axis is not None]
+    return regression_batches(tuple(sizes[:1]), max_rows=max_rows)
+
+
+def masks(rows: int) -> st.SearchStrategy[NDArray[np.bool_]]:
+    """One boolean for each row."""
+    return _vectors(st.booleans().map(lambda drops: not drops), rows, bool)
+
+
+def weights(rows: int, *, whole: bool = False) -> st.SearchStrategy[NDArray[Any]]:
+    """One weight for each row, from 0 to 4: whole numbers, or eighths."""
+    if whole:
+        return _vectors(st.sampled_from([1, 2, 0, 3, 4]), rows, np.int32)
+    return _vectors(st.integers(0, 32).map(lambda n: n / 8), rows)
+
+
+def splits(rows: int) -> st.SearchStrategy[list[NDArray[np.intp]]]:
+    """The numbers of the rows, shuffled and cut into up to four batches, none of them empty."""
+
+    def cut(order: list[int], cuts: set[int]) -> list[NDArray[np.intp]]:
+        ends = itertools.pairwise(sorted({0, *cuts, rows}))
+        return [np.array(order[start:stop], np.intp) for start, stop in ends]
+
+    return st.builds(cut, st.permutations(range(rows)), st.sets(st.integers(0, rows), max_size=3))
+
+
+def _class_batches_for(readers: list[Classes], max_rows: int) -> Batches:
+    first = readers[0]
+    has_threshold = any(each.threshold is not None for each in readers)
+    count = next((e.num_classes for e in readers if e.num_classes), 2 if has_threshold else 3)
+    from_logits = any(each.from_logits for each in readers)
+    labels: st.SearchStrategy[Any] = st.integers(0, count - 1)
+    preds = _vectors(_EIGHTHS, count) if from_logits else _distributions(count)
+    if first.multilabel:
+        labels = _vectors(st.integers(0, 1), count, np.int32)
+        takes_scores = has_threshold or "scores" in first.uses
+        preds = _vectors(_EIGHTHS if from_logits else _SHARES, count) if takes_scores else labels
+    elif first.one_hot:
+        labels = labels.map(lambda label: (np.arange(count) == label).astype(np.int32))
+    elif first.soft_labels:
+        labels = _distributions(count)
+    elif all(each.threshold is not None for each in readers):
+        preds = _EIGHTHS if from_logits else _SHARES
+    return _batches(labels, preds, max_rows)
+
+
+def _vectors(elements: Any, shape: Any, dtype: Any = np.float32) -> st.SearchStrategy[Any]:
+    return arrays(
+        dtype, shape, elements=elements, fill=st.nothing() if np.prod(shape) < 64 else None
+    )
+
+
+def _distributions(count: int) -> st.SearchStrategy[Any]:
+    return _vectors(st.integers(1, 8), count).map(lambda odds: odds / odds.sum())
+
+
+def _batches(label: Any, pred: Any, max_rows: int) -> Batches:
+    def stack(column: Any) -> NDArray[Any]:
+        array = np.array(column)
+        return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+
+    rows = st.lists(st.tuples(label, pred), min_size=1, max_size=max_rows)
+    return rows.map(lambda drawn: (stack([y for y, _ in drawn]), stack([p for _, p in drawn])))
