@@ -19,6 +19,7 @@ import metrix
 from benchmarks.harness import print_table, race
 from examples import distilbert_sst2, fashion_mnist, resnet18
 from metrix import quant
+from metrix._kernels.integer_dot import multiply
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
 PHOTOGRAPHS = [
@@ -58,6 +59,22 @@ def speed_row(name, model, int8, inputs):
     ]
 
 
+def product_speed():
+    """What the processor and XLA allow a model that is all matrix products."""
+    rng = np.random.default_rng(0)
+    rows, weight = (rng.integers(-9, 9, (1, *shape)) for shape in [(1024, 768), (768, 3072)])
+    floats = jax.device_put((np.float32(rows[0]), np.float32(weight[0])))
+    codes = jax.device_put((np.int8(rows), np.int8(weight), np.int32(weight.sum(axis=1))))
+    in_int8 = jax.jit(multiply)
+    contenders = {
+        "fp32": lambda: jax.numpy.matmul(*floats).block_until_ready(),
+        "int8": lambda: in_int8(*codes).block_until_ready(),
+    }
+    before, after = race(contenders, rounds=9).values()
+    np.testing.assert_array_equal(after.result[0], before.result)
+    return before.seconds / after.seconds
+
+
 def speed():
     def rows():
         model = resnet18.load_model()
@@ -66,6 +83,8 @@ def speed():
         model = distilbert_sst2.load_model()
         ids = np.random.default_rng(0).integers(1000, 20000, (32, 32), np.int32)
         yield speed_row("DistilBERT, 32 tokens, dynamic", model, quant.quantize_model(model), ids)
+
+    print(f"\nOne bare matrix product is {product_speed():.2f}x as fast in int8 as in float32.")
 
     print_table(
         "INT8 against FP32 in JAX, batch 32, examples per second",
@@ -94,10 +113,13 @@ def sst2():
     examples = distilbert_sst2.read_examples(os.environ["SST2"])
     stats = quant.collect_statistics(model, distilbert_sst2.in_batches(examples[:256]))
 
+    batches, fp32 = distilbert_sst2.in_batches(examples), jax.jit(model.func)
+    answers = {batch.inputs.tobytes(): fp32(*model.args, batch.inputs) for batch in batches}
+
     def row(method):
         ranges = {} if method == "dynamic" else {"stats": stats, "method": method}
         int8 = quant.quantize_model(model, **ranges)
-        report = metrix.compare(model, int8, distilbert_sst2.in_batches(examples))
+        report = metrix.compare(lambda ids: answers[ids.tobytes()], int8, batches)
         precisions = list(int8.precisions.values())
         return [method, f"{precisions.count('int8')} of {len(precisions)}", *paired(report)]
 

@@ -82,7 +82,7 @@ def in_batches(examples, batch_size=32):
         sentences, labels = zip(*examples[start : start + batch_size], strict=True)
         length = -(-len(sentences[-1]) // 32) * 32
         ids = np.int32([tokens + [0] * (length - len(tokens)) for tokens in sentences])
-        batches.append((ids, np.int32(labels)))
+        batches.append(metrix.Batch(ids, np.int32(labels), mask=ids != 0))
     return batches
 
 

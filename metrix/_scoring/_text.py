@@ -50,12 +50,15 @@ def rows(metrics: Mapping[str, Difference]) -> Iterator[tuple[list[str], Differe
         for at in np.ndindex(np.shape(each.delta)):
             fields = each.baseline, each.candidate, each.delta, *each.interval, each.p_value
             baseline, candidate, delta, low, high, p = (float(np.asarray(f)[at]) for f in fields)
+            # One notation for a difference and its interval, so that they can be read together.
+            scale = max(abs(delta), abs(low), abs(high))
+            change, least, most = (number(each, "+", scale) for each in (delta, low, high))
             cells = [
                 name + (str(list(at)) if at else ""),
                 number(baseline),
                 number(candidate),
-                number(delta, "+"),
-                f"[{number(low, '+')}, {number(high, '+')}]",
+                change,
+                f"[{least}, {most}]",
                 "<0.001" if p < 0.001 else f"{p:.3f}",
                 *("" if count is None else f"{count:,}" for count in (each.lost, each.won)),
             ]
@@ -82,12 +85,13 @@ def facts(report: "Report") -> Iterator[Fact]:
     yield Fact("warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s")
 
 
-def number(value: Any, sign: str = "") -> str:
+def number(value: Any, sign: str = "", scale: float = math.nan) -> str:
     if np.ndim(value):
         return " ".join(np.array2string(np.asarray(value), precision=4, threshold=12).split())
     if not math.isfinite(value):
         return str(value)
-    return format(value, sign + (".4f" if value == 0 or 5e-4 <= abs(value) < 1e6 else ".2e"))
+    scale = scale if math.isfinite(scale) else abs(value)
+    return format(value, sign + (".4f" if scale == 0 or 1e-3 <= scale < 1e6 else ".2e"))
 
 
 def rate(per_second: float) -> str:
