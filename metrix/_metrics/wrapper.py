@@ -19,7 +19,7 @@ class Wrapper(Metric):
                 "member of a composite, and write your own with from_function or metrix.Metric"
             )
         jax.eval_shape(inner.init)  # Raises for a metric without a state of its own.
-        self._inner: Metric = inner._ledger.recipe.metric
+        self._inner: Metric = inner._blank()
         self._arguments["metric"] = inner._blank()
         self.inputs, self.is_total = inner.inputs, inner.is_total
         self.higher_is_better = inner.higher_is_better

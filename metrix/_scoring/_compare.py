@@ -47,8 +47,8 @@ def compare(
     """
     models = as_model(baseline), as_model(candidate)
     # A quantized JAX model is always compiled, so the model that it is timed against must be too.
-    is_fair = all(model.source is None for model in models)
-    clocks = [Stopwatch(model if is_fair else model.compiled()) for model in models]
+    has_int8 = any(model.source is not None for model in models)
+    clocks = [Stopwatch(model.compiled() if has_int8 else model) for model in models]
     differences, sample = Differences(metrics), Sample(_SAMPLE)
     fidelity, num_examples = None, 0
     for turn, batch in enumerate(read_batches(batches, max_examples)):

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 from metrix._core.base import EvalMetric
 from metrix._core.composite import _inherits
 from metrix._core.state import State
-from metrix._scoring._batch import Batch, kept_rows
+from metrix._scoring._batch import Batch
+from metrix._scoring._examples import Examples
 from metrix._scoring._scorer import Scorer
 
 FOLDS = 64
 _PLAIN_FOLDS = 16  # Each costs a metric that can't merge one more pass over the rows.
 _FEWEST_FOLDS = 8
 _MAX_BYTES = 64 * 2**20  # For one model's states.
+_MOST_WAITING, _WAITING_BYTES = 256, 16 * 2**20
 
 
 class LeftOut(NamedTuple):
@@ -52,14 +54,24 @@ class Folds:
         self._without = [Scorer(plain) for _ in range(self._count if plain else 0)]
         self._sizes = np.zeros(self._count, np.int64)
         self._dealt = 0
+        self._waiting: list[Examples] = []
 
     def update(self, batch: Batch, outputs: Any) -> None:
-        """All arrays but the inputs must be NumPy's."""
-        kept = kept_rows(batch)
-        examples = _Examples(batch, outputs, len(kept))
-        rows = np.flatnonzero(kept) if examples.can_split else np.zeros(1, np.intp)
+        """All arrays but the inputs must be NumPy's, and stay as they are."""
+        examples = Examples.of(batch, outputs)
+        if self._waiting and not examples.can_follow(self._waiting[-1]):
+            self._flush()
+        self._waiting.append(examples)
+        # Dealing out a few rows costs as much as dealing out thousands.
+        held = sum(each.nbytes for each in self._waiting)
+        if len(self._waiting) >= _MOST_WAITING or held >= _WAITING_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        examples, self._waiting = Examples.joined(self._waiting), []
+        rows = np.flatnonzero(examples.sizes)
         folds = self._deal(len(rows))
-        np.add.at(self._sizes, folds, 1 if examples.can_split else kept.sum())
+        np.add.at(self._sizes, folds, examples.sizes[rows])
         for fold in np.unique(folds).tolist():
             self._within[fold].update(*examples.take(rows[folds == fold]))
         for fold, scorer in enumerate(self._without):
@@ -68,6 +80,8 @@ class Folds:
 
     def left_out(self) -> dict[str, LeftOut]:
         with warnings.catch_warnings(action="ignore"):  # The whole stream's value has given them.
+            if self._waiting:
+                self._flush()
             return self._left_out()
 
     def _left_out(self) -> dict[str, LeftOut]:
@@ -98,31 +112,6 @@ class Folds:
 
 def can_merge(member: EvalMetric) -> bool:
     return _inherits(member, "update", "get")
-
-
-class _Examples:
-    """A batch's labels and outputs, from which examples can be picked.
-
-    An example may have several entries in a row, as when tokens are flattened. Where outputs don't
-    divide by examples at all, as with one loss for the batch, the batch stays whole.
-    """
-
-    def __init__(self, batch: Batch, outputs: Any, count: int) -> None:
-        parts = batch.labels, outputs, batch.mask, batch.weight, batch.group
-        self._leaves = jax.tree.leaves(parts)
-        self._structure: Any = jax.tree.structure(parts)
-        self._count = count
-        self.can_split = all(np.ndim(x) and len(x) % count == 0 for x in jax.tree.leaves(parts[:2]))
-
-    def take(self, rows: NDArray[np.intp]) -> tuple[Batch, Any]:
-        def take(x: Any) -> Any:
-            if not (self.can_split and np.ndim(x)) or len(x) % self._count:
-                return x
-            each = len(x) // self._count
-            return x[rows if each == 1 else (rows[:, None] * each + np.arange(each)).ravel()]
-
-        labels, outputs, mask, weight, group = self._structure.unflatten(map(take, self._leaves))
-        return Batch(None, labels, mask=mask, weight=weight, group=group), outputs
 
 
 def _all_but_each(states: Sequence[State], empty: State) -> list[State]:

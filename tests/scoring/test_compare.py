@@ -1,5 +1,7 @@
+import gc
 import json
 import math
+import tracemalloc
 import types
 
 import jax
@@ -7,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special, stats
+from sklearn.metrics import f1_score
 
 import metrix
 from metrix import Batch
-from metrix._scoring import _stopwatch
+from metrix._scoring import _folds, _stopwatch
 from metrix._scoring._intervals import Flips, Jackknife
 
 RNG = np.random.default_rng(0)
@@ -128,6 +131,51 @@ def test_copies_of_a_token_add_no_certainty():
     repeated = compare(a, b, labels, "acc").metrics["accuracy"]
     assert repeated.lost == 9 * once.lost
     assert width(repeated) == pytest.approx(width(once), rel=0.3)
+
+
+def test_flattened_tokens_stay_with_their_example():
+    a, b, labels = A.reshape(100, 6, 6), B.reshape(100, 6, 6), Y.reshape(100, 6)
+    batches = [((a[at : at + 50], b[at : at + 50]), labels[at : at + 50]) for at in (0, 50)]
+    models = (lambda x, side=side: x[side].reshape(-1, 6) for side in (0, 1))
+    flat, nested = metrix.compare(*models, batches, "acc"), compare(a, b, labels, "acc")
+    assert flat.metrics["accuracy"].interval == pytest.approx(nested.metrics["accuracy"].interval)
+
+
+def test_one_loss_for_each_batch_makes_the_batches_the_sample():
+    batches = np.split(A, 10)
+    found = metrix.compare(np.std, np.var, batches, "loss").metrics["loss"]
+    assert width(found) == pytest.approx(t_width([x.var() - x.std() for x in batches]), rel=0.15)
+
+
+def test_memory_does_not_grow_with_the_stream(monkeypatch):
+    monkeypatch.setattr(_folds, "_MOST_WAITING", 2)
+    held = []
+
+    def batches():
+        for index in range(21):
+            if index in (4, 20):
+                gc.collect()
+                held.append(tracemalloc.get_traced_memory()[0])
+            yield A.copy()
+
+    tracemalloc.start()
+    try:
+        metrix.compare(np.asarray, np.negative, batches(), "loss")
+    finally:
+        tracemalloc.stop()
+    assert held[1] - held[0] < 8 * A.nbytes
+
+
+def test_metrics_with_several_values_and_groups():
+    metrics = [metrix.F1(num_classes=6, average=None), metrix.PerGroup("acc", 2)]
+    report = compare(A, B, Y, metrics, extras={"group": np.arange(600) % 2})
+    f1, by_group = list(report.metrics.values())[:2]
+    assert f1.candidate == pytest.approx(f1_score(Y, B.argmax(1), average=None))
+    gains = 1.0 * (B.argmax(1) == Y) - (A.argmax(1) == Y)
+    assert width(by_group) == pytest.approx([t_width(gains[::2]), t_width(gains[1::2])], rel=0.3)
+    assert "accuracy_by_group[1]" in str(report)
+    with pytest.raises(ValueError, match="has several values"):
+        report.verdict()
 
 
 def test_weights_count_in_the_interval():
