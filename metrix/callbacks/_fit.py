@@ -1,0 +1,155 @@
+"""A small training loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from metrix._core.base import EvalMetric
+from metrix._core.convert import is_array_list
+from metrix._core.create import create
+from metrix.callbacks._lines import log, log_epoch
+from metrix.callbacks._loggers import LogValidationMetricsCallback
+from metrix.callbacks._param import BatchEndParam
+from metrix.callbacks._progress import ProgressBar
+from metrix.callbacks._values import Values, epoch_values
+from metrix.inputs import _checks
+
+Step: TypeAlias = Callable[[Any], Sequence[Any]]
+Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
+Callback: TypeAlias = Callable[[BatchEndParam], object]
+
+_EXTRAS = ("mask", "weight", "group")
+
+
+def fit(
+    step: Step,
+    batches: Batches,
+    metric: Any,
+    *,
+    epochs: int = 1,
+    callbacks: Callback | Iterable[Callback] = (),
+    eval_step: Step | None = None,
+    eval_batches: Batches | None = None,
+) -> list[dict[str, Values]]:
+    """Run `step` on every batch, keep `metric` up to date, and log each epoch.
+
+    >>> batches = [([0, 1], [0, 1]), ([1, 1], [1, 0])]
+    >>> fit(lambda batch: batch, batches, "accuracy")
+    [{'train': {'accuracy': 0.75}}]
+
+    Args:
+        step: trains on one batch and returns `(labels, preds)`. A mask, weights and group ids may
+            follow, as in `update`. Two dicts go to `update_dict`.
+        batches: an iterable that can be read once in each epoch, or a function that returns one.
+        metric: anything that `metrix.create` takes. It is reset before each pass over the data.
+        epochs: how many times to go through `batches`.
+        callbacks: each is called after every training batch, with `batch`, `labels` and `preds` in
+            `param.locals`. If it has a method `epoch_end(param, split)`, that is called after each
+            pass, with "train" or "validation".
+        eval_step: as `step`, without training.
+        eval_batches: as `batches`, for validation after each epoch.
+
+    Returns:
+        For each epoch, `{"train": {name: value}}`, and likewise "validation" if there is any.
+    """
+    epochs = _checks.whole("epochs", epochs, least=0)
+    _check_pass("", step, batches, epochs)
+    if eval_step is not None or eval_batches is not None:
+        _check_pass("eval_", eval_step, eval_batches, epochs)
+    metric, listed = create(metric), _listed(callbacks)
+
+    history = []
+    try:
+        for epoch in range(epochs):
+            start = perf_counter()
+            last = _run_pass(step, batches, metric, epoch, listed, "batches")
+            history.append({"train": _finish_pass(last, "train", listed)})
+            log("Epoch[%d] Time cost=%.3f", epoch, perf_counter() - start)
+            if eval_step is not None and eval_batches is not None:
+                last = _run_pass(eval_step, eval_batches, metric, epoch, (), "eval_batches")
+                history[-1]["validation"] = _finish_pass(last, "validation", listed)
+    finally:
+        for callback in listed:
+            if isinstance(callback, ProgressBar):
+                callback.close()
+    return history
+
+
+def _check_pass(prefix: str, step: Any, batches: Any, epochs: int) -> None:
+    if not callable(step):
+        raise TypeError(f"{prefix}step must be a function of one batch; got {step!r}")
+    if not (_is_iterable(batches) or callable(batches)):
+        raise TypeError(f"{prefix}batches must be an iterable of batches; got {batches!r}")
+    if epochs > 1 and isinstance(batches, Iterator):
+        raise TypeError(
+            f"{prefix}batches can be read only once, but there are {epochs} epochs; "
+            "pass a list, or a function that returns a new iterator"
+        )
+
+
+def _is_iterable(batches: Any) -> bool:
+    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+
+
+def _listed(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for each in listed:
+        if not callable(each) or isinstance(each, type):
+            raise TypeError(
+                f"a callback is called with a BatchEndParam, as Speedometer(32) is; got {each!r}"
+            )
+    # `fit` logs the validation lines itself. This one would give them the training values.
+    return [each for each in listed if not isinstance(each, LogValidationMetricsCallback)]
+
+
+def _run_pass(
+    step: Step,
+    batches: Any,
+    metric: EvalMetric,
+    epoch: int,
+    callbacks: Sequence[Callback],
+    argument: str,
+) -> BatchEndParam:
+    metric.reset()
+    param = None
+    for nbatch, batch in enumerate(batches if _is_iterable(batches) else batches()):
+        labels, preds = _update(metric, step(batch))
+        seen = {"batch": batch, "labels": labels, "preds": preds}
+        param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(labels))
+        for callback in callbacks:
+            callback(param)
+    if param is None:
+        remedy = "; pass a list, or a function that returns a new iterator" if epoch else ""
+        raise ValueError(f"{argument} gave no batch in epoch {epoch}{remedy}")
+    return param
+
+
+def _update(metric: EvalMetric, result: Any) -> tuple[Any, Any]:
+    if not (isinstance(result, tuple | list) and 2 <= len(result) <= 2 + len(_EXTRAS)):
+        size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+        raise TypeError(f"a step must return (labels, preds); got {type(result).__name__}{size}")
+    labels, preds, *rest = result
+    extras = {name: x for name, x in zip(_EXTRAS, rest, strict=False) if x is not None}
+    update = metric.update_dict if isinstance(preds, Mapping) else metric.update
+    update(labels, preds, **extras)
+    return labels, preds
+
+
+def _num_examples(labels: Any) -> int | None:
+    """The length of the labels' first axis. Without labels, `preds` may be a mean, so no guide."""
+    if hasattr(labels, "shape"):
+        return labels.shape[0] if len(labels.shape) else None
+    if isinstance(labels, Mapping):
+        return _num_examples(next(iter(labels.values()), None))
+    if is_array_list(labels):
+        return sum(_num_examples(part) or 1 for part in labels)
+    return len(labels) if isinstance(labels, list | tuple) else None
+
+
+def _finish_pass(last: BatchEndParam, split: str, callbacks: Sequence[Callback]) -> Values:
+    values = epoch_values(last)
+    for callback in callbacks:
+        if hasattr(callback, "epoch_end"):
+            callback.epoch_end(last, split)
+    log_epoch(last.epoch, split, values)
+    return values
