@@ -74,7 +74,9 @@ def with_torchmetrics(batches, work):
 
 
 def _with_torch(batches, work, make):
-    tensors = [(torch.from_numpy(y).flatten(), torch.from_numpy(x).flatten(0, -2)) for y, x in batches]
+    tensors = [
+        (torch.from_numpy(y).flatten(), torch.from_numpy(x).flatten(0, -2)) for y, x in batches
+    ]
     members = [make(k) for k in work]
 
     @torch.inference_mode()
@@ -100,7 +102,9 @@ def with_clu(batches, work):
         if k == 1:
             return clu.Accuracy
         return clu.Average.from_fun(
-            lambda logits, labels, **_: jnp.any(jax.lax.top_k(logits, k)[1] == labels[..., None], -1)
+            lambda logits, labels, **_: jnp.any(
+                jax.lax.top_k(logits, k)[1] == labels[..., None], -1
+            )
         )
 
     collection = flax.struct.dataclass(clu.Collection.create(**{f"m{k}": make(k) for k in work}))

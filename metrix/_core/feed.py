@@ -1,5 +1,7 @@
 """Checks a batch and takes it to some metrics, by a route chosen once for each signature."""
 
+import contextlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +19,8 @@ from metrix.inputs._layout import Arrays, Layout
 
 Route: TypeAlias = Callable[[Sequence[Any]], None]
 
+_x64, _ndarray = jax.enable_x64, np.ndarray  # Even a look-up shows in a small update.
+
 _MAX_ROUTES = 256
 # Up to this size, copying a JAX array that is ready in host memory costs less than a dispatch.
 _MAX_STAGED_JAX_BYTES = 32 * 1024
@@ -32,17 +36,31 @@ class Feed:
         self._reads_labels = any(recipe.gate.reads_labels for recipe in self._recipes)
         self._reads_groups = any(recipe.gate.num_groups for recipe in self._recipes)
         self._routes: dict[Hashable, Route] = {}
+        # The same routes, by the signature of all that the caller passed, needed or not.
+        self._shortcuts: dict[Hashable, Route] = {}
         self._tables = Tables()
 
     def update(self, labels: Any, preds: Any, mask: Any, weight: Any, group: Any) -> None:
-        batch = self._needed(labels, preds, mask, weight, group)
+        batch = labels, preds, mask, weight, group
         try:
-            route = self._routes[_signature(batch)]
+            route = self._shortcuts[_signature(*batch)]
         except (AttributeError, KeyError):
-            self.prepare(*batch)()
+            self._update_anew(batch)
         else:
             with self._ledgers[0].lock:
                 route(batch)
+
+    def _update_anew(self, batch: Sequence[Any]) -> None:
+        self.prepare(*batch)()
+        with contextlib.suppress(AttributeError, KeyError):
+            needed = self._needed(*batch)
+            route = self._routes[_signature(*needed)]
+            if len(self._shortcuts) >= _MAX_ROUTES:
+                self._shortcuts.clear()
+            is_whole = all(map(operator.is_, needed, batch))
+            self._shortcuts[_signature(*batch)] = (
+                route if is_whole else lambda given: route(self._needed(*given))
+            )
 
     def prepare(self, *fields: Any) -> Callable[[], None]:
         """Check a batch, or lists of them, and return the function that adds them."""
@@ -84,7 +102,7 @@ class Feed:
     def _route(self, batch: Arrays, is_listed: bool) -> Route:
         if any(isinstance(array, jax.core.Tracer) for array in batch):
             raise TypeError(INSIDE_JIT)
-        key = (*_signature(batch[:-1]), "listed") if is_listed else _signature(batch[:-1])
+        key = (*_signature(*batch[:-1]), "listed") if is_listed else _signature(*batch[:-1])
         if key not in self._routes:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
@@ -130,7 +148,7 @@ class Feed:
             for each in routes:
                 each(batch)
 
-        return routes[0] if len(routes) == 1 else route
+        return routes[0].shortest() if len(routes) == 1 else route
 
     def _device_route(
         self, batch: Arrays, layouts: Sequence[Layout], placement: Placement
@@ -156,14 +174,14 @@ class Feed:
         return route
 
 
-def _signature(batch: Sequence[Any]) -> tuple[Hashable, ...]:
+def _signature(labels: Any, preds: Any, mask: Any, weight: Any, group: Any) -> tuple[Any, ...]:
     """What a route depends on. Raises `AttributeError` for all but NumPy and JAX arrays."""
-    key: list[Any] = [jax.enable_x64.value]
-    for x in batch:
-        if x is None:
-            key.append(None)
-        elif type(x) is np.ndarray:
-            key.append((x.shape, x.dtype))
-        else:
-            key.append((type(x), x.shape, x.dtype, x.sharding))
-    return tuple(key)
+    if mask is None and weight is None and group is None:
+        return _x64.value, _form(labels), _form(preds)
+    return _x64.value, *map(_form, (labels, preds, mask, weight, group))
+
+
+def _form(x: Any) -> Hashable:
+    if type(x) is _ndarray:
+        return x.shape, x.dtype
+    return None if x is None else (type(x), x.shape, x.dtype, x.sharding)

@@ -17,6 +17,7 @@ from metrix.inputs._layout import Arrays, Shape
 
 MAX_BYTES = 256 * 1024
 MAX_ROWS = 4096
+_MASK = Arrays._fields.index("mask")
 
 # For each field of `Arrays`, the shape and type of one row, or None.
 Columns = tuple[tuple[Shape, np.dtype[Any]] | None, ...]
@@ -31,25 +32,30 @@ class Stage:
         widest = max(math.prod(shape) * dtype.itemsize for shape, dtype in filter(None, columns))
         self.capacity = max(1, min(MAX_ROWS, MAX_BYTES // max(widest, 1)))
         self._buffers: list[Any] = []
+        # The buffers that a table fills, by their place in it: with its mask, and without one.
+        self._targets: Sequence[list[tuple[int, Any]]] = ()
         self._filled = 0
         # A metric that cannot be traced must fail in this update, and not in some later read.
         windows = [ledger.lane(placement).window for ledger in ledgers]
         self._program.trace(windows, Arrays(*map(host.packed, self._allocate())))
 
-    def add(self, table: Sequence[Any], rows: int) -> None:
+    def add(self, rows: int, table: Sequence[Any]) -> None:
         """Copy in no more than `capacity` rows."""
-        if self._filled + rows > self.capacity:
-            self.flush()
-        start = self._filled
-        if not start:
-            self._buffers = self._allocate()
-            for ledger in self.ledgers:
-                ledger.pending.add(self)
-        where = slice(start, start + rows)
-        for buffer, column in zip(self._buffers, table, strict=False):
-            if column is not None:
-                buffer[where] = column
-        self._filled = start + rows
+        start, stop = self._filled, self._filled + rows
+        if not start or stop > self.capacity:
+            self._begin()
+            start, stop = 0, rows
+        for place, buffer in self._targets[table[_MASK] is None]:
+            buffer[start:stop] = table[place]
+        self._filled = stop
+
+    def _begin(self) -> None:
+        self.flush()
+        self._buffers = self._allocate()
+        present = [each for each in enumerate(self._buffers) if each[1] is not None]
+        self._targets = present, [each for each in present if each[0] != _MASK]
+        for ledger in self.ledgers:
+            ledger.pending.add(self)
 
     def flush(self) -> None:
         if self._filled:
@@ -61,7 +67,7 @@ class Stage:
                 self.dispatch(Arrays(*map(host.packed, batch._replace(mask=mask))))
             finally:
                 if self.ledgers[0].lane(self.placement).window is not before:
-                    self._buffers, self._filled = [], 0
+                    self._buffers, self._targets, self._filled = [], (), 0
         for ledger in self.ledgers:
             ledger.pending.discard(self)
 

@@ -1,6 +1,7 @@
 """The way of host batches: flattened to rows, then staged, or reduced in a few fixed sizes."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -68,11 +69,16 @@ class TableRoute:
         self._stage = tables.stage(tuple(ledgers), Placement.default(), tuple(columns))
         self.is_staged = self._rows <= self._stage.capacity
 
+    def shortest(self) -> Callable[[Sequence[Any]], None]:
+        """This route, or a quicker way to the same end."""
+        is_plain = self._is_table and self.is_staged
+        return functools.partial(self._stage.add, self._rows) if is_plain else self
+
     def __call__(self, batch: Sequence[Any]) -> None:
         if not self._is_table:
             batch = self._flatten(Arrays(*batch))
         if self.is_staged:
-            self._stage.add(batch, self._rows)
+            self._stage.add(self._rows, batch)
         else:
             self._reduce(Arrays(*batch))
 
@@ -135,7 +141,7 @@ class TableRoute:
     def _add(self, table: Arrays, start: int, stop: int) -> None:
         for first in range(start, stop, self._stage.capacity):
             last = min(stop, first + self._stage.capacity)
-            self._stage.add(_rows(table, first, last), last - first)
+            self._stage.add(last - first, _rows(table, first, last))
 
 
 def _alike(a: Any, b: Any) -> bool:

@@ -33,8 +33,11 @@ def fused(reductions: Sequence[Reduction], axis: int) -> list[Array]:
     """Run reductions over equally shaped operands as one `lax.reduce`.
 
     XLA's CPU backend writes the operand of a lone reduction to memory first, but fuses a reduction
-    of several operands with whatever computes them. So pass at least two.
+    of several operands with whatever computes them. So a lone one is given a cheap companion.
     """
+    if len(reductions) == 1:
+        result, zeros = fused([*reductions, total(reductions[0].operand == 0)], axis)
+        return [jnp.where(zeros < 0, 0, result)]  # XLA would drop a companion that is not read.
 
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
@@ -42,3 +45,7 @@ def fused(reductions: Sequence[Reduction], axis: int) -> list[Array]:
     operands = [each.operand for each in reductions]
     identities = [np.asarray(each.identity, each.operand.dtype) for each in reductions]
     return list(lax.reduce(operands, identities, combine, (axis,)))
+
+
+def alone(reduction: Reduction, axis: int) -> Array:
+    return fused([reduction], axis)[0]

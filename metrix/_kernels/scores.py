@@ -4,15 +4,28 @@ Nothing here sorts, and nothing the size of the scores is written to memory.
 """
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from metrix._kernels import order, reduce
+from metrix._kernels.exponential import SATURATED, saturating_exp
 from metrix._kernels.window import Source, load
+
+# A loop over so few classes fills no vector, so it is unrolled, and vectors run across rows.
+_MAX_UNROLLED = 16
+
+
+class Columns(NamedTuple):
+    """Some classes' scores, their numbers from 1, and how a per-row array lines up with them."""
+
+    scores: Array
+    number: Any
+    spread: Callable[[Array], Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,32 +48,32 @@ class Scores:
         - "improbable": whether any score is outside [0, 1].
         - "argmax": the first class with the highest score. This takes a second pass.
         """
-        x, own = load(self.source), self.pick(labels)
-        index, label = self._index(), self._spread(labels)
-        jobs = {}
-        if "rank" in wanted:
-            jobs["rank"] = reduce.total(_ahead(x, self._spread(own), index < label))
-        if "log_loss" in wanted:
-            # Measured from the label's score, the sum needs no row maximum first, and tiny losses
-            # keep their digits. A NaN or an overflow shows in it, and is dealt with afterwards.
-            odds = jnp.exp(self._logits(x) - self._spread(order.widen(own)))
-            jobs["odds"] = reduce.total(jnp.where(index == label, 0, odds))
-        if "improbable" in wanted:
-            outside = (order.widen(x) < 0) | (order.widen(x) > 1)
-            jobs["improbable"] = reduce.total(self._within_width(outside, False))
-        if "argmax" in wanted:
-            jobs["top"] = reduce.maximum(order.key(x))
-        if "log_loss" not in wanted or len(jobs) == 1:
-            jobs["nan"] = reduce.total(jnp.isnan(order.widen(x)))
-        if len(jobs) == 1:
-            jobs["second operand"] = reduce.maximum(order.key(x))
-        facts = dict(zip(jobs, reduce.fused(list(jobs.values()), self.axis), strict=True))
+        own = self.pick(labels)
 
+        def jobs(part: Columns) -> dict[str, reduce.Reduction]:
+            x, label, found = part.scores, part.spread(labels + 1), {}
+            if "rank" in wanted:
+                found["rank"] = reduce.total(_ahead(x, part.spread(own), part.number < label))
+            if "log_loss" in wanted:
+                # Measured from the label's score, the sum needs no row maximum first, and tiny
+                # losses keep their digits. A NaN or an overflow shows in it, and is seen to later.
+                odds = saturating_exp(self._logits(part) - part.spread(order.widen(own)))
+                found["odds"] = reduce.total(jnp.where(part.number == label, 0, odds))
+            if "improbable" in wanted:
+                outside = (order.widen(x) < 0) | (order.widen(x) > 1)
+                found["improbable"] = reduce.total(self._within_width(part, outside, False))
+            if "argmax" in wanted:
+                found["top"] = reduce.maximum(order.key(x))
+            if "log_loss" not in wanted:
+                found["nan"] = reduce.total(jnp.isnan(order.widen(x)))
+            return found
+
+        facts = self._reduce(jobs)
         if "log_loss" in wanted:
-            settled = jnp.isfinite(facts["odds"]) & jnp.isfinite(order.widen(own))
+            settled = (facts["odds"] < SATURATED) & jnp.isfinite(order.widen(own))
             quick = jnp.log1p(facts["odds"])
             facts["log_loss"] = lax.cond(
-                jnp.all(settled | ~live),
+                reduce.alone(reduce.total((live & ~settled).ravel()), 0) == 0,
                 lambda: quick,
                 lambda: jnp.where(settled, quick, self._shifted_log_loss(order.widen(own))),
             )
@@ -74,52 +87,74 @@ class Scores:
         """Each row's score for one class."""
         x = load(self.source)
         picked = jnp.take_along_axis(
-            order.raw(x), self._spread(classes), self.axis, mode="promise_in_bounds"
+            order.raw(x), jnp.expand_dims(classes, self.axis), self.axis, mode="promise_in_bounds"
         ).squeeze(self.axis)
         return picked if picked.dtype == x.dtype else lax.bitcast_convert_type(picked, x.dtype)
 
-    def _index(self) -> Array:
-        return lax.broadcasted_iota(jnp.int32, self.source.shape, self.axis)
+    @property
+    def _count(self) -> int:
+        return self.source.shape[self.axis]
 
-    def _spread(self, per_row: Array) -> Array:
-        return jnp.expand_dims(per_row, self.axis)
+    def _reduce(self, jobs: Callable[[Columns], dict[str, reduce.Reduction]]) -> dict[str, Array]:
+        if self._count > _MAX_UNROLLED:
+            return self._loop(jobs)
+        x = load(self.source)
+        each = [
+            jobs(Columns(lax.index_in_dim(x, at, self.axis, keepdims=False), at + 1, lambda a: a))
+            for at in range(self._count)
+        ]
+        return {
+            name: functools.reduce(first.combine, (column[name].operand for column in each))
+            for name, first in each[0].items()
+        }
 
-    def _within_width(self, x: Array, padding: Any) -> Array:
+    def _loop(self, jobs: Callable[[Columns], dict[str, reduce.Reduction]]) -> dict[str, Array]:
+        # XLA would count in 64 bits for an iota, and takes a constant that starts at 0 for one.
+        numbers = np.arange(1, self._count + 1, dtype=np.int32)
+        number = lax.broadcast_in_dim(numbers, self.source.shape, [self.axis])
+        found = jobs(Columns(load(self.source), number, lambda a: jnp.expand_dims(a, self.axis)))
+        return dict(zip(found, reduce.fused(list(found.values()), self.axis), strict=True))
+
+    def _within_width(self, part: Columns, x: Array, padding: Any) -> Array:
         if self.width is None:
             return x
-        return jnp.where(self._index() < self._spread(self.width), x, padding)
+        return jnp.where(part.number <= part.spread(self.width), x, padding)
 
-    def _logits(self, x: Array) -> Array:
-        return self._within_width(order.widen(x), -np.inf)
+    def _logits(self, part: Columns) -> Array:
+        return self._within_width(part, order.widen(part.scores), -np.inf)
 
     def _shifted_log_loss(self, own: Array) -> Array:
         """The usual form, for rows where the quick one overflows. NaN only if a score is."""
 
         def find_top() -> Array:
-            x = self._logits(load(self.source))
-            return reduce.fused([reduce.maximum(x), reduce.minimum(x)], self.axis)[0]
+            return self._loop(lambda part: {"top": reduce.maximum(self._logits(part))})["top"]
 
         # XLA would store the widened scores for two passes to share; a branch keeps them apart.
         top = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_top)
-        x, row_top = self._logits(load(self.source)), self._spread(top)
-        odds = jnp.exp(jnp.where(x == row_top, 0, x - row_top))
-        total, nans = reduce.fused([reduce.total(odds), reduce.total(jnp.isnan(x))], self.axis)
-        loss = jnp.where(own == top, 0, top - own) + jnp.log(total)
-        return jnp.where(nans > 0, jnp.nan, jnp.where(own == -jnp.inf, jnp.inf, loss))
 
-    def _first_with_key(self, key: Array) -> Array:
-        x, key = load(self.source), self._spread(key)
-        if order.is_float(x):
-            # Turning the row's key back into bits shares no work with the first pass, which XLA
-            # would store.
-            lowest = np.iinfo(key.dtype).min
-            negative, positive = jnp.where(key <= 0, lowest - key, key), key
-            matches = (order.bits(x) == negative) | ((order.bits(x) == positive) & (key == 0))
-        else:
-            matches = x == key.astype(x.dtype)
-        last = self.source.shape[self.axis] - 1
-        first = reduce.minimum(jnp.where(matches, self._index(), last))
-        return reduce.fused([first, reduce.total(matches)], self.axis)[0]
+        def jobs(part: Columns) -> dict[str, reduce.Reduction]:
+            x, row_top = self._logits(part), part.spread(top)
+            odds = saturating_exp(jnp.where(x == row_top, 0, x - row_top))
+            return {"odds": reduce.total(odds), "nans": reduce.total(jnp.isnan(x))}
+
+        found = self._loop(jobs)
+        loss = jnp.where(own == top, 0, top - own) + jnp.log(found["odds"])
+        return jnp.where(found["nans"] > 0, jnp.nan, jnp.where(own == -jnp.inf, jnp.inf, loss))
+
+    def _first_with_key(self, row_key: Array) -> Array:
+        def jobs(part: Columns) -> dict[str, reduce.Reduction]:
+            x, key = part.scores, part.spread(row_key)
+            if order.is_float(x):
+                # Turning the row's key back into bits shares no work with the first pass, which
+                # XLA would store.
+                either_zero = jnp.where(key == 0, np.iinfo(key.dtype).max, -1).astype(key.dtype)
+                wanted = jnp.where(key < 0, np.iinfo(key.dtype).min - key, key)
+                matches = order.bits(x) & either_zero == wanted
+            else:
+                matches = x == key.astype(x.dtype)
+            return {"first": reduce.minimum(jnp.where(matches, part.number, np.int32(self._count)))}
+
+        return self._reduce(jobs)["first"] - 1
 
 
 def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:

@@ -26,7 +26,7 @@ def count(flags: Array, segments: Segments | None = None) -> Array:
     """How many flags are set along the first axis, as limbs."""
     ones = flags.astype(jnp.int32)
     if segments is None:
-        return limbs.from_int(jnp.sum(ones, axis=0, dtype=jnp.int32))
+        return limbs.from_int(reduce.alone(reduce.total(ones), 0))
     return limbs.from_int(jax.ops.segment_sum(ones, *segments))
 
 
@@ -40,7 +40,7 @@ def exact_sum(parts: Sequence[Array], segments: Segments | None = None) -> Array
     exponents = lax.bitcast_convert_type(parts[0], jnp.int32) >> 23 & 0xFF
     exponents = jnp.where(exponents == 0xFF, 0, exponents)
     if segments is None:
-        top = jnp.max(exponents, axis=0, initial=0)
+        top = reduce.alone(reduce.maximum(exponents), 0)
     else:
         top = jax.ops.segment_max(exponents, *segments)
     unit = jnp.clip(top, 50, 253 + bits) - 126 - bits

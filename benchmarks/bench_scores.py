@@ -1,0 +1,59 @@
+"""Top-k accuracy and cross-entropy through the public `update`, beside NumPy and the peers."""
+
+import sys
+from functools import partial
+
+from benchmarks import score_peers as peers
+from benchmarks.harness import print_table
+from benchmarks.streams import make_batches, on_device, per_batch
+
+SHAPES = [(32, 10), (208, 1000), (4096, 1000), (512, 50257)]
+OTHER_SHAPES = [(1_000_000, 2), (100_000, 10), (1, 1000), (64, 128_000), (8, 128, 8000)]
+PEERS = {"torcheval": peers.with_torcheval, "torchmetrics": peers.with_torchmetrics}
+
+
+def contest(shape, work, numpy=(), extras=()):
+    batches = make_batches(shape)
+    resident = on_device(batches)
+    contenders = {
+        "metrix": (partial(peers.with_metrix, work=work), resident),
+        "metrix, NumPy input": (partial(peers.with_metrix, work=work), batches),
+        **{name: (partial(make, work=work), batches) for name, make in PEERS.items()},
+        "CLU": (partial(peers.with_clu, work=work), resident),
+        **{f"np.{how}": (partial(peers.with_numpy, work=work, how=how), batches) for how in numpy},
+    }
+    if "bfloat16" in extras:
+        contenders["metrix, bfloat16"] = contenders["metrix"][0], on_device(batches, "bfloat16")
+    if "read" in extras:
+        contenders["plain read"] = peers.plain_read, batches
+    times = per_batch(contenders, rounds=3, unchecked=("plain read", "metrix, bfloat16"))
+    lead = min(times[name] for name in (*PEERS, "CLU")) / times["metrix"]
+    return {name: f"{time:,.{int(time < 100)}f}" for name, time in times.items()} | {
+        "lead over the fastest peer": f"{lead:.1f}x"
+    }
+
+
+def table(title, shapes, contest_at):
+    columns = [contest_at(shape) for shape in shapes]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    print_table(f"{title}, microseconds per batch", ["", *shapes], rows)
+
+
+TABLES = {
+    "top5": ("Top-5", SHAPES, lambda s: contest(s, [5], ["argpartition", "argsort"], ["read"])),
+    "three": (
+        "Top-1, top-5 and cross-entropy",
+        SHAPES,
+        lambda s: contest(s, [1, 5, "ce"], (), ["bfloat16"]),
+    ),
+    "top1": ("Accuracy", SHAPES, lambda s: contest(s, [1], ["argmax"], ["bfloat16"])),
+    "other": (
+        "Top-1 and cross-entropy at other shapes",
+        OTHER_SHAPES,
+        lambda s: contest(s, [1, "ce"]),
+    ),
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or TABLES:
+        table(*TABLES[name])

@@ -1,0 +1,32 @@
+"""The metric in tests/fixtures/checkpoint-v1.metrix, and the rows that it was fed."""
+
+import numpy as np
+
+import metrix
+
+LABELS = np.array([0, 1, 1, 0, 1, 1, 0, 1])
+SCORES = np.array([0.125, 0.875, 0.25, 0.625, 0.75, 0.9375, 0.375, 0.5625])
+GROUPS = np.arange(8) % 2
+
+
+def make():
+    """It has every kind of state that a built-in metric keeps."""
+    cut = {"threshold": 0.5}
+    members = [metrix.Accuracy(**cut), metrix.F1(**cut), metrix.CohenKappa(**cut)]
+    members += [metrix.ConfusionMatrix(**cut), metrix.CalibrationError(num_bins=4)]
+    members += [metrix.AUROC(resolution=2), metrix.AveragePrecision(resolution=2)]
+    members += [metrix.Quantile(resolution=0), "r2", "pearsonr", "sum", "max", "std"]
+    members += [metrix.PerGroup("mae", 2), metrix.Bootstrap("mse", 3)]
+    return metrix.create(members)
+
+
+def feed(metric, rows):
+    metric.update(LABELS[rows], SCORES[rows], group=GROUPS[rows])
+
+
+def mid_epoch():
+    metric = make()
+    feed(metric, slice(0, 3))
+    metric.reset_local()
+    feed(metric, slice(3, 6))
+    return metric

@@ -1,0 +1,192 @@
+import hashlib
+import json
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import metrix
+from tests.core import stored
+from tests.metrics.feeding import assert_close
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def assert_same(a, b):
+    assert_close(dict(a.get_name_value()), dict(b.get_name_value()))
+    assert_close(dict(a.get_global_name_value()), dict(b.get_global_name_value()))
+
+
+def from_state_dict_fixture():
+    metric = stored.make()
+    with np.load(FIXTURES / "state-dict-v1.npz") as arrays:
+        metric.load_state_dict(dict(arrays))
+    return metric
+
+
+@pytest.mark.parametrize(
+    "load", [lambda: metrix.load(FIXTURES / "checkpoint-v1.metrix"), from_state_dict_fixture]
+)
+def test_version_1_opens_whole_and_goes_on(load):
+    loaded, unbroken = load(), stored.mid_epoch()
+    assert_same(loaded, unbroken)
+    for metric in (loaded, unbroken):
+        stored.feed(metric, slice(6, 8))
+    assert_same(loaded, unbroken)
+    assert loaded.get_global()[1][0] == 6 / 8
+    assert loaded.get_config() == unbroken.get_config()
+
+
+def test_resuming_on_another_device_count(tmp_path):
+    def on(count, values):
+        mesh = Mesh(np.array(jax.devices("cpu")[:count]), "rows")
+        return jax.device_put(values, NamedSharding(mesh, P("rows")))
+
+    metric = metrix.Sum(name="total", on_invalid="skip")
+    metric.update(None, on(8, np.float32([np.nan, *range(7)])))
+    metric.reset_local()
+    metric.update(None, [2.0**40])
+    metrix.save(metric, tmp_path / "m")
+    metric = metrix.load(tmp_path / "m")
+    metric.update(None, on(2, np.ones(2, "f4")))
+    assert (metric.get(), metric.get_global()[1]) == (("total", 2**40 + 2), 2**40 + 23)
+    assert metric.invalid_counts() == {"nan_prediction": 1}
+
+
+class Longest(metrix.EvalMetric):
+    def __init__(self):
+        super().__init__("longest")
+
+    def reset(self):
+        super().reset()
+        self.sizes = {"seen": [], "last": np.zeros(2)}
+
+    def update(self, labels, preds):
+        self.sizes["seen"].append(len(preds))
+        self.sum_metric += np.sum(preds)
+        self.num_inst += len(preds)
+
+
+def test_users_own_metrics_need_like(tmp_path):
+    def make():
+        return metrix.create([metrix.from_function(lambda _, p: 2 * p, name="twice"), Longest()])
+
+    metric, like = make(), make()
+    metric.update(None, [1.0, 2.0])
+    metric.reset_local()
+    metric.update(None, [6.0])
+    metrix.save(metric, tmp_path / "m")
+    with pytest.raises(metrix.CheckpointError, match="pass it as like="):
+        metrix.load(tmp_path / "m")
+    loaded = metrix.load(tmp_path / "m", like=like)
+    assert (loaded.get()[1], loaded.get_global()[1]) == ([12, 6], [6, 3])
+    assert loaded.get_metric(1).sizes["seen"] == [2, 1]
+    assert np.isnan(like.get_global()[1]).all()
+    with pytest.raises(metrix.CheckpointError, match=r"Longest\(\), not Sum\(\)"):
+        metrix.load(tmp_path / "m", like=metrix.Sum())
+    metric.get_metric(1).sizes["file"] = tmp_path
+    with pytest.raises(TypeError, match="its attribute sizes holds a PosixPath"):
+        metrix.save(metric, tmp_path / "m")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_state_dict_through_orbax(tmp_path):
+    metric, fresh = stored.mid_epoch(), stored.make()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step", {"metric": metric.state_dict()})
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "step", {"metric": fresh.state_dict()})
+    fresh.load_state_dict(restored["metric"])
+    assert_same(fresh, metric)
+
+
+def test_a_refused_state_dict_changes_nothing():
+    metric, state = stored.mid_epoch(), stored.make().state_dict()
+    del state["14.closed.tally"]
+    with pytest.raises(metrix.CheckpointError, match=r"no array 14\.closed\.tally"):
+        metric.load_state_dict(state)
+    assert_same(metric, stored.mid_epoch())
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    metric, path = metrix.create(["sum", "max"]), tmp_path_factory.mktemp("good") / "m"
+    metric.update(None, [1.0, 2.0])
+    metrix.save(metric, path)
+    return path, path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda b: b"", "truncated"),
+        (lambda b: b[:-1], "truncated"),
+        (lambda b: b + b"\n", "damaged"),
+        (lambda b: b[:-40] + b"x" + b[-39:], "checksum"),
+        (lambda b: b"PK\x03\x04" + b, "no metrix checkpoint"),
+        (lambda b: b[:8] + b"\x02" + b[9:], "upgrade metrix"),
+    ],
+)
+def test_bad_files(good, tmp_path, change, message):
+    (tmp_path / "bad").write_bytes(change(good[1]))
+    with pytest.raises(metrix.CheckpointError, match=f"cannot load .*bad: .*{message}"):
+        metrix.load(tmp_path / "bad")
+
+
+def test_an_oversized_file_is_refused_unread(good, tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.write(good[1])
+        file.truncate(2**36)
+    with pytest.raises(metrix.CheckpointError, match="the limit is 2 GiB"):
+        metrix.load(tmp_path / "huge")
+
+
+JSON = st.recursive(
+    st.none() | st.integers() | st.floats() | st.sampled_from(["", "sum", "O", "<f8", "window"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.just("metric"), inner),
+    max_leaves=4,
+)
+
+
+def with_one_change(node, data):
+    keys = (
+        list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else []
+    )
+    if not keys or data.draw(st.integers(0, 5)) == 5:
+        return data.draw(JSON)
+    key = data.draw(st.sampled_from(keys))
+    node[key] = with_one_change(node[key], data)
+    return node
+
+
+@settings(max_examples=400)
+@given(data=st.data())
+def test_any_header_with_a_right_checksum_loads_or_is_refused(good, data):
+    path, content = good[0].with_name("fuzzed"), good[1]
+    (length,) = struct.unpack_from("<I", content, 12)
+    header = json.dumps(with_one_change(json.loads(content[24 : 24 + length]), data)).encode()
+    rest = header + content[24 + length : -32]
+    body = content[:12] + struct.pack("<IQ", len(header), 24 + len(rest) + 32) + rest
+    path.write_bytes(body + hashlib.sha256(body).digest())
+    try:
+        metric = metrix.load(path)
+    except metrix.CheckpointError:
+        return
+    assert len(metric.get_global()[1]) == 2
+
+
+def test_a_killed_save_leaves_the_last_good_file(good, tmp_path):
+    path = tmp_path / "m"
+    path.write_bytes(good[1])
+    code = "import os, sys, metrix; os.fsync = lambda _: os._exit(7); metrix.save(metrix.Min(), sys.argv[1])"
+    assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 7
+    assert metrix.load(path).get()[1] == [3, 2]

@@ -1,0 +1,138 @@
+"""MXNet's `EvalMetric` protocol."""
+
+import copy
+import json
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import metrix
+
+LABELS, SCORES = np.array([0, 1, 1]), np.array([[0.3, 0.7], [0.0, 1.0], [0.4, 0.6]])
+
+
+def test_the_window_and_the_epoch():
+    metric = metrix.Accuracy()
+    metric.update([1] * 4, [1] * 4)
+    metric.reset_local()
+    metric.update([1] * 4, [1, 0, 0, 0])
+    assert (metric.get(), metric.get_global()) == (("accuracy", 0.25), ("accuracy", 0.625))
+    assert metric.get_name_values() == [("accuracy", 0.25)]
+    assert metric.get_global_name_values() == [("accuracy", 0.625)]
+    assert (metric.sum_metric, metric.num_inst) == (1, 4)
+    assert (metric.global_sum_metric, metric.global_num_inst) == (5, 8)
+    assert str(metric) == "EvalMetric: {'accuracy': 0.25}"
+    metric.reset()
+    assert np.isnan([metric.get()[1], metric.get_global()[1]]).all()
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "TOP_K_ACCURACY_3",
+        {"metric": "TopKAccuracy", "top_k": 3},
+        '{"metric": "top_k_acc", "top_k": 3}',
+        '["top_k_accuracy", {"top_k": 3}]',
+    ],
+)
+def test_create(spec):
+    assert metrix.create(spec).get_config() == metrix.create(metrix.TopKAccuracy, 3).get_config()
+
+
+def test_a_display_name_makes_its_variant():
+    for name in ("f1_macro", "recall_per_class", "cohen_kappa_linear", "auroc_weighted"):
+        assert metrix.create(name, num_classes=3).name == name
+
+
+def test_create_explains_itself():
+    with pytest.raises(ValueError, match="did you mean 'accuracy'"):
+        metrix.create("acuracy")
+    with pytest.raises(TypeError, match="top_kk"):
+        metrix.create("top_k_acc", top_kk=2)
+    with pytest.raises(ValueError, match="named 'accuracy'; give one another name="):
+        metrix.create(["acc", ["accuracy"]])
+
+
+def test_a_composite_is_flat_and_its_members_keep_their_own_state():
+    accuracy = metrix.Accuracy()
+    metric = metrix.CompositeEvalMetric([accuracy])
+    metric.update(LABELS, SCORES)
+    metric.add(["f1", "mcc"])
+    metric.update(LABELS[1:], SCORES[1:])
+    accuracy.update([0], [1])
+    assert metric.get() == (["accuracy", "f1", "mcc"], [4 / 6, 1.0, 0.0])
+    assert metric.get_metric(0) is accuracy
+    assert metrix.create(json.dumps(metric.get_config())).get()[0] == metric.get()[0]
+
+
+def test_update_dict_picks_for_each_member():
+    metric = metrix.create(
+        [
+            metrix.Accuracy(label_names=["class"], output_names=["scores"]),
+            metrix.MAE(label_names=["size"], output_names=["guess"]),
+        ]
+    )
+    labels = {"class": LABELS, "size": np.zeros(3)}
+    metric.update_dict(labels, {"scores": SCORES, "guess": np.ones(3)})
+    with pytest.raises(KeyError, match="guess"):
+        metric.update_dict(labels, {"scores": SCORES[::-1]})
+    assert metric.get()[1] == [2 / 3, 1.0]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_are_whole_and_apart(duplicate):
+    metric = metrix.create(["acc", "f1"])
+    metric.update(LABELS, SCORES)
+    metric.reset_local()
+    metric.update(LABELS[:1], SCORES[:1])
+    twin = duplicate(metric)
+    twin.update(LABELS[1:], SCORES[1:])
+    assert (metric.get()[1][0], twin.get()[1][0], twin.get_global()[1][0]) == (0, 2 / 3, 2 / 3)
+
+
+@metrix.register
+@metrix.alias("hits")
+class WindowOnly(metrix.EvalMetric):
+    def __init__(self, name="window_only", **kwargs):
+        super().__init__(name, **kwargs)
+
+    def update(self, labels, preds):
+        self.sum_metric += (np.argmax(preds, 1) == labels).sum()
+        self.num_inst += len(labels)
+
+
+class WithGlobals(metrix.EvalMetric):
+    def __init__(self):
+        super().__init__("with_globals", has_global_stats=True)
+
+    def update(self, labels, preds):
+        hits = (np.argmax(preds, 1) == labels).sum()
+        self.sum_metric += hits
+        self.global_sum_metric += hits
+        self.num_inst += len(labels)
+        self.global_num_inst += len(labels)
+
+
+def test_subclasses_in_mxnets_style():
+    metric = metrix.create(["acc", "HITS", WithGlobals])
+    metric.update(LABELS, SCORES)
+    metric.reset_local()
+    metric.update(LABELS, SCORES, mask=[1, 0, 1])
+    assert (metric.get()[1], metric.get_global()[1]) == ([0.5] * 3, [0.6] * 3)
+    with pytest.raises(TypeError, match="takes no weight="):
+        metric.update(LABELS, SCORES, weight=[1, 2, 3])
+    assert metric.get_global()[1] == [0.6] * 3
+    with pytest.raises(TypeError, match="works only through update"):
+        metric.init()
+
+
+def test_a_subclass_of_a_built_in_metric():
+    class FirstOutput(metrix.Accuracy):
+        def update(self, labels, preds):
+            super().update(labels[0], preds[0])
+
+    metric = metrix.create([FirstOutput()])
+    metric.update([jnp.asarray(LABELS)], [jnp.asarray(SCORES), None])
+    assert metric.get() == (["accuracy"], [2 / 3])

@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.special import logsumexp
+
+import metrix
+from metrix._core import programs
+from metrix._core.placement import Placement
+from metrix._kernels.scores import Scores
+from metrix.inputs._layout import Arrays
+
+TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
+
+
+@jax.jit(static_argnums=2)
+def survey(labels, scores, wanted):
+    return Scores(scores, 1).survey(labels, jnp.ones(len(labels), bool), wanted)
+
+
+@pytest.mark.parametrize("classes", [3, 37])
+@pytest.mark.parametrize("dtype", TYPES)
+@given(data=st.data())
+def test_ranks_are_those_of_a_stable_sort(dtype, classes, data):
+    special = [0.0, -0.0, 1e-40, -1e-40, 1e-7, np.inf, -np.inf] if "float" in dtype else [-128, 127]
+    elements = st.sampled_from(special) | st.integers(-3, 3)
+    scores = data.draw(arrays("f8", (4, classes), elements=elements)).astype(jnp.dtype(dtype))
+    labels = data.draw(arrays("i4", 4, elements=st.integers(0, classes - 1)))
+    order = np.argsort(-scores.astype("f8"), axis=1, kind="stable")
+    facts = survey(labels, scores, ("rank", "argmax"))
+    np.testing.assert_array_equal(facts["rank"], np.argmax(order == labels[:, None], axis=1))
+    np.testing.assert_array_equal(facts["argmax"], order[:, 0])
+    assert not facts["nan"].any()
+
+
+@pytest.mark.parametrize("wanted", [("rank",), ("argmax",), ("log_loss",), ("rank", "log_loss")])
+@pytest.mark.parametrize("classes", [3, 37])
+def test_nan_of_either_sign_is_found_anywhere(wanted, classes):
+    scores = np.tile(np.float32([np.inf, -np.inf, *range(classes - 2)]), (2 * classes + 1, 1))
+    for row in range(2 * classes):
+        scores[row, row // 2] = np.copysign(np.nan, row % 2 - 0.5)
+    found = survey(np.full(len(scores), 2, "i4"), scores, wanted)["nan"]
+    assert found.tolist() == [True] * 2 * classes + [False]
+
+
+@pytest.mark.parametrize("classes", [3, 5000])
+@pytest.mark.parametrize("spread", [1, 30, 1e4])
+def test_log_loss_keeps_its_digits(rng, spread, classes):
+    logits = (rng.normal(size=(64, classes)) * spread + 100).astype("f4")
+    labels = np.where(np.arange(64) % 2, logits.argmax(1), 1).astype("i4")
+    logits[:, 2][labels != 2] = -np.inf
+    gaps = logits.astype("f8") - logits[np.arange(64), labels][:, None]
+    gaps[np.arange(64), labels] = -np.inf
+    wanted = np.logaddexp(0, logsumexp(gaps, axis=1))
+    found = survey(labels, logits, ("log_loss",))["log_loss"]
+    np.testing.assert_allclose(found[wanted > 1e-3], wanted[wanted > 1e-3], rtol=1e-6)
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize("shape", [(256, 4096), (4, 64, 4096)])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_composite_makes_no_temporary_the_size_of_the_scores(dtype, shape):
+    members = [metrix.Accuracy(), metrix.TopKAccuracy(5), metrix.Perplexity(from_logits=True)]
+    members += [metrix.CrossEntropy(from_logits=True), metrix.NegativeLogLikelihood()]
+    if len(shape) == 3:
+        members.append(metrix.Recall(num_classes=4096))
+    recipes = tuple(member._ledger.recipe for member in members)
+    batch = Arrays(jax.ShapeDtypeStruct(shape[:-1], "i4"), jax.ShapeDtypeStruct(shape, dtype))
+    program = programs.update(recipes, Placement.default(), False)
+    compiled = program.lower([recipe.pack(recipe.empty) for recipe in recipes], batch).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < np.prod(shape) / 2

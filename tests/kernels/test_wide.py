@@ -1,0 +1,32 @@
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays, from_dtype
+
+from metrix._core.host import packed
+from metrix._kernels import wide
+
+parts, to_ids = jax.jit(wide.parts), jax.jit(wide.to_ids)
+
+
+def numbers(dtype):
+    if dtype != "f8":
+        return arrays(dtype, 4, elements=from_dtype(np.dtype(dtype)) | st.integers(0, 9))
+    sizes = st.floats(1e-20, 1e38) | st.integers(0, 2**33).map(float)
+    return arrays(dtype, 4, elements=sizes | sizes.map(np.negative))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i8", "u8", "i4", "u4"])
+@given(data=st.data())
+def test_nothing_is_narrowed(dtype, data):
+    values = data.draw(numbers(dtype))
+    columns = np.array(parts(packed(values)), np.float64).T.tolist()
+    assert [sum(map(Fraction, column)) for column in columns] == list(
+        map(Fraction, values.tolist())
+    )
+    wanted = [int(x) if 0 <= x < 2**31 and x == int(x) else -1 for x in values.tolist()]
+    assert to_ids(packed(values)).tolist() == wanted

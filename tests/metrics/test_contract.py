@@ -1,0 +1,30 @@
+import copy
+import json
+import pickle
+
+import pytest
+
+import metrix
+from metrix._core import registry
+from metrix.testing import check_metric
+from tests.metrics.catalogue import EVERY
+
+
+def test_every_registered_metric_is_covered():
+    built_in = {cls for cls in registry.classes() if cls.__module__.startswith("metrix.")}
+    assert built_in - {type(make()) for make in EVERY.values()} == set()
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_contract(name):
+    check_metric(EVERY[name](), max_examples=8)
+
+
+@pytest.mark.parametrize("name", sorted(EVERY.keys() - {"from_function", "custom", "composite"}))
+def test_config_survives_json_and_copies(name):
+    metric = EVERY[name]()
+    config = json.loads(json.dumps(metric.get_config()))
+    for twin in (metrix.create(config), copy.deepcopy(metric), pickle.loads(pickle.dumps(metric))):
+        assert type(twin) is type(metric)
+        assert twin.get_config() == config
+        assert twin.get()[0] == metric.get()[0]

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cosine
+from sklearn import metrics as sk
+
+import metrix
+from tests.metrics.feeding import assert_close, named, value
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("f4", 0), ("f8", 1e9)])
+def test_regression_matches_scikit_learn(rng, dtype, offset):
+    labels = (rng.normal(size=500) * 3 + offset).astype(dtype)
+    preds, weight = (
+        (labels + rng.normal(size=500)).astype(dtype),
+        rng.uniform(0, 2, 500).astype("f4"),
+    )
+    args, kw = (labels.astype("f8"), preds.astype("f8")), {"sample_weight": weight.astype("f8")}
+    covariance = np.cov(*args, aweights=weight)
+    wanted = {
+        "mae": sk.mean_absolute_error(*args, **kw),
+        "mse": sk.mean_squared_error(*args, **kw),
+        "rmse": sk.root_mean_squared_error(*args, **kw),
+        "mape": sk.mean_absolute_percentage_error(*args, **kw),
+        "r2": sk.r2_score(*args, **kw),
+        "pearsonr": covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1]),
+        "mean": np.average(args[1], weights=weight),
+        "sum": args[1] @ weight,
+        "std": np.sqrt(np.cov(args[1], aweights=weight, ddof=0)),
+        "min": preds.min(),
+        "max": preds.max(),
+    }
+    members = {name: metrix.create(name) for name in wanted}
+    for name, found in named(members, labels, preds, weight=weight, parts=7).items():
+        assert found == pytest.approx(wanted[name], rel=1e-6, abs=0), name
+
+
+def test_several_outputs(rng):
+    labels = rng.normal(size=(100, 3)) * [1, 10, 100]
+    preds = labels + rng.normal(size=labels.shape)
+    assert_close(value(metrix.R2(num_outputs=3), labels, preds), sk.r2_score(labels, preds))
+    wanted = np.mean([1 - cosine(a, b) for a, b in zip(labels, preds, strict=True)])
+    assert_close(value(metrix.CosineSimilarity(), labels * 1e25, preds * 1e-25), wanted)
+    with pytest.raises(ValueError, match="must have 2 outputs"):
+        metrix.R2(num_outputs=2).update(labels, preds)
+
+
+def test_narrow_and_wide_types():
+    assert value(metrix.MSE(), np.float16([0, 0]), np.float16([300, 100])) == 50000
+    labels = 1e9 + np.array([1.0, 2, 3])
+    assert value(metrix.MAE(), labels, labels + 0.5) == 0.5
+    assert value(metrix.MAE(), np.uint8([1, 200]), np.uint8([3, 0])) == 101
+    assert value(metrix.MAE(), np.int64([2**60]), np.int64([2**60 + 3])) == 3
+
+
+def test_moments_dont_cancel():
+    labels = np.float32(1e6) + np.float32([1, 2, 3, 4])
+    members = {"r2": metrix.R2(), "r": metrix.PearsonCorrelation()}
+    found = named(members, labels, labels + np.float32([0.5, -0.5, 0.5, -0.5]))
+    assert_close(found, {"r2": 0.8, "r": 0.8**0.5})
+
+
+def test_batches_are_pooled():
+    rmse, mae = metrix.RMSE(), metrix.MAE()
+    for errors in ([1, 1, 1], [5]):
+        rmse.update([0] * len(errors), errors)
+    for errors in ([2, 4], [], [9]):
+        mae.update([0] * len(errors), errors)
+    assert (rmse.get()[1], mae.get()[1]) == (7**0.5, 5)
+
+
+def test_a_sum_and_a_max_stay_apart():
+    metric = metrix.create(["sum", "max"])
+    assert_close(metric.get()[1], [0, np.nan])
+    assert value(metric, None, [4, 3], parts=2) == [7, 4]
+
+
+def test_constants():
+    assert value(metrix.R2(), [2.1, 2.1], [2.1, 2.1]) == 1
+    assert value(metrix.R2(), [2.1, 2.1], [2.1, 3.0]) == 0
+    assert np.isnan(value(metrix.PearsonCorrelation(), [0.1] * 7, np.arange(7.0), parts=3))
+    assert np.isnan(value(metrix.Std(ddof=1), None, [3.0]))
+    assert_close(value(metrix.Std(ddof=1), None, [3.0, 5.0]), 2**0.5)
+
+
+SHARES = [0, 0.1, 0.5, 0.75, 0.999, 1]
+
+
+@given(st.lists(st.integers(-100, 100), min_size=1, max_size=40))
+def test_quantiles_of_distinct_bins_are_exact(values):
+    wanted = np.quantile(values, SHARES, method="averaged_inverted_cdf")
+    assert_close(value(metrix.Quantile(q=SHARES), None, values), wanted)
+
+
+def test_quantiles_keep_their_bound(rng):
+    values, weight = rng.lognormal(0, 8, 50_000).astype("f4"), rng.random(50_000).astype("f4")
+    wanted = np.quantile(values, SHARES, method="inverted_cdf", weights=weight)
+    found = value(metrix.Quantile(q=SHARES), None, values, weight=weight, parts=2)
+    np.testing.assert_allclose(found, wanted, rtol=2**-7)

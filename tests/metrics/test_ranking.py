@@ -1,0 +1,106 @@
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit, softmax
+from sklearn import metrics as sk
+
+import metrix
+from metrix._kernels import score_bins
+from tests.metrics.feeding import assert_close, named, value
+
+SHAPES = {
+    "logits": lambda z: z,
+    "huge logits": lambda z: z * 1e25,
+    "near 0": lambda z: expit(z - 14),
+    "near 1": lambda z: expit(z + 10),
+    "near a half": lambda z: 0.5 + 0.0005 * z,
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_million_scores(rng, shape):
+    labels = rng.random(10**6) < (0.001 if shape == "near 0" else 0.3)
+    scores = SHAPES[shape](rng.normal(size=len(labels)) + 1.5 * labels).astype("f4")
+    auroc = metrix.AUROC()
+    found = named({"auroc": auroc, "ap": metrix.AveragePrecision()}, labels, scores, parts=10)
+    assert abs(found["auroc"] - sk.roc_auc_score(labels, scores)) < min(1e-4, auroc.error_bound())
+    assert abs(found["ap"] - sk.average_precision_score(labels, scores)) < 1e-4
+
+
+ANY_FLOAT = st.floats(width=32, allow_nan=False, allow_infinity=False)
+
+
+@given(st.lists(st.tuples(st.booleans(), ANY_FLOAT | st.floats(1, 1.125, width=32)), max_size=30))
+def test_the_error_bound_holds(rows):
+    labels, scores = zip((True, 1.0), (False, 1.0625), *rows, strict=True)
+    metric = metrix.AUROC(resolution=2)
+    with warnings.catch_warnings(action="ignore"):
+        gap = abs(value(metric, labels, np.float32(scores)) - sk.roc_auc_score(labels, scores))
+    assert gap <= metric.error_bound() + 1e-12
+
+
+@pytest.mark.parametrize("bits", [2, 7, 14])
+def test_bins_rise_with_the_score(rng, bits):
+    crowded = [a + d * 2.0**-24 * np.arange(3000) for a in (0, 0.5, 1) for d in (-1, 1)]
+    anywhere = rng.integers(2**32, size=50_000, dtype="u4").view("f4")
+    scores = np.concatenate(
+        [anywhere[~np.isnan(anywhere)], *crowded, [-np.inf, np.inf]], dtype="f4"
+    )
+    scores.sort()
+    bins = np.asarray(jax.jit(score_bins.score_bin, static_argnums=1)(jnp.asarray(scores), bits))
+    assert (np.diff(bins) >= 0).all()
+    assert (bins[0], bins[-1]) == (0, score_bins.num_bins(bits) - 1)
+    if bits < 14:
+        assert (np.searchsorted(score_bins.lower_edges(bits), scores, "right") - 1 == bins).all()
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_one_against_the_rest_with_weights(rng, multilabel):
+    ids, weight = rng.integers(3, size=20_000), rng.uniform(0, 2, 20_000).astype("f4")
+    hot = rng.integers(2, size=(20_000, 3)) if multilabel else np.eye(3, dtype=int)[ids]
+    logits = (rng.normal(size=hot.shape) + hot).astype("f4") * 9
+    scores = logits if multilabel else softmax(logits.astype(np.longdouble), axis=1)
+    if not multilabel:  # Odds keep apart the probabilities that float64 would round to 1.
+        scores = np.log(scores / (scores @ (1 - np.eye(3)))).astype("f8")
+    members, wanted = {}, {}
+    references = {
+        metrix.AUROC: sk.roc_auc_score,
+        metrix.AveragePrecision: sk.average_precision_score,
+    }
+    for cls, reference in references.items():
+        for average in ("micro", "macro", "weighted", None):
+            metric = cls(num_classes=3, average=average, multilabel=multilabel, from_logits=True)
+            members[metric.name] = metric
+            wanted[metric.name] = reference(hot, scores, average=average, sample_weight=weight)
+    assert_close(named(members, hot if multilabel else ids, logits, weight=weight), wanted, 2e-4)
+
+
+def test_ties_and_curves_are_scikit_learns(rng):
+    labels = rng.integers(2, size=400)
+    scores = np.round(rng.normal(size=400) + labels) / 8
+    auroc, precision = metrix.AUROC(), metrix.AveragePrecision()
+    with pytest.warns(RuntimeWarning, match="may be off by up to .* resolution above 7"):
+        assert_close(value(auroc, labels, scores), sk.roc_auc_score(labels, scores))
+    assert_close(value(precision, labels, scores), sk.average_precision_score(labels, scores))
+    assert_close(auroc.curve(), sk.roc_curve(labels, scores, drop_intermediate=False))
+    precisions, recalls, _ = sk.precision_recall_curve(labels, scores)
+    assert_close(precision.curve()[:2], [recalls[::-1], precisions[::-1]])
+
+
+def test_nothing_is_guessed_from_a_batch():
+    metric = metrix.AUROC()
+    metric.update([0, 1], [-2, 1.2])
+    metric.update([0, 1], [0.9, 0.95])
+    assert metric.get() == ("auroc", 1.0)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(metric.init())) < 1e6
+
+
+def test_one_class_alone_has_no_area():
+    assert np.isnan(value(metrix.AUROC(), [1, 1, 1], [0.1, 0.2, 0.3]))
+    assert np.isnan(value(metrix.AveragePrecision(), [0, 0, 0], [0.1, 0.2, 0.3]))
+    assert value(metrix.AUROC(num_classes=3), [0, 1], [[0.8, 0.1, 0.1], [0.1, 0.8, 0.1]]) == 1

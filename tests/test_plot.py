@@ -1,0 +1,38 @@
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import metrix
+
+mpl.use("agg")
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    pyplot.close("all")
+
+
+LABELS, SCORES = [0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]
+
+
+@pytest.mark.parametrize("name", ["auroc", "average_precision", "ece"])
+def test_curves(name):
+    metric = metrix.create(name, name="$not math")
+    metric.update(LABELS, SCORES)
+    ax = metrix.plot(metric)
+    ax.figure.canvas.draw()
+    assert ax.get_title() == f"$not math = {metric.get()[1]:.4f}"
+    drawn = [line.get_xydata().T for line in ax.lines if line.get_linestyle() == "-"]
+    np.testing.assert_array_equal(drawn, [metric.curve()[:2]])
+
+
+def test_confusion_matrix_on_given_axes():
+    metric = metrix.ConfusionMatrix(threshold=0.5)
+    metric.update(LABELS, SCORES)
+    _, ax = pyplot.subplots()
+    assert metrix.plot(metric, ax) is ax
+    assert [text.get_text() for text in ax.texts] == ["2", "0", "1", "1"]
+    with pytest.raises(TypeError, match="plot draws a ConfusionMatrix"):
+        metrix.plot(metrix.Accuracy())
