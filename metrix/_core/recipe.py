@@ -25,7 +25,7 @@ class Recipe:
 
     def __init__(self, metric: Any, gate: Gate, kind: str, settings: Hashable) -> None:
         self.gate, self.kind, self.title = gate, kind, type(metric).__name__
-        self.metric, self._key = metric, (type(metric), gate, kind, settings)
+        self._metric, self._key = metric, (type(metric), gate, kind, settings)
         self._hash = hash(self._key)
         totals = metric.empty()
         size = sum(math.prod(np.shape(leaf)) * 4 for leaf in jax.tree.leaves(totals))
@@ -75,10 +75,10 @@ class Recipe:
         return state
 
     def next_window(self, closed: State) -> State:
-        return State(self.metric._next_window(closed.totals), self.empty.tally, self.kind)
+        return State(self._metric._next_window(closed.totals), self.empty.tally, self.kind)
 
     def absorb(self, state: State, rows: Any, tally: Count) -> State:
-        totals = self.metric._absorb(state.totals, rows)
+        totals = self._metric._absorb(state.totals, rows)
         if _shapes(totals) != _shapes(self.empty.totals):
             raise TypeError(
                 f"{self.title}.summarize gives a state shaped {_shapes(totals)}, but its empty() "

@@ -81,5 +81,7 @@ class Stage:
         buffers = Arrays(
             *(c and host.aligned_empty((self.capacity, *c[0]), c[1]) for c in self._columns)
         )
-        buffers.mask.fill(True)
+        for buffer in buffers:
+            if buffer is not None:
+                buffer.fill(buffer is buffers.mask)
         return list(buffers)

@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from metrix._kernels import rounding
+
 # What is too large, or NaN, comes out as at least this.
 SATURATED = 2.0**125
 
 # The minimax polynomial for 2**r on [-0.5, 0.5], highest power first: within 1e-7 of it.
 _COEFFICIENTS = (0.00132647273, 0.00967151299, 0.0555073358, 0.240222424, 0.693147004, 1.0)
-# Adding this rounds a float32 to a whole number, which then stands in the sum's lowest bits.
-_ROUNDER = 1.5 * 2**23
 
 
 def saturating_exp(x: Array) -> Array:
@@ -21,8 +21,8 @@ def saturating_exp(x: Array) -> Array:
     power = x * math.log2(math.e)
     power = jnp.where(power < 126, power, 126)
     power = jnp.where(power > -127, power, -127)
-    whole = lax.bitcast_convert_type(power + _ROUNDER, jnp.int32)
-    rest = power - (whole - 0x4B400000).astype(jnp.float32)
+    whole = rounding.nearest_int(power)
+    rest = power - whole.astype(jnp.float32)
     fraction: Array = jnp.float32(_COEFFICIENTS[0])
     for coefficient in _COEFFICIENTS[1:]:
         fraction = fraction * rest + coefficient

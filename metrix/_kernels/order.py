@@ -34,3 +34,10 @@ def key(x: Array) -> Array:
         return x.astype(jnp.int32) if x.dtype.itemsize < 4 else x
     signed = bits(x)
     return jnp.where(signed < 0, np.iinfo(signed.dtype).min - signed, signed)
+
+
+def from_key(keys: Array) -> Array:
+    """The float32 with each key. Those beyond the infinities give the infinities."""
+    keys = jnp.clip(keys, -0x7F800000, 0x7F800000)
+    signed = jnp.where(keys < 0, np.iinfo(np.int32).min - keys, keys)
+    return lax.bitcast_convert_type(signed, jnp.float32)

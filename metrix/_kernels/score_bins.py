@@ -45,6 +45,12 @@ def lower_edges(bits: int) -> NDArray[np.float64]:
     return np.asarray(np.sign(low) * abs(low).astype(np.int32).view(np.float32), np.float64)
 
 
+def floats_between(low: NDArray[np.float32], high: NDArray[np.float32]) -> NDArray[np.int64]:
+    """How many float32 there are from `low` to `high` in one bin, both included."""
+    first, last = (abs(x).view(np.int32).astype(np.int64) for x in (low, high))
+    return np.asarray(abs(last - first) + 1)
+
+
 @functools.cache
 def _ends(bits: int) -> tuple[int, int]:
     first, last = _signed_bin(np.array([-_INFINITY, _INFINITY], np.int32), bits).tolist()
@@ -54,7 +60,7 @@ def _ends(bits: int) -> tuple[int, int]:
 def _signed_bin(key: Any, bits: int) -> Any:
     """A sum of rising staircases over the floats' integer keys, so it has the steps of each."""
     xp = limbs.namespace(key)
-    size = abs(key)
+    size = xp.where(key < 0, ~key, key)  # So a negative bin, too, starts at a round number.
     fine = (xp.clip(size, _FINE_FROM, _FINE_TO) - _FINE_FROM) >> (23 - bits)
     steps = xp.sign(key) * (1 + (size >> (25 - bits)) + fine - (fine >> 2))
     for anchor in (_HALF, _ONE):

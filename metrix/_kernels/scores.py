@@ -18,6 +18,7 @@ from metrix._kernels.window import Source, load
 
 # A loop over so few classes fills no vector, so it is unrolled, and vectors run across rows.
 _MAX_UNROLLED = 16
+_MAX_SELECTED = 4
 
 
 class Columns(NamedTuple):
@@ -86,9 +87,12 @@ class Scores:
     def pick(self, classes: Array) -> Array:
         """Each row's score for one class."""
         x = load(self.source)
-        picked = jnp.take_along_axis(
-            order.raw(x), jnp.expand_dims(classes, self.axis), self.axis, mode="promise_in_bounds"
-        ).squeeze(self.axis)
+        if self._count <= _MAX_SELECTED:
+            picked = lax.select_n(classes, *jnp.unstack(order.raw(x), axis=self.axis))
+        else:
+            index = jnp.expand_dims(classes, self.axis)
+            picked = jnp.take_along_axis(order.raw(x), index, self.axis, mode="promise_in_bounds")
+            picked = picked.squeeze(self.axis)
         return picked if picked.dtype == x.dtype else lax.bitcast_convert_type(picked, x.dtype)
 
     @property

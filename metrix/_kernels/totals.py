@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from metrix._kernels import limbs, reduce
+from metrix._kernels import limbs, reduce, rounding
 
 
 class Segments(NamedTuple):
@@ -36,7 +36,7 @@ def exact_sum(parts: Sequence[Array], segments: Segments | None = None) -> Array
     Each value is cut into two whole multiples of a unit set by the largest value, which add up
     exactly as integers, and a remainder too small for its rounding to matter.
     """
-    bits = max(1, min(23, 30 - (len(parts) * len(parts[0])).bit_length()))
+    bits = max(1, min(22, 30 - (len(parts) * len(parts[0])).bit_length()))
     exponents = lax.bitcast_convert_type(parts[0], jnp.int32) >> 23 & 0xFF
     exponents = jnp.where(exponents == 0xFF, 0, exponents)
     if segments is None:
@@ -57,11 +57,29 @@ def exact_sum(parts: Sequence[Array], segments: Segments | None = None) -> Array
     return limbs.add(limbs.from_int(coarse), lower) * power_of_two(unit)[..., None]
 
 
+def folded_sum(values: Array) -> Array:
+    """The sum of a long float32 vector as limbs, within 2e-7 of the sum of the values' sizes.
+
+    A CPU adds them in eights first, which leaves `exact_sum` little to do.
+    """
+
+    def in_eights(values: Array) -> Array:
+        whole = len(values) // 8 * 8
+        parts = jnp.split(values[:whole], 8)
+        while len(parts) > 1:
+            parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return exact_sum([jnp.append(parts[0], values[whole:])])
+
+    total: Array = lax.platform_dependent(values, cpu=in_eights, default=lambda v: exact_sum([v]))
+    return total
+
+
 def _cut(scaled: Array, bits: int) -> tuple[Array, Array, Array]:
-    coarse = jnp.where(jnp.isfinite(scaled), jnp.rint(scaled), 0)
-    rest = (scaled - coarse) * 2.0**bits
-    fine = jnp.where(jnp.isfinite(scaled), jnp.rint(rest), 0)
-    return coarse.astype(jnp.int32), fine.astype(jnp.int32), rest - fine
+    """What is not finite gives any whole numbers, and stays in the remainder."""
+    coarse = rounding.nearest_int(scaled)
+    rest = (scaled - coarse.astype(jnp.float32)) * 2.0**bits
+    fine = rounding.nearest_int(rest)
+    return coarse, fine, rest - fine.astype(jnp.float32)
 
 
 def product_parts(a: Array, b: Array) -> tuple[Array, Array]:

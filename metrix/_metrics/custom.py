@@ -18,6 +18,8 @@ from metrix.inputs._function import Mapped, MappedRows
 class FunctionMean(MeanOf):
     """See `from_function`."""
 
+    _may_cancel = True
+
     def __init__(
         self,
         function: Callable[[Any, Any], Any],

@@ -8,6 +8,9 @@ from metrix.accumulators import Average
 
 
 class MeanOf(Metric):
+    # Whether large values of opposite signs may meet, which takes a slower sum.
+    _may_cancel = False
+
     @abc.abstractmethod
     def _per_row(self, rows: Any) -> Any:
         """What to average."""
@@ -16,7 +19,8 @@ class MeanOf(Metric):
         return Average.empty()
 
     def summarize(self, rows: Any) -> Average:
-        return Average.of(self._per_row(rows), rows.weights)
+        weights = rows.weights if self._may_cancel else rows.weights._inexact()
+        return Average.of(self._per_row(rows), weights)
 
     def finalize(self, state: Average) -> Any:
         return state.value

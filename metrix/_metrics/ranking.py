@@ -219,18 +219,19 @@ class AveragePrecision(Ranking):
         bins, positives, negatives = ranked
         if not positives.any():
             return np.nan
-        both, is_tie = positives + negatives, state["spans"].low[bins] == state["spans"].high[bins]
-        # A positive always counts itself. The lightest bin stands in for one row's weight.
-        own = np.minimum(positives, positives[positives > 0].min())
-        others, other_positives = both - own, positives - own
-        found, seen = positives.cumsum(), both.cumsum()
+        spans = state["spans"]
+        steps = score_bins.floats_between(spans.low[bins], spans.high[bins])
+        # A positive counts itself and its ties. The lightest bin stands in for one row's weight.
+        own = np.clip(positives[positives > 0].min(), positives / steps, positives)
+        other_positives = positives - own
+        others = other_positives + (negatives - negatives / steps)
+        found, seen = positives.cumsum(), (positives + negatives).cumsum()
         # The mean of the precision as it moves evenly from the top of a bin to its bottom.
         growth = others / (seen - others)
         inertia = np.where(growth > 0, np.log1p(growth) / growth, 1)
         at_top = (found - other_positives) / (seen - others)
         mixed = at_top * inertia + np.where(growth > 0, other_positives / others, 0) * (1 - inertia)
-        precision = np.where(is_tie | (positives == 0), found / seen, mixed)
-        return float(precision @ positives / positives.sum())
+        return float(np.where(positives > 0, mixed, 0) @ positives / positives.sum())
 
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         return true / true[-1], np.append(1, true[1:] / (true + false)[1:])

@@ -113,7 +113,7 @@ class R2(Metric):
     def summarize(self, rows: PairRows) -> dict[str, Any]:
         return {
             "labels": Moments.of(rows.exact_labels, rows.weights),
-            "errors": Sum.of(rows.errors**2, rows.weights),
+            "errors": Sum.of(rows.errors**2, rows.weights._inexact()),
         }
 
     def finalize(self, state: dict[str, Any]) -> Any:

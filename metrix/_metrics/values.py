@@ -27,6 +27,7 @@ class Mean(MeanOf):
     """
 
     inputs = Values()
+    _may_cancel = True
 
     def _per_row(self, rows: ValueRows) -> wide.Parts:
         return rows.exact_values

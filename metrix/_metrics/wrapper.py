@@ -20,7 +20,7 @@ class Wrapper(Metric):
             )
         jax.eval_shape(inner.init)  # Raises for a metric without a state of its own.
         self._inner: Metric = inner._blank()
-        self._arguments["metric"] = inner._blank()
+        self._arguments["metric"] = self._inner
         self.inputs, self.is_total = inner.inputs, inner.is_total
         self.higher_is_better = inner.higher_is_better
         self._ways_to_shrink = f"{self._ways_to_shrink}, or make the inner metric smaller"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs, reduce, wide
+from metrix._kernels import limbs, order, reduce, wide
 from metrix.accumulators._base import Accumulator, Shape
 from metrix.accumulators._weights import Values, Weights, as_parts
 
@@ -28,7 +28,9 @@ class Extremes(Accumulator):
         nearest = wide.join(as_parts(values))
         lows, highs = weights._kept(nearest, jnp.inf), weights._kept(nearest, -jnp.inf)
         if (groups := weights._groups) is None:
-            return cls(*reduce.fused([reduce.minimum(lows), reduce.maximum(highs)], axis=0))
+            # A CPU finds the extremes of integers in vectors, but those of floats one by one.
+            jobs = [reduce.minimum(order.key(lows)), reduce.maximum(order.key(highs))]
+            return cls(*map(order.from_key, reduce.fused(jobs, axis=0)))
         return cls(jax.ops.segment_min(lows, *groups), jax.ops.segment_max(highs, *groups))
 
     def merge(self, other: Self) -> Self:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs, wide
+from metrix._kernels import limbs, reduce, wide
 from metrix.accumulators._base import Accumulator, Shape
 from metrix.accumulators._sums import Count, Sum, ratio
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts, safe_divide
@@ -32,7 +32,7 @@ class Moments(Accumulator):
 
     @classmethod
     def _with_deviations(cls, values: Values, weights: Weights) -> tuple[Self, Array]:
-        parts = as_parts(values)
+        parts, weights = as_parts(values), weights._inexact()
         weight = weights._total()
         # Measuring from one of the values makes a constant's deviations exactly zero.
         origin = [_heaviest_row(part, weights) for part in parts]
@@ -98,7 +98,7 @@ class Comoments(Accumulator):
         """Summarize two series of shape `(rows, *shape)`."""
         x_moments, x_deviations = Moments._with_deviations(x, weights)
         y_moments, y_deviations = Moments._with_deviations(y, weights)
-        return cls(x_moments, y_moments, Sum.of(x_deviations * y_deviations, weights))
+        return cls(x_moments, y_moments, Sum.of(x_deviations * y_deviations, weights._inexact()))
 
     def merge(self, other: Self) -> Self:
         gaps = self.x._gap(other.x)[0], self.y._gap(other.y)[0]
@@ -118,7 +118,9 @@ def _heaviest_row(values: Array, weights: Weights) -> Array:
         return jnp.zeros((*([] if groups is None else [groups.size]), *values.shape[1:]), "f4")
 
     def greatest(per_row: Array) -> Array:
-        return per_row.max() if groups is None else jax.ops.segment_max(per_row, *groups)
+        if groups is None:
+            return reduce.alone(reduce.maximum(per_row), 0)
+        return jax.ops.segment_max(per_row, *groups)
 
     if weights.weight is not None:
         keep &= weights.weight == weights._per_row(greatest(weights._kept(weights.weight)))

@@ -10,6 +10,8 @@ from metrix._kernels import limbs, totals, wide
 
 Values: TypeAlias = Array | wide.Parts
 
+_MAX_ALWAYS_EXACT = 4096
+
 
 def as_parts(values: Values) -> wide.Parts:
     return values if isinstance(values, tuple) else wide.parts(jnp.asarray(values))
@@ -28,6 +30,8 @@ class Weights:
     weight: Array | None = None
     # With groups, every accumulator's `of` gains a leading axis with one entry per group.
     _groups: totals.Segments | None = None
+    # False where sums have nothing to cancel, or are judged against the size of their terms.
+    _is_exact: bool = True
 
     def where(self, condition: Array) -> Self:
         """These weights, less the rows where `condition` is false."""
@@ -41,6 +45,9 @@ class Weights:
 
     def _grouped(self, ids: Array, num_groups: int) -> Self:
         return dataclasses.replace(self, _groups=totals.Segments(ids, num_groups))
+
+    def _inexact(self) -> Self:
+        return dataclasses.replace(self, _is_exact=False)
 
     def _kept(self, values: Array, otherwise: float = 0) -> Array:
         if values.shape[:1] != self.keep.shape:
@@ -57,6 +64,10 @@ class Weights:
         return totals.exact_sum([jnp.where(flags, along_rows(self.weight, flags), 0)], self._groups)
 
     def _sum(self, parts: wide.Parts) -> Array:
+        is_long_vector = parts[0].ndim == 1 and len(parts[0]) > _MAX_ALWAYS_EXACT
+        if is_long_vector and not self._is_exact and self._groups is None:
+            values = wide.join(parts) * (1 if self.weight is None else self.weight)
+            return totals.folded_sum(self._kept(values))
         if self.weight is not None:
             weight = along_rows(self.weight, parts[0])
             lower = (part * weight for part in parts[1:])

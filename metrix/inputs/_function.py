@@ -11,7 +11,7 @@ from jax import Array
 from metrix._kernels import wide
 from metrix.inputs._base import Inputs, Rows, Traced
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Arrays, Layout, same_rows, squeezed
+from metrix.inputs._layout import Arrays, Layout, Shape, same_rows, squeezed, without
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Mapped(Inputs):
         given = [None if x is None else _abstract(x) for x in arrays[:2]]
         rows = jax.eval_shape(self._apply, *given).shape
         leading = squeezed(rows) or rows[:1]
-        if not rows or shapes[1][: len(leading)] != leading:
+        if not rows or _other_axes(shapes[1], leading) is None:
             raise ValueError(
                 f"the function gives shape {rows} for predictions of shape {shapes[1]}; it must "
-                "give one value for each row, so a leading part of that shape, and take no mean"
+                "give one value for each row, so that shape less some axes, and take no mean"
             )
         inner = [None if shape is None else tuple(range(1, len(shape))) for shape in shapes]
         return Layout(leading, inner[0], inner[1] or (), tuple(range(1, len(leading))))
@@ -53,6 +53,12 @@ class Mapped(Inputs):
 
     def _rows(self, batch: Traced, layout: Layout) -> "MappedRows":
         return MappedRows(batch, layout, self)
+
+
+def _other_axes(shape: Shape, rows: Shape) -> Shape | None:
+    """The axes of `shape` that lie within a row: its last ones, or else any one but the first."""
+    choices = [tuple(range(len(rows), len(shape))), *((axis,) for axis in range(1, len(shape)))]
+    return next((axes for axes in choices if without(shape, axes) == rows), None)
 
 
 def _abstract(x: Any) -> jax.ShapeDtypeStruct:
@@ -76,5 +82,7 @@ class MappedRows(Rows):
         return {Cause.NAN_PREDICTION: is_nan}
 
     def _by_row(self, flags: Array, combine: Callable[..., Array]) -> Array:
-        flags = combine(flags, axis=tuple(range(len(self._layout.rows), flags.ndim)))
+        rows = self._layout.rows
+        axes = _other_axes(flags.shape, rows) or tuple(range(len(rows), flags.ndim))
+        flags = combine(flags, axis=axes)
         return jnp.ravel(self._layout.spread(flags, jnp))

@@ -187,6 +187,7 @@ def test_any_header_with_a_right_checksum_loads_or_is_refused(good, data):
 def test_a_killed_save_leaves_the_last_good_file(good, tmp_path):
     path = tmp_path / "m"
     path.write_bytes(good[1])
-    code = "import os, sys, metrix; os.fsync = lambda _: os._exit(7); metrix.save(metrix.Min(), sys.argv[1])"
+    code = "import os, sys, metrix; os.fsync = lambda _: os._exit(7)\n"
+    code += "metrix.save(metrix.Min(), sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 7
     assert metrix.load(path).get()[1] == [3, 2]

@@ -3,6 +3,7 @@
 import gc
 import threading
 import tracemalloc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -97,12 +98,12 @@ def test_jax_batches_compile_once_for_each_shape(compilations):
 
 def test_one_dispatch_for_an_update_and_one_for_a_new_window(monkeypatch):
     calls = []
+
+    def counting(name, real, *args):
+        return lambda *operands: (calls.append(name), real(*args)(*operands))[1]
+
     for name in ("update", "close"):
-
-        def counting(*args, name=name, real=getattr(programs, name)):
-            return lambda *operands: (calls.append(name), real(*args)(*operands))[1]
-
-        monkeypatch.setattr(programs, name, counting)
+        monkeypatch.setattr(programs, name, partial(counting, name, getattr(programs, name)))
     metric = metrix.create(["acc", "top_k_acc_5", metrix.CrossEntropy(from_logits=True)])
     metric.update(jnp.zeros(64, int), jnp.ones((64, 1000)))
     metric.reset_local()

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -98,3 +99,19 @@ def test_quantiles_keep_their_bound(rng):
     wanted = np.quantile(values, SHARES, method="inverted_cdf", weights=weight)
     found = value(metrix.Quantile(q=SHARES), None, values, weight=weight, parts=2)
     np.testing.assert_allclose(found, wanted, rtol=2**-7)
+
+
+@pytest.mark.parametrize("kind", ["equal", "sorted", "spiky", "infinite"])
+def test_long_batches_keep_their_digits(rng, kind):
+    size = 100_003
+    preds = {
+        "equal": np.full(size, 0.1),
+        "sorted": np.sort(rng.normal(1e4, 1, size)),
+        "spiky": np.where(np.arange(size) % 64, 5.9e-8, 1),
+        "infinite": np.where(np.arange(size) == 7, np.inf, 1),
+    }[kind].astype("f4")
+    metric = metrix.create(["mae", "std"])
+    metric.update(jnp.zeros(size), jnp.asarray(preds))
+    with np.errstate(invalid="ignore"):
+        wanted = [preds.astype("f8").mean(), preds.astype("f8").std()]
+    np.testing.assert_allclose(metric.get()[1], wanted, rtol=1e-6, atol=1e-12)

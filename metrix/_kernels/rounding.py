@@ -1,0 +1,11 @@
+"""Rounds without a conversion, which XLA makes saturate at the cost of several instructions."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_SHIFT, _SHIFT_BITS = 1.5 * 2**23, 0x4B400000
+
+
+def nearest_int(x: Array) -> Array:
+    """The int32 nearest to a float32 of at most 2**22 in size. Any other gives some int32."""
+    return lax.bitcast_convert_type(x + _SHIFT, jnp.int32) - _SHIFT_BITS
