@@ -65,4 +65,4 @@ class FlipCounter:
 @functools.partial(jax.jit, static_argnums=0)
 def _kept_and_right(recipe: Recipe, arrays: Arrays) -> tuple[Array, Array]:
     ((rows, _),) = admit([recipe.gate], arrays)
-    return rows.weights.keep, rows.weights.keep & recipe.metric._per_row(rows)
+    return rows.weights.keep, rows.weights.keep & recipe._metric._per_row(rows)
