@@ -1,6 +1,7 @@
 """An ONNX file as a model. onnxruntime runs it on the CPU."""
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +9,13 @@ import jax
 import numpy as np
 
 from metrix._files import PathLike
-from metrix._models import onnx_proto, onnx_qdq
+from metrix._models import onnx_proto, onnx_qdq, onnx_saturation
 from metrix._models.activations import Activations
 from metrix._models.base import Layer, Model, Ranges
 from metrix._models.onnx_graph import FloatGraph
 from metrix._models.onnx_region import Region
 from metrix._models.onnx_session import Session, explaining
-from metrix.accumulators import Extremes
+from metrix.accumulators import Extremes, Histogram
 
 
 class OnnxModel(Model):
@@ -32,6 +33,7 @@ class OnnxModel(Model):
         self._outputs = [value.name for value in model.graph.output]
         with explaining(f"{path} can't be read as an ONNX model"):
             self._weight_bytes = onnx_proto.weight_bytes(model)
+            self._may_saturate = onnx_saturation.has_unsafe_weights(model)
             weights = [self._path.parent / name for name in onnx_proto.weight_files(model)]
         if missing := [file for file in weights if not file.exists()]:
             raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}, which is missing")
@@ -52,28 +54,32 @@ class OnnxModel(Model):
         return self._graph.layers
 
     def remarks(self, inputs: Any = None) -> tuple[str, ...]:
-        return self._graph.remarks()
+        narrow = "weights keep to 7 bits, since 8 would overflow in this processor's int8 kernels"
+        return (*self._graph.remarks(), *[narrow] * onnx_saturation.kernels_saturate())
 
     def weight_bytes(self, inputs: Any = None) -> int:
         return self._weight_bytes
 
     def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
         """As for any model, and under "tensor:" keys the other tensors that will need a range."""
-        results = self._observer.run(inputs, self._outputs)
         mask = None if mask is None else np.asarray(mask) != 0
-
-        @functools.cache
-        def summary(tensor: str, axis: int) -> Activations:
-            parts = [results[tensor]] if tensor in self._outputs else results[tensor]
-            return _summarize(parts, axis, mask)
-
-        found = {
-            node.name: summary(node.input[0], _channel_axis(node)) for node in self._all.layers
-        }
-        for key, tensor in self._all.sources().items():
-            found[key] = _as_one_channel(summary(tensor, 1))
-        # Waiting frees this batch's tensors before the next one's are made.
-        return self._answer(results), jax.block_until_ready(found)
+        layers = {node.name: (node.input[0], _channel_axis(node)) for node in self._all.layers}
+        others = {key: (tensor, 1) for key, tensor in self._all.sources().items()}
+        answers: dict[str, list[Any]] = {name: [] for name in self._outputs}
+        totals: dict[tuple[str, int], Activations] = {}
+        for rows, feeds in self._observer.slices(inputs, self._outputs):
+            results = self._observer.run(feeds, self._outputs)
+            for name, parts in answers.items():
+                parts.append(results[name])
+                results[name] = parts[-1:]
+            kept = mask[rows] if np.ndim(mask) else None
+            watched = {*layers.values(), *others.values()}
+            found = {key: _summarize(results[key[0]], key[1], kept) for key in watched}
+            totals = {key: _merged(totals.get(key), each) for key, each in found.items()}
+            del results  # Or two slices' tensors would be held at once.
+        summaries = {name: totals[key] for name, key in layers.items()}
+        summaries |= {name: _as_one_channel(totals[key]) for name, key in others.items()}
+        return self._answer({name: _joined(parts) for name, parts in answers.items()}), summaries
 
     def quantized(self, ranges: Ranges) -> "OnnxModel":
         model = OnnxModel(self._path, onnx_qdq.quantize(self._graph, ranges))
@@ -96,6 +102,13 @@ class OnnxModel(Model):
 
     @functools.cached_property
     def _session(self) -> Session:
+        if self._may_saturate and onnx_saturation.kernels_saturate():
+            warnings.warn(
+                f"{self._title} has 8-bit weights, which can overflow in onnxruntime on this "
+                "processor, so it may do better on one with VNNI; to run it here, quantize it here",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         if self._proto is None:
             return Session(str(self._path), self.inputs, self._title)
         return onnx_proto.session(self._proto, self._title)
@@ -122,6 +135,10 @@ class OnnxModel(Model):
             del outputs[len(self._outputs) :]
 
 
+def _joined(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def _channel_axis(layer: Any) -> int:
     if layer.op_type == "MatMul":
         return -1
@@ -133,14 +150,26 @@ def _summarize(parts: list[Any], axis: int, mask: Any) -> Activations:
     if len({part.shape[1:] for part in parts}) > 1:  # The examples are not on the first axis.
         parts = [np.moveaxis(part, axis or 1, -1) for part in parts]
         parts, axis, mask = [part.reshape(-1, part.shape[-1]) for part in parts], 1, None
-    x = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    x = _joined(parts)
     if mask is not None and x.ndim == 2 and mask.size == len(x):
         mask = mask.ravel()  # onnxruntime flattens the tokens that go into a product with a bias.
     return Activations.of(x, axis or 1, mask)
 
 
+_add_histograms = jax.jit(Histogram.merge)
+
+
+def _merged(total: Activations | None, summary: Activations) -> Activations:
+    """Histograms share one shape, and so one program. Extremes are few, and merge on the host."""
+    channels = jax.device_get(summary.channels)
+    if total is None:
+        return Activations(channels, summary.histogram)
+    histogram = _add_histograms(total.histogram, summary.histogram)
+    return Activations(total.channels.merge(channels), histogram)
+
+
 def _as_one_channel(summary: Activations) -> Activations:
     """An inner tensor's second axis may differ from batch to batch."""
-    low, high = np.asarray(summary.channels.low), np.asarray(summary.channels.high)
+    low, high = summary.channels.low, summary.channels.high
     extremes = Extremes(low.min(keepdims=True), high.max(keepdims=True))
     return Activations(extremes, summary.histogram)

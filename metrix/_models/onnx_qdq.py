@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from metrix._extras import require
+from metrix._models import onnx_saturation
 from metrix._models.base import Range, Ranges
 from metrix._models.onnx_graph import FloatGraph, output_axis, root_logger_kept, unused_name
 from metrix._models.onnx_proto import note_ranges, onnx, reads
@@ -32,7 +33,7 @@ def quantize(graph: FloatGraph, ranges: Ranges) -> Any:
         quantizer = tools.QDQQuantizer(
             draft.model,
             per_channel=True,
-            reduce_range=False,
+            reduce_range=onnx_saturation.kernels_saturate(),
             weight_qType=tools.QuantType.QInt8,
             activation_qType=tools.QuantType.QUInt8,  # Its fast x86 kernels take no other.
             tensors_range=tools.TensorsData(tools.CalibrationMethod.MinMax, bounds),

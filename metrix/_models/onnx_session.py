@@ -12,6 +12,8 @@ from metrix._extras import MissingExtraError, require
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 
+MAX_INNER_BYTES = 2**27
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -55,6 +57,7 @@ class Session:
         first = next((each for each in inputs if each.shape), None)
         self._fixed = first.shape[0] if first and first.shape else None
         self._batched = [each.name for each in inputs if (each.shape or ())[:1] == (self._fixed,)]
+        self._step: tuple[object, int | None] = (None, None)  # For the last shapes seen.
 
     def run(self, inputs: Any, outputs: Sequence[str]) -> dict[str, Any]:
         """The `outputs` for a batch, which is split or padded if the graph's batch size is fixed.
@@ -71,6 +74,33 @@ class Session:
             else:
                 results[name] = [_unpadded(value, rows, self._fixed) for rows, value in values]
         return results
+
+    def slices(self, inputs: Any, outputs: Sequence[str]) -> Iterator[tuple[slice, Feeds]]:
+        """The batch in slices whose inner tensors stay within `MAX_INNER_BYTES`."""
+        feeds = self._feeds(inputs)
+        rows = next((len(value) for value in feeds.values() if value.ndim), 0)
+
+        def cut(part: slice) -> Feeds:
+            return {n: x[part] if x.shape[:1] == (rows,) else x for n, x in feeds.items()}
+
+        unit, shapes = self._fixed or 1, [value.shape[1:] for value in feeds.values()]
+        if rows > unit and shapes != self._step[0]:
+            self._step = shapes, self._rows_that_fit(cut(slice(unit)), unit, outputs)
+        step = self._step[1] or rows
+        for part in [slice(i, i + step) for i in range(0, rows, step or 1)] or [slice(None)]:
+            yield part, cut(part)
+
+    def _rows_that_fit(self, sample: Feeds, rows: int, outputs: Sequence[str]) -> int | None:
+        """None if the graph doesn't answer row by row, so that a batch must stay whole."""
+        try:
+            values = dict(zip(self._names, self._run(sample), strict=True))
+        except ValueError:
+            return None
+        if any(getattr(values[name], "shape", ())[:1] != (rows,) for name in outputs):
+            return None
+        size = sum(value.nbytes for value in values.values())
+        # A power of two divides most batches evenly, and each new shape costs a compilation.
+        return rows << max(0, int(MAX_INNER_BYTES // max(size, 1)).bit_length() - 1)
 
     def _run(self, feeds: Feeds) -> Any:
         with explaining(f"{self._title} failed on a batch"):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metrix._models import as_model, onnx_proto
+from metrix._models import as_model, onnx_proto, onnx_session
 from metrix._models.activations import ZEROS
 from tests.models.onnx_graphs import Builder, images, linear_net, residual_net, run_plainly
 
@@ -87,6 +87,29 @@ def test_a_fixed_batch_size_changes_neither_outputs_nor_statistics(net, tmp_path
     for key, summary in found.items():
         assert summary.counts.sum() == free[key].counts.sum()
         np.testing.assert_allclose(summary.channels.high, free[key].channels.high, atol=1e-5)
+
+
+def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
+    expected, whole = as_model(net).observe(images(8))
+    monkeypatch.setattr(onnx_session, "MAX_INNER_BYTES", 10_000)
+    model = as_model(net)
+    assert [rows for rows, _ in model._observer.slices(images(8), ["head"])] == [
+        slice(0, 4),
+        slice(4, 8),
+    ]
+    outputs, found = model.observe(images(8))
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
+    for key, summary in whole.items():
+        assert found[key].counts.sum() == summary.counts.sum()
+        np.testing.assert_allclose(found[key].channels.low, summary.channels.low, atol=1e-5)
+
+
+def test_a_batch_stays_whole_if_the_output_is_not_by_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_session, "MAX_INNER_BYTES", 1)
+    net = Builder(x=["N", 4])
+    net.add("ReduceMax", "y", net.add("MatMul", "dense", "x", np.eye(4, dtype="f4")), keepdims=0)
+    x = net.random(4, 4)
+    assert as_model(net.save(tmp_path / "max.onnx", "y")).observe(x)[0] == x.max()
 
 
 def test_padding_is_found_when_examples_are_not_on_the_first_axis(tmp_path):

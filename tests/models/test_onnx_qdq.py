@@ -1,14 +1,16 @@
 import itertools
 import logging
+import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 
-from metrix._models import as_model, onnx_proto
+from metrix._models import as_model, onnx_proto, onnx_saturation
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -59,16 +61,39 @@ def test_exactly_the_chosen_layers_run_in_int8(tmp_path):
         assert decibels(expected, int8(images(4))) > 25
 
 
-def test_a_product_matches_a_numpy_simulation_with_our_range(tmp_path):
+@pytest.mark.parametrize("top", [64, 127])
+def test_a_product_matches_a_numpy_simulation_with_our_range(tmp_path, monkeypatch, top):
+    monkeypatch.setattr(onnx_saturation, "kernels_saturate", lambda: top == 64)
     rng = np.random.default_rng(0)
     # Small enough weights beside the largest that no CPU's 16-bit pair sums saturate.
     weight = np.vstack([[127, 254, 63.5], np.zeros(3), rng.uniform(-30, 30, (4, 3))])
     x = rng.uniform(-2, 6, (8, 6)).astype(np.float32)
     int8 = as_model(linear_net(tmp_path / "net.onnx", weight)).quantized({"dense": (-1.0, 4.1)})
     codes = np.clip(np.rint(x / 0.02) + 50, 0, 255)
-    steps = np.array([1, 2, 0.5])
+    steps = np.array([1, 2, 0.5]) * 127 / top
     expected = (codes - 50) * 0.02 @ (np.rint(weight / steps) * steps)
     np.testing.assert_allclose(int8(x), expected, rtol=1e-4, atol=1e-3)
+
+
+def test_the_largest_products_do_not_overflow_on_this_processor(tmp_path):
+    x = np.ones((8, 64), np.float32)
+    int8 = quantize(linear_net(tmp_path / "net.onnx", np.ones((64, 16))), x)
+    np.testing.assert_allclose(run_plainly(int8, x=x)[0], 64, rtol=1e-5)
+
+
+def test_a_file_from_another_processor_warns_exactly_where_it_overflows(tmp_path, monkeypatch):
+    x = np.ones((8, 64), np.float32)
+    with monkeypatch.context() as patch:
+        patch.setattr(onnx_saturation, "kernels_saturate", lambda: False)
+        int8 = quantize(linear_net(tmp_path / "net.onnx", np.ones((64, 16))), x)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        is_wrong = not np.allclose(as_model(int8)(x), 64)
+    assert ["can overflow" in str(each.message) for each in caught] == [True] * is_wrong
+
+    options = onnxruntime.SessionOptions()  # The remedy that the manual gives.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    (y,) = onnxruntime.InferenceSession(int8, options).run(None, {"x": x})
+    np.testing.assert_allclose(y, 64, rtol=1e-5)
 
 
 def test_float_readers_of_a_layers_input_and_weight_are_exact(tmp_path):
@@ -145,7 +170,7 @@ def test_what_stays_in_float_is_listed(tmp_path):
         "left": "its weight is on the left",
         "scaled": "its alpha or beta is not 1",
     }
-    assert sorted(model.remarks()) == [
+    assert sorted(text for text in model.remarks() if "stay in float" in text) == [
         "MatMul nodes inside If stay in float (2)",
         "MatMul nodes without a constant weight stay in float (1)",
     ]
