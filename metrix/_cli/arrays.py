@@ -1,0 +1,94 @@
+"""Reads .npz and .npy files. Nothing is ever unpickled."""
+
+import contextlib
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._cli.messages import InputError, first_few
+
+MAX_ARCHIVE_BYTES = 4 * 2**30
+
+# zipfile stops these two at the size that the archive declares. It doesn't stop bzip2 or LZMA.
+_BOUNDED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    MemoryError,
+    OverflowError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def read_npy(path: Path) -> NDArray[Any]:
+    """The file's array, memory-mapped."""
+    with _reading(path, "a .npy"):
+        return _checked(np.lib.format.open_memmap(path, mode="r"), str(path))
+
+
+def npz_names(path: Path) -> list[str]:
+    with _reading(path, "an .npz"), zipfile.ZipFile(path) as archive:
+        return list(_members(archive))
+
+
+def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """The named arrays. Others in the archive are not read."""
+    with _reading(path, "an .npz"), zipfile.ZipFile(path) as archive:
+        members = _members(archive)
+        for name in names:
+            if name not in members:
+                raise InputError(
+                    f"{path}: no array is named {name!r} (found: {first_few(members, 8) or 'none'})"
+                    "; choose with --input-key and --label-key"
+                )
+            if members[name].compress_type not in _BOUNDED:
+                raise InputError(f"{path}: unusual compression; save it with numpy.savez")
+        if (size := sum(members[name].file_size for name in set(names))) > MAX_ARCHIVE_BYTES:
+            raise InputError(
+                f"{path}: expands to {size / 2**30:.1f} GiB, and the limit is "
+                f"{MAX_ARCHIVE_BYTES / 2**30:g} GiB; use .npy files, which are memory-mapped"
+            )
+        arrays = {}
+        for name in names:
+            with archive.open(members[name]) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+            arrays[name] = _checked(array, f"{path}: array {name!r}")
+        return arrays
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+
+
+def _checked(array: NDArray[Any], where: str) -> NDArray[Any]:
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{where} holds {array.dtype}, where numbers are needed")
+    if array.ndim == 0 or array.size == 0:
+        raise InputError(f"{where} has shape {array.shape}, which holds no rows")
+    return array
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
+            raise InputError(
+                f"{path}: holds Python objects, and metrix never unpickles; save arrays of numbers"
+            ) from None
+        raise InputError(f"{path}: can't be read as {kind} file ({error})") from None

@@ -1,0 +1,117 @@
+"""Cuts examples into batches: shuffled, skipped, limited, and read ahead of the model."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._cli.messages import InputError, note
+from metrix._extras import MissingExtraError, require
+from metrix._scoring import Batch
+
+Rows: TypeAlias = NDArray[np.intp]
+Item = TypeVar("Item")
+
+_BATCHES_AHEAD = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """`read` gives the inputs for each set of rows in turn."""
+
+    count: int
+    read: Callable[[Sequence[Rows]], Iterator[Any]]
+    labels: NDArray[Any] | None = None
+    files: Sequence[Path] = ()
+    named_classes: int | None = None  # How many, if they were numbered by sorting their names.
+
+
+class Batches:
+    """The batches that the flags pick. They can be read again, and show progress on a terminal."""
+
+    def __init__(self, examples: Examples, args: Namespace) -> None:
+        self.examples = examples
+        order = np.arange(examples.count)
+        if args.shuffle_seed is not None:
+            order = np.random.default_rng(args.shuffle_seed).permutation(order)
+        size = min(args.batch_size, len(order))
+        if args.skip_batches * size >= len(order):
+            raise InputError(
+                f"--skip-batches {args.skip_batches} leaves none of the {len(order)} examples"
+            )
+        order = order[args.skip_batches * size :][: args.max_examples]
+        self._rows = [order[start : start + size] for start in range(0, len(order), size)]
+        if args.shuffle_seed is None and len(order) < examples.count:
+            _mention_sorted(examples.labels, args.data)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Batch]:
+        labels = self.examples.labels
+        with _progress_bar(sum(map(len, self._rows))) as advance:
+            for rows, inputs in zip(self._rows, self.examples.read(self._rows), strict=True):
+                yield Batch(inputs, None if labels is None else take(labels, rows))
+                advance(len(rows))
+
+    def first_inputs(self) -> Any:
+        (inputs,) = self.examples.read(self._rows[:1])
+        return inputs
+
+
+def take(array: NDArray[Any], rows: Rows) -> NDArray[Any]:
+    """A copy of the rows, in this machine's byte order."""
+    return np.asarray(array[rows], array.dtype.newbyteorder("="))
+
+
+def decoded_ahead(
+    decode: Callable[[Item], Any], batches: Iterable[Iterable[Item]], threads: int
+) -> Iterator[NDArray[Any]]:
+    """Each batch, decoded and stacked. The next few are decoded while the caller works."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="metrix-decode")
+    waiting: collections.deque[list[Any]] = collections.deque()
+    try:
+        for batch in batches:
+            waiting.append([pool.submit(decode, item) for item in batch])
+            if len(waiting) > _BATCHES_AHEAD:
+                yield np.stack([each.result() for each in waiting.popleft()])
+        while waiting:
+            yield np.stack([each.result() for each in waiting.popleft()])
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _mention_sorted(labels: NDArray[Any] | None, source: Path) -> None:
+    if labels is None or labels.ndim > 1:
+        return
+    if labels[0] < labels[-1] and (labels[:-1] <= labels[1:]).all():
+        note(
+            f"{source} is sorted by label, so a part of it is no fair sample; add --shuffle-seed 0"
+        )
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
+    if not sys.stderr.isatty() or (tqdm := _tqdm()) is None:
+        yield lambda _: None
+        return
+    with tqdm(total=total, unit=" examples", leave=False, file=sys.stderr) as bar:
+        yield bar.update
+
+
+@functools.cache
+def _tqdm() -> Any:
+    try:
+        return require("tqdm", extra="progress").tqdm
+    except MissingExtraError as error:
+        note(f"no progress bar: {error}")
+        return None

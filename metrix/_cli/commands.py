@@ -1,0 +1,234 @@
+"""The commands. Each checks its flags and files before it does any long work."""
+
+import contextlib
+import json
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import metrix
+from metrix import quant
+from metrix._cli import values
+from metrix._cli.batches import Batches
+from metrix._cli.data import open_data, refuse, refuse_data_flags
+from metrix._cli.layer_list import read_layer_list, split_layers
+from metrix._cli.messages import InputError, note, printable
+from metrix._cli.metric_list import read_metrics
+from metrix._cli.models import Opened, open_model
+from metrix._cli.outputs import check_outputs
+from metrix._models import Layer
+from metrix._scoring._outputs import main_output
+from metrix._scoring._report import _plain
+from metrix._scoring._text import number
+from metrix.quant._matching import select
+
+_STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+
+
+class Outcome(NamedTuple):
+    text: str
+    json: str
+    status: int = 0
+
+
+def score(args: Namespace) -> Outcome:
+    opened, metrics = open_model(args.model), _metrics(args)
+    batches = _batches(args, [opened], needs_labels=not args.random_input)
+    with _naming_labels(args):
+        result = metrix.score(opened.model, batches, metrics)
+    fields = {name: getattr(result, name) for name in ("metrics", "num_examples")}
+    return Outcome(
+        str(result), _json("score", fields, examples_per_second=result.examples_per_second)
+    )
+
+
+def calibrate(args: Namespace) -> Outcome:
+    opened, metrics = open_model(args.model), _metrics(args)
+    output = args.output or _default_statistics(opened)
+    batches = _batches(args, [opened], outputs=[output])
+    with _naming_labels(args):
+        stats = quant.collect_statistics(opened.model, batches, metrics)
+        stats.save(output)
+        scores = stats.metrics
+    lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
+    lines.append(
+        f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "
+        f"to {printable(output)}"
+    )
+    fields = {"metrics": scores, "num_examples": stats.num_examples, "layers": stats.layers}
+    return Outcome("\n".join(lines), _json("calibrate", fields, output=str(output)))
+
+
+def quantize(args: Namespace) -> Outcome:
+    opened, metrics = open_model(args.model), _metrics(args)
+    suffix = ".onnx" if opened.is_onnx else ".json"
+    output = args.output or opened.beside(f"_int8{suffix}")
+    if output.suffix.lower() != suffix:
+        kind = "an ONNX model" if opened.is_onnx else "a callable's plan"
+        raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
+    source, outputs = _statistics_file(args, opened), [output, args.html]
+    inputs = [source, *args.ignore_file]
+    check_outputs(outputs, [*opened.files, *inputs])
+    stats = None if source is None else quant.Statistics.load(source)
+    batches: Iterable[Any] = ()
+    if args.data is not None:
+        batches = _batches(args, [opened], outputs=outputs)
+    ignore = []
+    if args.ignore or args.ignore_file:  # A typo must show before calibration, not after it.
+        layers = stats._layers if stats else opened.model.layers(next(iter(batches)).inputs)
+        ignore = _ignored(args, layers)
+
+    report = None
+    with _naming_labels(args), _naming_stale(source):
+        if stats is None:
+            stats = quant.collect_statistics(opened.model, batches)
+        if args.max_drop is None:
+            method = args.method or "percentile"
+            int8 = quant.quantize_model(opened.model, stats, method=method, ignore=ignore)
+        else:
+            int8, report = quant.tune(
+                opened.model, stats, batches, metrics, max_drop=args.max_drop, ignore=ignore
+            )
+    (int8 if opened.is_onnx else int8.plan).save(output)
+
+    fields = {"method": int8.plan.method, "precisions": int8.precisions, "output": str(output)}
+    count = list(int8.precisions.values()).count("int8")
+    written = f"Wrote {printable(output)}, with {count} of {len(int8.precisions)} layers in int8"
+    if report is None:
+        return Outcome(f"{int8}\n\n{written}", _json("quantize", fields, report=None))
+    judged = _judged(report, args, str(report))
+    text = f"{int8}\n\n{judged.text}\n\n{written}"
+    return Outcome(text, _json("quantize", fields, report=json.loads(judged.json)), judged.status)
+
+
+def compare(args: Namespace) -> Outcome:
+    baseline, metrics = open_model(args.baseline), _metrics(args)
+    if args.candidate.lower().endswith(".json"):
+        with _naming_stale(plan := values.path(args.candidate)):
+            int8 = quant.quantize_model(baseline.model, plan=plan)
+        candidate = Opened(int8, [plan], plan)
+    else:
+        candidate = open_model(args.candidate)
+    batches = _batches(args, [baseline, candidate], outputs=[args.html])
+    with _naming_labels(args):
+        report = metrix.compare(baseline.model, candidate.model, batches, metrics)
+    if args.max_drop is None:
+        return _judged(report, args, str(report))
+    verdict = report.verdict(args.max_drop)
+    return _judged(report, args, f"{report}\n\n{verdict}: {printable(verdict.reason)}")
+
+
+def _judged(report: Any, args: Namespace, text: str) -> Outcome:
+    if args.html is not None:
+        report.to_html(args.html, max_drop=args.max_drop)
+        note(f"wrote {args.html}")
+    verdict = None if args.max_drop is None else report.verdict(args.max_drop)
+    return Outcome(text, report.to_json(max_drop=args.max_drop), _STATUS[verdict])
+
+
+def _metrics(args: Namespace) -> list[Any] | None:
+    metrics = read_metrics(args.metrics)
+    judges = getattr(args, "max_drop", None) is not None
+    if metrics and judges and metrics[0].higher_is_better is None:
+        raise InputError(
+            f"--max-drop judges the first metric, but {metrics[0].name} has no better direction"
+        )
+    return metrics
+
+
+def _batches(
+    args: Namespace,
+    models: Sequence[Opened],
+    *,
+    outputs: Sequence[Path | None] = (),
+    needs_labels: bool = False,
+) -> Batches:
+    batches = open_data(args, next((each.inputs for each in models if each.inputs), ()))
+    examples = batches.examples
+    files = [file for each in models for file in each.files]
+    check_outputs(outputs, [*files, args.data, args.labels, *examples.files])
+    needs_labels |= args.metrics is not None or getattr(args, "max_drop", None) is not None
+    if needs_labels and examples.labels is None:
+        raise InputError(
+            f"{args.data}: has no labels; give them with --labels, as an array named by "
+            "--label-key (default: y), or as a sub-folder for each class"
+        )
+    if examples.named_classes is not None:
+        # With a class missing, every name after it in sorted order would get another's number.
+        shape = np.shape(main_output(models[0].model(batches.first_inputs())))
+        if len(shape) == 2 and (classes := max(shape[1], 2)) != examples.named_classes:
+            raise InputError(
+                f"{args.labels or args.data}: names {examples.named_classes} classes, but the "
+                f"model has {classes}; name the sub-folders 0, 1, 2... or list ids in --labels"
+            )
+    return batches
+
+
+def _default_statistics(opened: Opened) -> Path:
+    return opened.beside("_statistics.json")
+
+
+def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
+    """Where `quantize` reads statistics; None if it collects them from the data."""
+    default, tunes = _default_statistics(opened), args.max_drop is not None
+    if tunes:
+        refuse(args, ["method"], "with --max-drop, which picks the method")
+        if args.data is None:
+            raise InputError("--max-drop tunes on labelled examples; name them with --data")
+    else:
+        refuse(args, ["html", "metrics"], "without --max-drop; compare reports on any two models")
+        if args.data is None:
+            refuse_data_flags(args)
+        else:
+            refuse(args, ["statistics"], "with --data, unless --max-drop tunes on that data")
+    if args.statistics is not None:
+        return Path(args.statistics)
+    if default.exists() and (tunes or args.data is None):
+        note(f"using the statistics in {default}")
+        return default
+    if args.data is None:
+        raise InputError(
+            f"there is no {default}; run metrix calibrate first, or give --statistics or --data"
+        )
+    return None
+
+
+def _ignored(args: Namespace, layers: Sequence[Layer]) -> list[str]:
+    names = {layer.name for layer in layers}
+    found = [("--ignore", item) for text in args.ignore for item in split_layers(text, names)]
+    for path in args.ignore_file:
+        if not (items := read_layer_list(path, names)):
+            note(f"{path}: names no layer")
+        found += [(f"{path}, line {line}", item) for line, item in items]
+    for where, pattern in found:
+        try:
+            select(layers, pattern)
+        except ValueError as error:
+            raise InputError(f"{where}: {str(error).removeprefix('ignore=')}") from None
+    return [pattern for _, pattern in found]
+
+
+@contextlib.contextmanager
+def _naming_labels(args: Namespace) -> Iterator[None]:
+    try:
+        yield
+    except metrix.InvalidInputError as error:
+        raise InputError(f"{args.labels or args.data}: {error}") from error
+
+
+@contextlib.contextmanager
+def _naming_stale(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if path is None or "of another model" not in str(error):
+            raise
+        raise InputError(f"{path}: {error}") from error
+
+
+def _json(command: str, fields: Mapping[str, Any], **more: Any) -> str:
+    content = {"format": f"metrix.{command}", "version": 1, **fields, **more}
+    return json.dumps(_plain(content), indent=2, allow_nan=False)

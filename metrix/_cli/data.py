@@ -1,0 +1,184 @@
+"""Opens the data that the flags name: arrays, pictures or noise."""
+
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._cli import arrays
+from metrix._cli.batches import Batches, Examples, Rows, decoded_ahead, take
+from metrix._cli.folders import find_pictures
+from metrix._cli.messages import InputError, first_few, note
+from metrix._cli.pictures import Decoder
+from metrix._extras import require
+from metrix._models.onnx_session import Input
+
+_NOISE_BATCHES = 10
+_ARCHIVE_FLAGS = ("input_key", "label_key")
+_PICTURE_FLAGS = ("image_size", "resize", "mean", "std", "channels", "layout", "decode_threads")
+
+
+def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
+    """`inputs` is what the model declares of its own, if anything."""
+    if args.random_input:
+        unused = ("data", "labels", "metrics", "max_drop", *_ARCHIVE_FLAGS, *_PICTURE_FLAGS)
+        refuse(args, unused, "with --random-input")
+        return Batches(_noise(args, inputs), args)
+    refuse(args, ["input_shape"], "without --random-input")
+    if args.data is None:
+        raise InputError("name the examples with --data: an .npz or .npy file, or a picture folder")
+    args.data.stat()
+    if args.data.is_dir():
+        refuse(args, _ARCHIVE_FLAGS, "with a folder of pictures")
+        return Batches(_pictures(args, inputs), args)
+    if args.data.suffix.lower() not in (".npy", ".npz"):
+        raise InputError(
+            f"{args.data}: --data is an .npz or .npy file, or a folder of pictures; "
+            "a label list goes in --labels"
+        )
+    refuse(args, _PICTURE_FLAGS, "with arrays, which reach the model as they are")
+    return Batches(_arrays(args, inputs), args)
+
+
+def refuse_data_flags(args: Namespace) -> None:
+    unused = ("labels", "metrics", "max_examples", "shuffle_seed")
+    refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "without --data")
+
+
+def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
+    """A flag that would do nothing is a mistake."""
+    for name in names:
+        if getattr(args, name, None) is not None:
+            raise InputError(f"--{name.replace('_', '-')} can't be used {when}")
+
+
+def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
+    if args.data.suffix.lower() == ".npy":
+        refuse(args, _ARCHIVE_FLAGS, "with a .npy file, which holds one array")
+        x, labels = arrays.read_npy(args.data), None
+    else:
+        x, labels = _from_archive(args, inputs)
+    if args.labels is not None:
+        refuse(args, ["label_key"], "with --labels")
+        if args.labels.suffix.lower() != ".npy":
+            raise InputError(f"{args.labels}: the labels of arrays come in a .npy file")
+        labels = arrays.read_npy(args.labels)
+    if len(counts := {len(array) for array in jax.tree.leaves(x)}) > 1:
+        raise InputError(f"{args.data}: the inputs differ in length ({first_few(sorted(counts))})")
+    if labels is not None and len(labels) not in counts:
+        raise InputError(
+            f"{args.labels or args.data}: {len(labels)} labels for {counts.pop()} examples"
+        )
+    if len(inputs) == 1 and inputs[0].dtype.kind == "f" and getattr(x, "dtype", None) == np.uint8:
+        note(f"{args.data}: the inputs are bytes, and reach the model unscaled, from 0 to 255")
+
+    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+        for rows in batches:
+            yield jax.tree.map(lambda array, rows=rows: take(array, rows), x)
+
+    return Examples(counts.pop(), read, labels)
+
+
+def _from_archive(args: Namespace, inputs: Sequence[Input]) -> tuple[Any, NDArray[Any] | None]:
+    present = arrays.npz_names(args.data)
+    keys = _input_keys(args.input_key, [each.name for each in inputs], present)
+    names = jax.tree.leaves(keys)
+    label_key = args.label_key
+    if label_key is None and args.labels is None and "y" in present and "y" not in names:
+        label_key = "y"
+    found = arrays.read_npz(args.data, names + [label_key] * (label_key is not None))
+    return jax.tree.map(found.__getitem__, keys), found.get(label_key)
+
+
+def _input_keys(given: list[str] | None, declared: list[str], present: list[str]) -> Any:
+    """The model's inputs as one key, a tuple of keys, or a dict of them."""
+    if given is None:
+        by_name = declared and set(declared) <= set(present)
+        given = declared if by_name and (len(declared) > 1 or "x" not in present) else ["x"]
+    pairs = [("", key) if key in present else key.rpartition("=")[::2] for key in given]
+    if not any(name for name, _ in pairs):
+        if len(given) > 1 and sorted(given) == sorted(declared):
+            return {key: key for key in given}
+        return tuple(given) if len(given) > 1 else given[0]
+    if len(keys := {name or key: key for name, key in pairs}) < len(pairs):
+        raise InputError("--input-key names one input twice")
+    return keys
+
+
+def _pictures(args: Namespace, inputs: Sequence[Input]) -> Examples:
+    # Our own limit is lower, and its error names the file.
+    warnings.simplefilter("ignore", require("PIL.Image", extra="images").DecompressionBombWarning)
+    decoder = _decoder(args, inputs)
+    if args.labels is not None and args.labels.suffix.lower() in (".npy", ".npz"):
+        raise InputError(f"{args.labels}: pictures need a text list of file names and labels")
+    paths, labels, named_classes = find_pictures(args.data, args.labels)
+    note(f"{args.data}: {len(paths)} pictures, read as {decoder}")
+
+    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+        files: Iterator[list[Path]] = ([paths[row] for row in rows] for rows in batches)
+        return decoded_ahead(decoder, files, args.decode_threads or 4)
+
+    ids = None if labels is None else np.array(labels)
+    return Examples(len(paths), read, ids, paths, named_classes)
+
+
+def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
+    shape = inputs[0].shape if inputs else None
+    if len(inputs) > 1 or (shape is not None and len(shape) != 4):
+        raise InputError(f"the model takes {first_few(inputs)}, not a batch of pictures")
+    sizes = (shape or (None,) * 4)[1:]
+    layout = args.layout
+    if layout is None:
+        first, last = sizes[0] in (1, 3), sizes[2] in (1, 3)
+        if inputs and first == last:
+            raise InputError(f"the model takes {inputs[0]}; say where channels go with --layout")
+        layout = "nchw" if first else "nhwc"
+    channels, height, width = sizes if layout == "nchw" else (sizes[2], *sizes[:2])
+    channels = args.channels or (1 if channels == 1 else 3)
+    size = args.image_size or (height or 224, width or 224)
+    if args.resize is not None and args.resize < max(size):
+        raise InputError(f"--resize {args.resize} is less than the crop, {size[0]}x{size[1]}")
+    if is_raw := bool(inputs and inputs[0].dtype == np.uint8):
+        refuse(args, ["mean", "std"], "with a model that takes uint8 pixels")
+    mean, std = args.mean or (0.0,), args.std or (1.0,)
+    if max(len(mean), len(std)) > channels:
+        raise InputError("grey pictures take one number for --mean and one for --std")
+    return Decoder(
+        size=size,
+        resize=args.resize,
+        channels=channels,
+        layout=layout,
+        mean_and_std=None if is_raw else (mean, std),
+    )
+
+
+def _noise(args: Namespace, inputs: Sequence[Input]) -> Examples:
+    """Floats are standard normal. Integers are ones, which suit token ids and masks alike."""
+    shapes = dict(args.input_shape or [])
+    wanted = inputs or [Input(name, np.dtype(np.float32), None) for name in shapes or [""]]
+    if unknown := set(shapes) - {"", *(each.name for each in wanted)}:
+        raise InputError(f"--input-shape names {min(unknown)!r}; the model has {first_few(inputs)}")
+    count = args.max_examples or _NOISE_BATCHES * args.batch_size
+    count += args.skip_batches * args.batch_size
+    random, batch = np.random.default_rng(0), {}
+    for each in wanted:
+        declared = None if each.shape is None or None in each.shape[1:] else each.shape[1:]
+        shape: Any = shapes.get(each.name, shapes.get("") if len(wanted) == 1 else None)
+        if shape is None and (shape := shapes.get("") if declared is None else declared) is None:
+            whose = f"the model takes {each}" if inputs else "a callable doesn't declare its input"
+            raise InputError(f"{whose}; give one example's shape with --input-shape")
+        shape = (min(args.batch_size, count), *shape)
+        noise = random.standard_normal(shape, np.float32) if each.dtype.kind == "f" else 1
+        batch[each.name] = np.full(shape, noise, each.dtype)
+    x = batch if len(batch) > 1 else batch.popitem()[1]
+
+    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+        for rows in batches:
+            yield jax.tree.map(lambda array, rows=rows: array[: len(rows)], x)
+
+    return Examples(count, read)

@@ -1,0 +1,173 @@
+"""The commands' flags and help."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import metrix
+from metrix._cli import values
+from metrix._cli.messages import note
+from metrix._cli.pictures import MAX_SIDE
+from metrix.quant._ranges import METHODS
+
+_MODEL = "file.onnx, or a Python callable as package.module:name"
+_STATUS = "exit status: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive"
+_EXAMPLES = {
+    "metrix": [
+        "metrix calibrate net.onnx --data calibration.npz",
+        "metrix quantize net.onnx",
+        "metrix compare net.onnx net_int8.onnx --data val.npz --max-drop 0.01",
+    ],
+    "score": [
+        "metrix score net.onnx --data val.npz",
+        "metrix score net.onnx --data val/ --resize 256 --mean imagenet --std imagenet",
+        "metrix score nets:model --data x.npy --labels y.npy --metrics acc,ce:from_logits=true",
+        "metrix score net.onnx --random-input --batch-size 1",
+    ],
+    "calibrate": [
+        "metrix calibrate net.onnx --data calibration.npz",
+        "metrix calibrate net.onnx --data train/ --shuffle-seed 0 --max-examples 256",
+    ],
+    "quantize": [
+        "metrix quantize net.onnx                         # after metrix calibrate",
+        "metrix quantize net.onnx --data calibration.npz  # calibrates as well",
+        "metrix quantize net.onnx --method entropy --ignore '/head/*'",
+        "metrix quantize net.onnx --data val.npz --max-drop 0.005 --html report.html",
+    ],
+    "compare": [
+        "metrix compare net.onnx net_int8.onnx --data val.npz --max-drop 0.01",
+        "metrix compare nets:model model_int8.json --data val.npz --html report.html",
+        "metrix compare net.onnx net_int8.onnx --random-input",
+    ],
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stop working when a flag is added.
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        note(f"error: {message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="metrix",
+        description="Score a model, quantize it to INT8, and see whether it is still as good.",
+        epilog=_epilog("metrix"),
+    )
+    parser.add_argument("--version", action="version", version=f"metrix {metrix.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, *models: str) -> argparse.ArgumentParser:
+        usage = f"metrix {name} {' '.join(models).upper()} [options]"
+        each = commands.add_parser(
+            name, help=summary, description=summary, usage=usage, epilog=_epilog(name)
+        )
+        each.prog = f"metrix {name}"
+        for model in models:
+            plan = "; or the .json plan that quantize wrote for it" * (model == "candidate")
+            each.add_argument(model, metavar=model.upper(), help=_MODEL + plan)
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
+        each.add_argument("--traceback", action="store_true", help="show where an error arose")
+        return each
+
+    score = command("score", "measure a model's metrics and speed", "model")
+    calibrate = command("calibrate", "gather the statistics that quantize needs", "model")
+    quantize = command("quantize", "make an INT8 model", "model")
+    compare = command("compare", "judge one model against another", "baseline", "candidate")
+    commands.add_parser("demo", help="show the whole job on a small model")
+
+    _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
+    _quantize_flags(quantize)
+    _verdict_flags(compare, "give a verdict: is the first metric at most DROP worse?")
+    for each in (score, calibrate, quantize, compare):
+        _data_flags(each)
+        _picture_flags(each)
+        each.set_defaults(random_input=False, input_shape=None)
+    for each in (score, compare):
+        _speed_flags(each)
+
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.choices.get(args.command, parser).error(f"unknown: {' '.join(unknown)}")
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        parser.exit(2)
+    return args
+
+
+def _epilog(name: str) -> str:
+    examples = "".join(f"\n  {line}" for line in _EXAMPLES[name])
+    return f"examples:{examples}" + f"\n\n{_STATUS}" * (name in ("compare", "quantize"))
+
+
+def _flag(group: Any, name: str, metavar: str, read: Any, summary: str, **options: Any) -> None:
+    group.add_argument(name, metavar=metavar, type=read, help=summary, **options)
+
+
+def _file(group: Any, name: str, summary: str, **options: Any) -> None:
+    _flag(group, name, "PATH", values.path, summary, **options)
+
+
+def _quantize_flags(parser: argparse.ArgumentParser) -> None:
+    _file(parser, "--output", "where to write (default: NAME_int8.onnx, or .json for a callable)")
+    _file(parser, "--statistics", "what calibrate wrote (default: where it writes by default)")
+    parser.add_argument(
+        "--method", type=str.lower, choices=METHODS, help="how to pick ranges (default: percentile)"
+    )
+    many = {"action": "append", "default": []}
+    _flag(parser, "--ignore", "LAYERS", str, "names, globs or types to leave in float", **many)
+    _file(parser, "--ignore-file", "the same, from a text file", **many)
+    _verdict_flags(parser, "tune on --data, until the first metric is at most DROP worse")
+
+
+def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:
+    _flag(parser, "--max-drop", "DROP", values.drop, f"{summary} (0.01 is a point of accuracy)")
+    _file(parser, "--html", "also write the report as one self-contained page")
+
+
+def _data_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("data")
+    count, natural = values.whole(1), values.whole(0)
+    _file(group, "--data", "an .npz file, a .npy file, or a folder of pictures")
+    _file(group, "--labels", "a .npy file, or for pictures a list of file names and labels")
+    keys = "the .npz array of inputs (default: x); repeat it for several inputs"
+    _flag(group, "--input-key", "[INPUT=]KEY", str, keys, action="append")
+    _flag(group, "--label-key", "KEY", str, "the .npz array of labels (default: y)")
+    _flag(group, "--batch-size", "N", count, "examples in a batch (default: 32)", default=32)
+    _flag(group, "--shuffle-seed", "N", natural, "shuffle the examples first, with this seed")
+    _flag(group, "--skip-batches", "N", natural, "leave out the first N batches", default=0)
+    _flag(group, "--max-examples", "N", count, "stop after N examples")
+    metrics = "names with options, as in acc,top3,f1:num_classes=10:average=macro"
+    _flag(group, "--metrics", "LIST", str, f"{metrics} (default: top-1 and top-5)", action="append")
+
+
+def _picture_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "pictures", "Each becomes (pixel / 255 - mean) / std. An ONNX file's input sets defaults."
+    )
+    size = "the centre crop, as SIDE or HEIGHTxWIDTH (default: 224)"
+    _flag(group, "--image-size", "SIZE", values.image_size, size)
+    resize = "first scale the shorter side to N (default: just cover the crop)"
+    _flag(group, "--resize", "N", values.whole(1, MAX_SIDE), resize)
+    for name, default in (("mean", 0), ("std", 1)):
+        summary = f"one number, one for each channel, or 'imagenet' (default: {default})"
+        _flag(group, f"--{name}", "R,G,B", values.per_channel(name), summary)
+    group.add_argument("--channels", type=int, choices=(1, 3), help="grey or RGB (default: 3)")
+    group.add_argument(
+        "--layout", type=str.lower, choices=("nchw", "nhwc"), help="axis order (default: nhwc)"
+    )
+    threads = "threads that decode while the model runs (default: 4)"
+    _flag(group, "--decode-threads", "N", values.whole(1, 256), threads)
+
+
+def _speed_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("speed only")
+    group.add_argument("--random-input", action="store_true", help="run on noise, with no --data")
+    shapes = "one example's shape, as in 3x224x224, where the model doesn't fix it"
+    _flag(group, "--input-shape", "[INPUT=]SHAPE", values.named_shape, shapes, action="append")

@@ -1,0 +1,86 @@
+"""Reads the values of flags."""
+
+import math
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from metrix._cli.pictures import MAX_SIDE
+
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+def path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("expected a path, but got nothing")
+    return Path(text).expanduser() if text.startswith("~/") else Path(text)
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"\s*\d(_?\d){0,18}\s*", text) or int(text) < least:
+            raise ArgumentTypeError(f"expected a whole number from {least} up, but got {text!r}")
+        if int(text) > most:
+            raise ArgumentTypeError(f"the limit is {most}, but got {text}")
+        return int(text)
+
+    return read
+
+
+def drop(text: str) -> float:
+    if not 0 <= (value := _number(text)) < math.inf:
+        raise ArgumentTypeError(
+            f"expected a number from 0 up, in the metric's units, but got {text!r}; "
+            "one point of accuracy is 0.01"
+        )
+    return value
+
+
+def shape(text: str) -> tuple[int, ...]:
+    """Sizes such as 3x224x224 or 3,224,224."""
+    sizes = re.split(r"\s*[xX,\u00d7]\s*|\s+", text.strip("()[], "))
+    return tuple(map(whole(1), sizes))
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    return name, shape(sizes)
+
+
+def image_size(text: str) -> tuple[int, int]:
+    sizes = shape(text)
+    if len(sizes) > 2 or max(sizes) > MAX_SIDE:
+        raise ArgumentTypeError(f"expected SIDE or HEIGHTxWIDTH up to {MAX_SIDE}, but got {text!r}")
+    return sizes[0], sizes[-1]
+
+
+def per_channel(kind: str) -> Callable[[str], tuple[float, ...]]:
+    """Reads a "mean" or a "std" of pixels that run from 0 to 1."""
+
+    def read(text: str) -> tuple[float, ...]:
+        if text.lower() == "imagenet":
+            return _IMAGENET[kind]
+        values = tuple(map(_number, re.split(r"\s*[,;]\s*|\s+", text.strip("()[] "))))
+        if len(values) not in (1, 3) or not all(map(math.isfinite, values)):
+            raise ArgumentTypeError(
+                f"expected one number, three as in 0.485,0.456,0.406, or 'imagenet'; got {text!r}"
+            )
+        if max(values) > 1:
+            scaled = ",".join(f"{value / 255:.4g}" for value in values)
+            raise ArgumentTypeError(
+                f"pixels run from 0 to 1; if {text} is for 0 to 255, write {scaled}, "
+                "and divide both mean and deviation by 255"
+            )
+        if kind == "std" and min(values) < 1e-6:
+            raise ArgumentTypeError(f"a deviation must be above 0, but got {text!r}")
+        return values
+
+    return read
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

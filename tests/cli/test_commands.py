@@ -1,0 +1,273 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from metrix._cli import batches, flags, main
+from tests.models.onnx_graphs import Builder, linear_net, run_plainly
+
+ROWS = 320
+X = np.random.default_rng(0).normal(size=(ROWS, 6)).astype(np.float32)
+Y = np.where(np.arange(ROWS) % 4, X.argmax(1), X.argmin(1))
+X[np.arange(ROWS), X.argmax(1)] += 1  # A margin that int8 keeps.
+
+MODULE = """
+import jax.numpy as jnp
+
+WEIGHT = jnp.eye(6)
+seen = []
+
+def model(x):
+    return x @ WEIGHT
+
+def recording(x):
+    print("chatter")
+    seen.append(x)
+    return x
+
+def crashing(x):
+    raise KeyError("oops")
+
+def exiting(x):
+    raise SystemExit(0)
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    linear_net("net.onnx", np.eye(6))
+    linear_net("worse.onnx", -np.eye(6))
+    np.savez("val.npz", x=X, y=Y)
+    np.save("x.npy", X)
+    np.save("y.npy", Y)
+    Path("cli_nets.py").write_text(MODULE)
+    yield
+    sys.modules.pop("cli_nets", None)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command, status=0):
+        found = main(shlex.split(command))
+        out, run.err = capsys.readouterr()
+        assert found == status, run.err
+        return json.loads(out) if "--json" in command else out
+
+    return run
+
+
+def colour_net(shape, axes):
+    """Answers with the strongest of red, green and blue."""
+    net = Builder(image=shape)
+    net.save("colour.onnx", net.add("ReduceMean", "y", "image", axes=axes, keepdims=0))
+    for name, colour in {"a": "red", "b": "lime", "c": "blue"}.items():
+        Path("pictures", name).mkdir(parents=True)
+        for file, shade in {"1.PNG": colour, "2.jpg": "red"}.items():
+            Image.new("RGB", (9, 7), shade).save(Path("pictures", name, file))
+
+
+@pytest.mark.parametrize("model", ["net.onnx", "cli_nets:model"])
+@pytest.mark.parametrize("data", ["val.npz", "x.npy --labels y.npy"])
+def test_score(run, model, data):
+    result = run(f"score {model} --data {data} --json")
+    assert result["metrics"] == {"accuracy": 0.75, "top_k_accuracy_5": 0.75}
+    assert result["num_examples"] == ROWS
+    assert "0.75" in run(f"score {model} --data {data}")
+
+
+def test_metrics_take_options(run):
+    result = run("score net.onnx --data val.npz --metrics top6,ce:from_logits=true --json")
+    loss = np.mean(np.log(np.exp(X).sum(1)) - X[np.arange(ROWS), Y])
+    assert list(result["metrics"].values()) == pytest.approx([1, loss], rel=1e-5)
+
+
+def test_examples_are_shuffled_then_skipped_then_limited(run):
+    options = "--shuffle-seed 3 --skip-batches 2 --max-examples 40"
+    result = run(f"score cli_nets:recording --data val.npz {options} --json")
+    rows = np.random.default_rng(3).permutation(ROWS)[64:104]
+    seen = sys.modules["cli_nets"].seen[:2]  # A third call only times the model.
+    np.testing.assert_array_equal(np.concatenate(seen), X[rows])
+    assert result["metrics"]["accuracy"] == np.mean(rows % 4 != 0)
+    assert "chatter" in run.err
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "--input-key b --input-key a", "--input-key b=zeros --input-key a=a"]
+)
+def test_several_inputs(run, keys):
+    net = Builder(a=["N", 6], b=["N", 6])
+    net.save("two.onnx", net.add("Sub", "y", "a", "b"))
+    np.savez("two.npz", b=0 * X, zeros=0 * X, a=X.astype(">f4"), truth=Y)
+    result = run(f"score two.onnx --data two.npz {keys} --label-key truth --json")
+    assert result["metrics"]["accuracy"] == 0.75
+
+
+@pytest.mark.parametrize(("shape", "axes"), [(["N", 3, 4, 5], [2, 3]), ([4, 5, 5, 3], [1, 2])])
+def test_the_model_sets_the_pictures_size_and_layout(run, shape, axes):
+    colour_net(shape, axes)
+    assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 4 / 6
+    result = run("score colour.onnx --data pictures --mean 1,-1,1 --decode-threads 1 --json")
+    assert result["metrics"]["accuracy"] == 2 / 6
+    Path("labels.csv").write_text("file;label\na/1.PNG;0\nb\\2.jpg;0\n")
+    result = run("score colour.onnx --data pictures --labels labels.csv --json")
+    assert (result["metrics"]["accuracy"], result["num_examples"]) == (1, 2)
+
+
+def test_named_classes_must_be_all_of_the_models(run):
+    colour_net(["N", 3, 4, 5], [2, 3])
+    Path("pictures/a").rename("elsewhere")
+    run("score colour.onnx --data pictures", status=2)
+    assert "names 2 classes, but the model has 3" in run.err
+
+
+def test_speed_only(run):
+    assert run("score net.onnx --random-input --max-examples 70 --json")["num_examples"] == 70
+    run("score cli_nets:recording --random-input --input-shape 2x3 --batch-size 4")
+    assert {x.shape for x in sys.modules["cli_nets"].seen} == {(4, 2, 3)}
+    assert run("compare net.onnx worse.onnx --random-input --json")["agreement"] == 0
+
+
+def test_the_whole_job(run):
+    text = run("calibrate net.onnx --data val.npz")
+    assert "FP32 accuracy: 0.75" in text
+    assert "net_statistics.json" in text
+    result = run("quantize net.onnx --method minmax --json")
+    assert (result["method"], result["precisions"]) == ("minmax", {"dense": "int8"})
+    assert 0 < np.abs(run_plainly("net_int8.onnx", x=X)[0] - X).max() < 0.02
+    text = run("compare net.onnx net_int8.onnx --data val.npz --max-drop 0.05 --html report.html")
+    assert "pass: accuracy" in text
+    assert "dense" in Path("report.html").read_text()
+
+
+def test_a_callable_is_quantized_to_a_plan(run):
+    run("calibrate cli_nets:model --data x.npy")
+    assert "model_int8.json" in run("quantize cli_nets:model")
+    report = run("compare cli_nets:model model_int8.json --data val.npz --json")
+    assert 30 < report["snr_db"] < 60
+
+
+def test_max_drop_tunes(run):
+    result = run("quantize net.onnx --data val.npz --max-drop 0.1 --output tuned.onnx --json")
+    assert result["report"]["verdict"]["outcome"] == "pass"
+    assert run_plainly("tuned.onnx", x=X)[0].argmax(1).tolist() == X.argmax(1).tolist()
+
+
+def test_layers_are_ignored_inline_or_from_a_file(run):
+    net = Builder(x=["N", 6])
+    for name, source in zip("abcd", "xabc", strict=True):
+        net.add("MatMul", name, source, net.random(6, 6))
+    net.save("deep.onnx", "d")
+    Path("skip.txt").write_bytes(b"\xef\xbb\xbflayer\r\nd\r\n")
+    result = run("quantize deep.onnx --data x.npy --ignore a,b --ignore-file skip.txt --json")
+    assert [name for name, kind in result["precisions"].items() if kind == "int8"] == ["c"]
+    Path("skip.txt").write_text("a\ne\n")
+    run("quantize deep.onnx --data x.npy --ignore-file skip.txt", status=2)
+    assert "skip.txt, line 2: 'e' matches no layer" in run.err
+
+
+@pytest.mark.parametrize(
+    ("candidate", "drop", "status", "verdict"),
+    [("net", 0.1, 0, "pass"), ("worse", 0.1, 1, "fail"), ("worse", 0.5, 3, "inconclusive")],
+)
+def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
+    command = f"compare net.onnx {candidate}.onnx --data val.npz"
+    assert run(f"{command} --max-drop {drop} --json", status)["verdict"]["outcome"] == verdict
+    assert run(f"{command} --json")["verdict"] is None
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("score net.onnx", "name the examples with --data"),
+        ("score gone.onnx --data val.npz", "gone.onnx: no such file"),
+        ("score net.onnx --data gone.npz", "gone.npz: no such file"),
+        ("score net.pt --data val.npz", "'net.pt' is not a model"),
+        ("score cli_nets:gone --data val.npz", "no attribute 'gone'"),
+        ("score cli_nets:seen --data val.npz", "is a list; name a callable"),
+        ("score gone.nets:model --data val.npz", "can't import gone.nets"),
+        ("score cli_nets:crashing --data val.npz", "KeyError: 'oops'"),
+        ("score cli_nets:exiting --data val.npz", "SystemExit"),
+        ("score cli_nets:model --random-input", "--input-shape"),
+        ("score net.onnx --data x.npy", "x.npy: has no labels"),
+        ("score net.onnx --data val.npz --input-key z", "no array is named 'z' (found: x, y)"),
+        ("score net.onnx --data y.npy --labels y.npy", "net.onnx takes 'x' (float32, any x 6)"),
+        ("score net.onnx --data val.npz --labels short.npy", "short.npy: 3 labels for 320"),
+        ("score net.onnx --data val.npz --labels from_one.npy", "from_one.npy: "),
+        ("score net.onnx --data val.npz --skip-batches 10", "leaves none of the 320"),
+        ("score net.onnx --data val.npz --batch-size 0", "a whole number from 1 up"),
+        ("score net.onnx --data val.npz --batch 8", "unknown: --batch 8"),
+        ("score net.onnx --data val.npz --mean 0.5", "--mean can't be used with arrays"),
+        ("score net.onnx --data . --mean 123.68,116.78,103.94", "write 0.485,0.458,0.4076"),
+        ("score net.onnx --data . --std 0", "must be above 0"),
+        ("score net.onnx --data .", "not a batch of pictures"),
+        ("score net.onnx --data val.npz --metrics acuracy", "--metrics acuracy: "),
+        ("score net.onnx --data val.npz --metrics acc:5", "write options as in"),
+        ("quantize net.onnx", "run metrix calibrate first"),
+        ("quantize net.onnx --statistics val.npz", "val.npz"),
+        ("quantize net.onnx --max-drop 0.1", "name them with --data"),
+        ("quantize net.onnx --data val.npz --output ./net.onnx", "net.onnx is an input"),
+        ("calibrate net.onnx --data val.npz --output link", "val.npz is an input"),
+        ("calibrate cli_nets:model --data val.npz --output cli_nets.py", "is an input"),
+        ("calibrate net.onnx --data val.npz --output gone/s.json", "there is no folder"),
+        ("compare net.onnx worse.onnx --data val.npz --html worse.onnx", "is an input"),
+        ("compare net.onnx net.onnx --data x.npy --max-drop 0.1", "has no labels"),
+        ("compare net.onnx net.onnx --data val.npz --max-drop 1%", "one point of accuracy is 0.01"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
+    np.save("short.npy", Y[:3])
+    np.save("from_one.npy", Y + 1)
+    Path("link").symlink_to("val.npz")
+    before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    assert run(command, status=2) == ""
+    (line,) = run.err.splitlines()
+    assert line.startswith("metrix: error: ")
+    assert message in line
+    assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
+
+
+def test_statistics_of_another_model_are_named(run):
+    run("calibrate net.onnx --data x.npy")
+    linear_net("net.onnx", 2 * np.eye(6))
+    run("quantize net.onnx", status=2)
+    assert "error: net_statistics.json: the statistics are of another model" in run.err
+
+
+@pytest.mark.parametrize(("module", "extra"), [("onnxruntime", "onnx"), ("PIL.Image", "images")])
+def test_a_missing_extra_says_what_to_install(run, monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    run("score net.onnx --data .", status=2)
+    (line,) = run.err.splitlines()
+    assert f'pip install ".[{extra}]"' in line
+
+
+def test_progress_shows_only_on_a_terminal(run, monkeypatch):
+    run("score net.onnx --data val.npz")
+    assert run.err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(batches._tqdm(), "monitor_interval", 0)  # Or its thread would outlive us.
+    run("score net.onnx --data val.npz")
+    assert "/320" in run.err
+
+
+def test_the_helps_examples_parse(run):
+    for command in ("", "score", "calibrate", "quantize", "compare"):
+        lines = run(f"{command} --help").partition("examples:\n")[2].splitlines()
+        examples = [shlex.split(line, comments=True) for line in lines if line.startswith("  ")]
+        assert examples
+        for _, *words in examples:
+            assert flags.parse(words).command == words[0]
+
+
+def test_python_m_gives_the_exit_status():
+    command = [sys.executable, "-m", "metrix", "score", Path("gone.onnx").absolute()]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "gone.onnx: no such file" in done.stderr

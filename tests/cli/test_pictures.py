@@ -1,0 +1,113 @@
+import io
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from metrix._cli import pictures
+from metrix._cli.batches import decoded_ahead
+from metrix._cli.folders import find_pictures
+from metrix._cli.messages import InputError
+from metrix._cli.pictures import Decoder
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "expected"),
+    [
+        ("a.JPG", "RGB", (200, 100, 50), (200, 100, 50)),
+        ("a.jpg", "CMYK", (55, 155, 205, 0), (200, 100, 50)),
+        ("a.png", "L", 77, (77, 77, 77)),
+        ("a.png", "1", 1, (255, 255, 255)),
+        ("a.png", "I;16", 77 * 257, (77, 77, 77)),
+        ("a.png", "RGBA", (0, 0, 255, 128), (127, 127, 255)),
+        ("a.png", "LA", (0, 0), (255, 255, 255)),
+        ("a.gif", "P", (200, 100, 50), (200, 100, 50)),
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, name, mode, colour, expected):
+    Image.new(mode, (9, 7), colour).save(tmp_path / name)
+    found = Decoder(size=(4, 4), layout="nhwc")(tmp_path / name)
+    np.testing.assert_allclose(found, np.broadcast_to(expected, (4, 4, 3)), atol=2)
+
+
+def test_a_rotated_picture_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PIXELS)).save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_array_equal(Decoder(size=(8, 12), layout="nhwc")(tmp_path / "a.png"), PIXELS)
+
+
+def test_the_centre_is_cropped_and_normalised(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    mean, std = (0.1, 0.2, 0.3), (0.5, 0.25, 1.0)
+    found = Decoder(size=(4, 6), resize=8, mean_and_std=(mean, std))(tmp_path / "a.png")
+    expected = (PIXELS[2:6, 3:9] / 255 - mean) / std
+    np.testing.assert_allclose(found, expected.transpose(2, 0, 1), atol=1e-6)
+
+
+def test_a_picture_over_the_limit_is_refused(tmp_path, monkeypatch):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 95)
+    with pytest.raises(InputError, match=r"a\.png: over the limit of 95 pixels"):
+        Decoder(size=(4, 4))(tmp_path / "a.png")
+
+
+@given(st.sampled_from(["PNG", "JPEG", "BMP"]), st.floats(0, 0.9))
+def test_a_truncated_picture_is_refused(tmp_path_factory, kind, share):
+    Image.fromarray(PIXELS).save(content := io.BytesIO(), kind)
+    path = tmp_path_factory.getbasetemp() / "cut.jpg"
+    path.write_bytes(content.getvalue()[: int(share * content.tell())])
+    with pytest.raises(InputError, match=r"cut\.jpg: "):
+        Decoder(size=(4, 4))(path)
+
+
+def test_sub_folders_are_classes_and_strays_are_mentioned(tmp_path, capsys):
+    touch(tmp_path, "dog/1.JPEG", "cat/deep/2.png", "cat/notes.txt", "cat/._2.png", "cover.jpg")
+    touch(tmp_path, ".git/3.png", "__MACOSX/cat/2.png", "dog/Thumbs.db")
+    paths, labels, named = find_pictures(tmp_path)
+    assert ([path.name for path in paths], labels, named) == (["2.png", "1.JPEG"], [0, 1], 2)
+    assert "(2): cat/notes.txt, cover.jpg" in capsys.readouterr().err
+
+
+def test_numbered_sub_folders_are_class_ids(tmp_path):
+    touch(tmp_path, "10/a.png", "2/a.png", "007/a.png")
+    assert find_pictures(tmp_path)[1:] == ([7, 10, 2], None)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["notes.txt"], "holds no pictures"),
+        (["cat/a.png", "dog/notes.txt"], "dog: holds no pictures, so it may or may not be a class"),
+        (["cat/a.png", "3/a.png"], "other classes are given by number"),
+    ],
+)
+def test_an_unclear_folder_is_refused(tmp_path, names, message):
+    touch(tmp_path, *names)
+    with pytest.raises(InputError, match=message):
+        find_pictures(tmp_path)
+
+
+def test_decoding_runs_a_bounded_way_ahead_of_the_model():
+    decoded = [threading.Event() for _ in range(9)]
+
+    def decode(index):
+        decoded[index].set()
+        return index
+
+    batches = decoded_ahead(decode, [[index] for index in range(9)], threads=2)
+    assert next(batches) == [0]
+    assert decoded[2].wait(60)
+    assert not decoded[3].is_set()
+    assert np.concatenate(list(batches)).tolist() == list(range(1, 9))
