@@ -18,7 +18,7 @@ import metrix
 from benchmarks.harness import print_table
 from metrix.callbacks import BatchEndParam, Speedometer
 
-BATCH_SIZE, FEATURES, CLASSES = 128, 784, 1000
+BATCH_SIZE, FEATURES = 128, 784
 STEP_SECONDS = 0.01
 TURN, WINDOW, ROUNDS = 5, 50, 20
 
@@ -81,7 +81,6 @@ def carrying():
             if (nbatch := next(count)) % WINDOW == 0:
                 metric.merge_state(state)
                 state = empty
-                state = empty
             speedometer(BatchEndParam(0, nbatch, metric))
         return params
 
@@ -94,11 +93,11 @@ def timed(loop, params, batches):
     return params, (time.perf_counter() - start) / len(batches)
 
 
-def sized_params(rng, batches):
+def sized_params(rng, batches, classes):
     """The weights of a network whose step takes about `STEP_SECONDS` on this machine."""
     width = 512
     for _ in range(3):
-        shapes = itertools.pairwise((FEATURES, width, CLASSES))
+        shapes = itertools.pairwise((FEATURES, width, classes))
         params = jax.device_put([rng.standard_normal(s, np.float32) / s[0] ** 0.5 for s in shapes])
         params, _ = timed(bare(), params, batches)
         params, seconds = timed(bare(), params, batches * 5)
@@ -106,33 +105,15 @@ def sized_params(rng, batches):
     return params
 
 
-def timed(loop, params, batches):
-    start = time.perf_counter()
-    params = jax.block_until_ready(loop(params, batches))
-    return params, (time.perf_counter() - start) / len(batches)
-
-
-def sized_params(rng, batches):
-    """The weights of a network whose step takes about `STEP_SECONDS` on this machine."""
-    width = 512
-    for _ in range(3):
-        shapes = itertools.pairwise((FEATURES, width, CLASSES))
-        params = jax.device_put([rng.standard_normal(s, np.float32) / s[0] ** 0.5 for s in shapes])
-        params, _ = timed(bare(), params, batches)
-        params, seconds = timed(bare(), params, batches * 5)
-        width = 32 * max(1, round(width * STEP_SECONDS / seconds / 32))
-    return params
-
-
-def main():
+def measure(classes):
     lines = io.StringIO()
     logging.getLogger("metrix").addHandler(logging.StreamHandler(lines))
     logging.getLogger("metrix").setLevel(logging.INFO)
     rng = np.random.default_rng(0)
     pictures = rng.standard_normal((TURN, BATCH_SIZE, FEATURES), np.float32)
-    labels = rng.integers(0, CLASSES, (TURN, BATCH_SIZE), np.int32)
+    labels = rng.integers(0, classes, (TURN, BATCH_SIZE), np.int32)
     batches = jax.device_put(list(zip(pictures, labels, strict=True)))
-    params = sized_params(rng, batches)
+    params = sized_params(rng, batches, classes)
 
     loops = {
         "no metrics": bare(),
@@ -157,10 +138,15 @@ def main():
         cost = f"{np.median(added):+.1%}", f"{low:+.1%} to {high:+.1%}"
         rows.append([name, f"{np.median(times) * 1e3:.2f}", *cost])
     print_table(
-        f"A training step: {BATCH_SIZE} rows, {len(params[-1])} hidden units, {CLASSES:,} classes",
+        f"A training step: {BATCH_SIZE} rows, {len(params[-1])} hidden units, {classes:,} classes",
         ["loop", "ms per step", "added", "95% interval"],
         rows,
     )
+
+
+def main():
+    for classes in (100, 1000):
+        measure(classes)
 
 
 if __name__ == "__main__":
