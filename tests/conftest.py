@@ -35,3 +35,11 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.clear_event_listeners()
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """Halves the time of tests that compile much and run little. Tests of rounding go without."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -5,6 +5,8 @@ from matplotlib import pyplot
 
 import metrix
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 mpl.use("agg")
 
 

@@ -181,7 +181,7 @@ def _signature(labels: Any, preds: Any, mask: Any, weight: Any, group: Any) -> t
     return _x64.value, *map(_form, (labels, preds, mask, weight, group))
 
 
-def _form(x: Any) -> Hashable:
+def _form(x: Any) -> Any:
     if type(x) is _ndarray:
         return x.shape, x.dtype
     return None if x is None else (type(x), x.shape, x.dtype, x.sharding)

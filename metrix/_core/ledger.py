@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._core import programs
-from metrix._core.placement import Placement
+from metrix._core.placement import Placement, outside_any_mesh
 from metrix._core.recipe import Leaves, Recipe
 from metrix._core.state import State
 
@@ -46,7 +46,8 @@ class Lane:
     follows_caller: bool = False
 
     def spare_readers(self) -> None:
-        self.window, self.closed = jax.tree.map(jnp.copy, (self.window, self.closed))
+        held = self.window, self.closed
+        self.window, self.closed = outside_any_mesh(jax.tree.map, jnp.copy, held)
 
 
 class Ledger:
@@ -110,7 +111,7 @@ def run(program: Any, ledgers: Sequence[Ledger], placement: Placement, operand: 
     try:
         # The old windows are consumed. Collecting the new ones from C leaves no moment at which
         # Ctrl-C could lose both.
-        results.extend(map(program, [[lane.window for lane in lanes]], [operand]))
+        results.extend(map(outside_any_mesh, [program], [[x.window for x in lanes]], [operand]))
     finally:
         for windows in results:
             if isinstance(windows[0][0], jax.core.Tracer):
@@ -147,7 +148,8 @@ def _close_lanes(ledgers: Sequence[Ledger], placement: Placement) -> None:
             lane.spare_readers()
         lane.closed = lane.closed or ledger.empty_on(placement)
     program = programs.close(tuple(ledger.recipe for ledger in ledgers), placement)
-    for lane, pair in zip(lanes, program([(x.window, x.closed) for x in lanes]), strict=True):
+    pairs = outside_any_mesh(program, [(lane.window, lane.closed) for lane in lanes])
+    for lane, pair in zip(lanes, pairs, strict=True):
         lane.window, lane.closed = pair
 
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
+T = TypeVar("T")
+
+_NO_MESH = Mesh(np.empty((), object), ())
 # LLVM holds back from a CPU's widest vectors unless asked.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
@@ -70,3 +73,28 @@ class Placement:
             out_shardings=self.sharding,
             compiler_options=_CPU_OPTIONS if self.is_cpu else None,
         )
+
+
+def outside_any_mesh(function: Callable[..., T], *operands: Any) -> T:
+    """Call a placement's program, which a mesh set by the caller would tie to other devices."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return function(*operands)
+    with jax.set_mesh(_NO_MESH):
+        return function(*operands)
+
+
+def partitioned_by_compiler(function: Callable[..., T], *operands: Any) -> T:
+    """Call a traced function that says nothing of sharding, which explicit mesh axes would need.
+
+    Its results are replicated.
+    """
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*operands)
+    automatic = jax.sharding.auto_axes(
+        function, axes=mesh.explicit_axes, out_sharding=PartitionSpec()
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        result: T = automatic(*operands)
+    return result

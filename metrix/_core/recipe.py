@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from metrix._core.placement import partitioned_by_compiler
 from metrix._core.state import State
 from metrix._kernels import limbs
 from metrix.accumulators import Count, merge
@@ -91,9 +92,13 @@ def absorb(
     recipes: Sequence[Recipe], states: Sequence[State], batch: Arrays, *, flat: bool = False
 ) -> list[State]:
     """Each state with the batch in it. A `flat` batch has been reshaped to one axis of rows."""
-    admitted = admit([recipe.gate.flat() if flat else recipe.gate for recipe in recipes], batch)
-    each = zip(recipes, states, admitted, strict=True)
-    return [recipe.absorb(state, rows, tally) for recipe, state, (rows, tally) in each]
+    gates = [recipe.gate.flat() if flat else recipe.gate for recipe in recipes]
+
+    def run(states: Sequence[State], batch: Arrays) -> list[State]:
+        each = zip(recipes, states, admit(gates, batch), strict=True)
+        return [recipe.absorb(state, rows, tally) for recipe, state, (rows, tally) in each]
+
+    return partitioned_by_compiler(run, states, batch)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ import numpy as np
 
 from metrix._core import host, programs
 from metrix._core.ledger import Lane, Ledger, run
-from metrix._core.placement import Placement
+from metrix._core.placement import Placement, outside_any_mesh
 from metrix.inputs._layout import Arrays, Shape
 
 MAX_BYTES = 256 * 1024
@@ -37,7 +37,7 @@ class Stage:
         self._filled = 0
         # A metric that cannot be traced must fail in this update, and not in some later read.
         windows = [ledger.lane(placement).window for ledger in ledgers]
-        self._program.trace(windows, Arrays(*map(host.packed, self._allocate())))
+        outside_any_mesh(self._program.trace, windows, Arrays(*map(host.packed, self._allocate())))
 
     def add(self, rows: int, table: Sequence[Any]) -> None:
         """Copy in no more than `capacity` rows."""

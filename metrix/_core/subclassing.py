@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Method: TypeAlias = Callable[..., Any]
 
 _signature = functools.cache(inspect.signature)
+# Python would name the base class that an argument reached, which the caller has never heard of.
+_CALL_FAULT = re.compile(r"(?:Metric|ClassScore|Ranking)\.__init__\(\) ((got|takes) .*)")
 
 
 def recording_arguments(init: Method) -> Method:
@@ -18,7 +21,13 @@ def recording_arguments(init: Method) -> Method:
         is_outermost = "_arguments" not in vars(self)
         if is_outermost:
             self._arguments = {}
-        init(self, *args, **kwargs)
+        try:
+            init(self, *args, **kwargs)
+        except TypeError as error:
+            if is_outermost and (fault := _CALL_FAULT.match(str(error))):
+                hint = "; pass its options by keyword" if fault[2] == "takes" else ""
+                raise TypeError(f"{type(self).__name__}() {fault[1]}{hint}") from None
+            raise
         if is_outermost:
             bound = _signature(init).bind(self, *args, **kwargs)
             bound.apply_defaults()

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from metrix._core import collectives, members, settings
 from metrix._core.base import EvalMetric
-from metrix._core.ledger import Holdings, Slot
+from metrix._core.ledger import Holdings, Slot, on_host
 from metrix._core.metric import Metric
+from metrix._core.placement import outside_any_mesh
 from metrix._core.state import State
 
 M = TypeVar("M", bound=EvalMetric)
@@ -128,14 +129,13 @@ def _gathered(own: NDArray[Any]) -> NDArray[Any]:
     if jax.process_count() == 1:
         return own[None]
     words = _stacked(np.array(own).reshape(-1).view(np.uint32))
-    return np.array(_programs()[0](words)).view(own.dtype).reshape(-1, *own.shape)
+    return np.array(outside_any_mesh(_programs()[0], words)).view(own.dtype).reshape(-1, *own.shape)
 
 
 def _all_reduced(state: State) -> State:
     if jax.process_count() == 1:
         return state
-    total: State = jax.tree.map(np.array, _programs()[1](jax.tree.map(_stacked, state)))
-    return total
+    return on_host(outside_any_mesh(_programs()[1], jax.tree.map(_stacked, state)))
 
 
 def _stacked(own: NDArray[Any]) -> jax.Array:

@@ -81,7 +81,7 @@ class Scores:
             facts["nan"] = jnp.isnan(facts["log_loss"])
         if "argmax" in wanted:
             facts["argmax"] = self._first_with_key(facts["top"])
-        flags = {name: facts[name] != 0 for name in ("nan", "improbable") if name in facts}
+        flags = {name: facts[name].astype(bool) for name in ("nan", "improbable") if name in facts}
         return facts | flags
 
     def pick(self, classes: Array) -> Array:

@@ -14,9 +14,10 @@ import metrix
 port, index, count, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(
-    address, count, index, coordinator_bind_address=address, heartbeat_timeout_seconds=20
+    address, count, index, coordinator_bind_address=address, heartbeat_timeout_seconds=30
 )
 found = {}
 

@@ -18,6 +18,8 @@ import metrix
 from tests.core import stored
 from tests.metrics.feeding import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 

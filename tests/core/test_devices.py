@@ -16,6 +16,8 @@ from metrix.inputs._layout import Arrays
 from tests.metrics.catalogue import EVERY, example_for
 from tests.metrics.feeding import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 DEVICES = jax.devices("cpu")
 ROWS, CLASSES = 64, 512
 
@@ -146,6 +148,9 @@ def test_every_kernel_lowers_for_cuda_and_tpu(name):
     def step(labels, preds, extras):
         return jax.tree.leaves(metric.accumulate(metric.init(), labels, preds, **extras))
 
-    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(labels, preds, extras)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(
+            labels, preds, extras
+        )
     assert exported.platforms == ("cuda", "tpu")
     assert "f64" not in exported.mlir_module()

@@ -10,6 +10,8 @@ import torch
 import metrix
 from tests.metrics.feeding import value
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(params=["host", "pure"])
 def read(request):

@@ -10,6 +10,8 @@ import pytest
 
 import metrix
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 LABELS, SCORES = np.array([0, 1, 1]), np.array([[0.3, 0.7], [0.0, 1.0], [0.4, 0.6]])
 
 
@@ -49,7 +51,7 @@ def test_a_display_name_makes_its_variant():
 def test_create_explains_itself():
     with pytest.raises(ValueError, match="did you mean 'accuracy'"):
         metrix.create("acuracy")
-    with pytest.raises(TypeError, match="top_kk"):
+    with pytest.raises(TypeError, match=r"TopKAccuracy\(\) got .*top_kk"):
         metrix.create("top_k_acc", top_kk=2)
     with pytest.raises(ValueError, match="named 'accuracy'; give one another name="):
         metrix.create(["acc", ["accuracy"]])

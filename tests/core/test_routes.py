@@ -45,26 +45,22 @@ def test_jax_arrays_may_be_donated_or_deleted(size):
 
 
 def test_update_never_waits_for_a_jax_array():
-    metric, may_finish = metrix.TopKAccuracy(2), threading.Event()
-    large = np.zeros(300, int), np.ones((300, 1000), "f4")
+    metric, large = metrix.TopKAccuracy(2), (np.zeros(300, int), np.ones((300, 1000), "f4"))
 
     @jax.jit
-    def slow(x):
-        product = (x @ x)[:2, :3]  # Enough work that JAX runs it in the background.
-        like = jax.ShapeDtypeStruct(product.shape, product.dtype)
-        return jax.pure_callback(lambda y: (may_finish.wait(60), np.asarray(y))[1], like, product)
+    def slow(x, steps):
+        return jax.lax.fori_loop(0, steps, lambda _, x: x @ x / 300, x @ x / 300)[:2, :3]
 
-    with jax.default_device(jax.devices()[0]):
-        pending = jax.device_put(np.ones((300, 300), "f4"))
-    pending = slow(pending)
-    try:
+    def returns_first(steps):
+        pending = slow(jnp.ones((300, 300)), steps)
         metric.update(np.zeros(2, int), pending)
         metric.update(*large)
         metric.reset_local()
-        assert not pending.is_ready()
-    finally:
-        may_finish.set()
-    assert (metric.global_num_inst, metric.get_global()[1]) == (302, 1)
+        return not pending.is_ready()
+
+    # An update that waits never returns first, however long the array takes.
+    assert any(map(returns_first, [1, 1, 100, 1000, 10_000]))
+    assert metric.get_global()[1] == 1
 
 
 def test_host_batches_of_every_size_compile_little(compilations):

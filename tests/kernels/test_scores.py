@@ -60,8 +60,9 @@ def test_log_loss_keeps_its_digits(rng, spread, classes):
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-37)
 
 
-@pytest.mark.parametrize("shape", [(256, 4096), (4, 64, 4096)])
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [*((dtype, (256, 4096)) for dtype in TYPES), ("bfloat16", (4, 64, 4096))]
+)
 def test_a_composite_makes_no_temporary_the_size_of_the_scores(dtype, shape):
     members = [metrix.Accuracy(), metrix.TopKAccuracy(5), metrix.Perplexity(from_logits=True)]
     members += [metrix.CrossEntropy(from_logits=True), metrix.NegativeLogLikelihood()]

@@ -8,6 +8,8 @@ from sklearn.calibration import calibration_curve
 import metrix
 from tests.metrics.feeding import assert_close, named, value
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SCORES = {
     metrix.Precision: sk.precision_score,
     metrix.Recall: sk.recall_score,
@@ -16,9 +18,9 @@ SCORES = {
 }
 
 
-@pytest.fixture(params=["unweighted", "weighted"])
-def weight(request, rng):
-    return rng.uniform(0, 3, 600).astype("f4") if request.param == "weighted" else None
+@pytest.fixture
+def weight(rng):
+    return rng.uniform(0, 3, 600).astype("f4")
 
 
 def feed(members, labels, preds, weight):

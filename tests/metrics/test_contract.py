@@ -9,6 +9,8 @@ from metrix._core import registry
 from metrix.testing import check_metric
 from tests.metrics.catalogue import EVERY
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_every_registered_metric_is_covered():
     built_in = {cls for cls in registry.classes() if cls.__module__.startswith("metrix.")}

@@ -5,6 +5,8 @@ import pytest
 import metrix
 from tests.metrics.feeding import assert_close, value
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 def test_a_function_sees_the_callers_axes(rng, place):

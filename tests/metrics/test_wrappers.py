@@ -87,8 +87,8 @@ def test_the_interval_covers_the_truth_95_times_in_100(rng):
     metric, covered = metrix.Bootstrap("accuracy"), []
     for _ in range(400):
         metric.reset()
-        for hits in jnp.asarray(rng.random((2, 150)) < 0.7):
-            metric.update(np.ones(150, bool), hits)
+        for hits in rng.random((2, 150)) < 0.7:
+            metric.update([np.ones(150, bool)], [jax.device_put(hits)])
             metric.reset_local()
         low, high = metric.interval(0.95)
         covered.append(low <= 0.7 <= high)
@@ -98,7 +98,7 @@ def test_the_interval_covers_the_truth_95_times_in_100(rng):
 def test_equal_windows_draw_different_weights():
     metric = metrix.Bootstrap("mean", 400)
     for _ in range(100):
-        metric.update(None, [0.0, 1.0])
+        metric.update(None, [jnp.arange(2.0)])
         metric.reset_local()
     low, high = metric.interval()
     assert high - low == pytest.approx(2 * 1.96 * 0.5 / 200**0.5, rel=0.2)

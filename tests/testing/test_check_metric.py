@@ -11,6 +11,8 @@ import metrix
 from metrix import testing
 from metrix.accumulators import Accumulator, Average
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 class Errors(metrix.EvalMetric):
     def __init__(self):
