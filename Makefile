@@ -1,15 +1,19 @@
 PYTHON ?= python3
+# The newest JAX needs Python 3.12 or later.
+NEW_PYTHON ?= python3.13
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := .[images,onnx,plot,progress,testing]
+PYTEST := pytest -q -n auto --dist loadfile
+OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench versions oldest newest install-check
 
 demo: $(VENV)/.base
 	$(BIN)/metrix demo
 
 test: lint
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -19,12 +23,26 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SUITES)
 
+versions: oldest newest
+
+oldest:
+	$(MAKE) VENV=.venv-oldest PIN="jax==$(OLDEST_JAX)" .venv-oldest/.test
+	.venv-oldest/bin/$(PYTEST)
+
+newest:
+	$(MAKE) VENV=.venv-newest PYTHON=$(NEW_PYTHON) PIN="--upgrade jax" .venv-newest/.test
+	.venv-newest/bin/$(PYTEST)
+
+install-check:
+	PYTHON=$(PYTHON) .ci/install-check
+
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "pip>=25.1"
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e . $(PIN)
 	touch $@
 
+# Most of what the test packages ship is never imported, so it isn't compiled ahead.
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/pip install -q -e "$(EXTRAS)" --group $*
+	$(BIN)/pip install -q --no-compile -e "$(EXTRAS)" --group $* $(PIN)
 	touch $@

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from metrix._core import subclassing
+from metrix._core.wide_total import WideTotal
 
 Names = Sequence[str] | None
 
-# Adding a NumPy float32 to a Python float gives a float32; adding it to this doesn't.
-_ZERO = np.float64(0)
+_ZERO = WideTotal()
 
 
 class EvalMetric:
@@ -95,9 +95,14 @@ class EvalMetric:
         """
         self.update(*self._pick(labels, preds), **extras)
 
-    def _pick(self, labels: Mapping[str, Any] | None, preds: Mapping[str, Any]) -> tuple[Any, Any]:
-        picked = _picked("label_names", self.label_names, labels or {})
-        outputs = _picked("output_names", self.output_names, preds)
+    def _named_entries(
+        self, labels: Any, preds: Any
+    ) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        picked = _picked("label_names", self.label_names, {} if labels is None else labels)
+        return picked, _picked("output_names", self.output_names, preds)
+
+    def _pick(self, labels: Any, preds: Any) -> tuple[Any, Any]:
+        picked, outputs = self._named_entries(labels, preds)
         return list(picked.values()) or None, list(outputs.values())
 
     @subclassing.clearing_closed_totals
@@ -265,7 +270,9 @@ def _name_list(option: str, names: Any) -> list[str] | None:
 def _picked(option: str, names: Names, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if missing := [name for name in names or () if name not in given]:
         raise KeyError(f"{option} asks for {missing}, but the dict has only {list(given)}")
-    return given if names is None else {name: given[name] for name in names}
+    picked = {name: given[name] for name in (given if names is None else names)}
+    # In a list of batches, a list of numbers would look like a row.
+    return {name: np.asarray(x) if isinstance(x, list) else x for name, x in picked.items()}
 
 
 def _plus(a: Any, b: Any) -> Any:

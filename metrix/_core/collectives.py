@@ -22,7 +22,9 @@ def all_reduce(state: State, axis_name: Hashable) -> State:
     size, index = lax.axis_size(axis_name), lax.axis_index(axis_name)
     step = 1
     while step < size:
-        pairs = [(to + step, to) for to in range(0, size - step, 2 * step)]
+        partners = {to: to + step for to in range(0, size - step, 2 * step)}
+        partners |= {b: a for a, b in partners.items()}  # `vmap` takes only whole permutations.
+        pairs = [(each, partners.get(each, each)) for each in range(size)]
         merged = state.merge(lax.ppermute(state, axis_name, pairs))
         receives = (index % (2 * step) == 0) & (index + step < size)
         state = jax.tree.map(

@@ -1,6 +1,8 @@
 """Several metrics as one."""
 
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -93,24 +95,30 @@ class CompositeEvalMetric(EvalMetric):
         if all(m.label_names is m.output_names is None for m in _nested(self)[1:]):
             super().update_dict(labels, preds, **extras)
             return
-        picked = self._pick(labels, preds)
-        labels = dict(zip(self.label_names or labels or (), picked[0] or (), strict=True))
-        preds = dict(zip(self.output_names or preds, picked[1], strict=True))
+        labels, preds = self._named_entries(labels, preds)
         fields = _extras(**extras)
-        commits = [
-            member._feed.prepare(*member._pick(labels, preds), *fields)
-            for member in self.metrics
-            if isinstance(member, Metric) and _inherits(member, "update", "update_dict")
-        ]
+        first: list[Callable[[], None]] = []
+        last = []
         for member in self.metrics:
-            if not _inherits(member, "update", "update_dict"):
-                member.update_dict(labels, preds, **extras)
-        for commit in commits:
-            commit()
+            if isinstance(member, Metric) and _inherits(member, "update", "update_dict"):
+                last.append(member._feed.prepare(*member._pick(labels, preds), *fields))
+            elif type(member).update_dict is EvalMetric.update_dict:
+                first.append(plain.prepare(member, *member._pick(labels, preds), *fields))
+            else:
+                first.append(functools.partial(member.update_dict, labels, preds, **extras))
+        with self._together():
+            for commit in (*first, *last):
+                commit()
+
+    def _together(self) -> contextlib.AbstractContextManager[Any]:
+        """While it is held, other threads see no compiled member change."""
+        locks = [each.lock for each in self._current().ledgers().values()]
+        return locks[0] if locks else contextlib.nullcontext()
 
     def reset(self) -> None:
-        for member in self.metrics:
-            member.reset()
+        with self._together():
+            for member in self.metrics:
+                member.reset()
 
     def reset_local(self) -> None:
         leaves = self._current().leaves
@@ -189,8 +197,9 @@ class CompositeEvalMetric(EvalMetric):
             if not isinstance(member, Metric):
                 member._refuse_pure()
             member._concrete(part)
-        for member, part in parts:
-            member.merge_state(part)
+        with self._together():
+            for member, part in parts:
+                member.merge_state(part)
 
     def _parts(self, state: Any) -> list[tuple[EvalMetric, Any]]:
         leaves = self._current().leaves

@@ -11,7 +11,7 @@ from metrix._core.base import EvalMetric
 _NAMES = ("name", "output_names", "label_names")
 
 
-def create(metric: Any, /, *args: Any, **kwargs: Any) -> EvalMetric:
+def create(metric: Any = None, /, *args: Any, **kwargs: Any) -> EvalMetric:
     """Make a metric.
 
     Args:
@@ -21,6 +21,9 @@ def create(metric: Any, /, *args: Any, **kwargs: Any) -> EvalMetric:
         *args: for the constructor; with a list, for each member's.
         **kwargs: likewise.
     """
+    if metric is None and "metric" in kwargs:  # As from `create(**config)`.
+        given = kwargs.pop("metric")
+        return _from_config({"metric": given, **kwargs}) if kwargs else create(given)
     if isinstance(metric, EvalMetric):
         if args or kwargs:
             raise TypeError(f"{metric!r} is already made, so it cannot take {args or kwargs}")

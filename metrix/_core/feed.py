@@ -11,7 +11,7 @@ import numpy as np
 from metrix._core import host, programs
 from metrix._core.convert import as_batches, is_array_list
 from metrix._core.ledger import INSIDE_JIT, Ledger, run, share_lock
-from metrix._core.placement import Placement
+from metrix._core.placement import Placement, in_one_place
 from metrix._core.recipe import Recipe, accumulator
 from metrix._core.state import State
 from metrix._core.tables import TableRoute, Tables
@@ -80,7 +80,8 @@ class Feed:
         checked = list(map(Recipe.check, self._recipes, states))
         for batch in as_batches(*self._needed(*fields)):
             scores = all(layout.scores for layout in self._layouts(batch))
-            checked = accumulator(self._recipes)(checked, host.owned(batch, scores=scores))
+            _, batch, checked = in_one_place(batch.preds, host.owned(batch, scores=scores), checked)
+            checked = accumulator(self._recipes)(checked, batch)
         return checked
 
     def _needed(self, labels: Any, preds: Any, mask: Any, weight: Any, group: Any) -> Sequence[Any]:

@@ -12,6 +12,7 @@ import numpy as np
 from metrix._core import collectives, invalid, ledger, settings
 from metrix._core.base import EvalMetric, Names
 from metrix._core.feed import Feed
+from metrix._core.placement import in_one_place
 from metrix._core.recipe import Recipe
 from metrix._core.state import State
 from metrix._kernels import limbs
@@ -60,6 +61,8 @@ class Metric(EvalMetric, abc.ABC):
     is_total: bool = False
 
     _keeps_totals: ClassVar[bool] = False
+    # The arguments that the words after the default name stand for, as in "fbeta_2_macro".
+    _variant_options: tuple[str, ...] = ()
     _num_groups: int | None = None
     _ways_to_shrink = "use fewer classes, groups or replicates, or a lower resolution"
 
@@ -128,6 +131,12 @@ class Metric(EvalMetric, abc.ABC):
 
     def _settings(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_ledger", "_feed")}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_fixed = "_feed" in vars(self) and type(self).update is Metric.update
+        if is_fixed and name in {"ignore_label", *self._arguments} - settings.LABELS:
+            raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
+        super().__setattr__(name, value)
 
     @property
     def on_invalid(self) -> OnInvalid:
@@ -215,7 +224,7 @@ class Metric(EvalMetric, abc.ABC):
     def merge(self, a: Any, b: Any) -> State:
         a, b = map(self._ledger.recipe.check, (a, b))
         on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves((a, b)))
-        merged: State = a.merge(b) if on_host else _compiled_merge(a, b)
+        merged: State = a.merge(b) if on_host else _compiled_merge(*in_one_place(a, b))
         return merged
 
     def all_reduce(self, state: Any, axis_name: Hashable) -> State:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._core.convert import as_array
 from metrix.inputs import _checks
 
 Tree = TypeVar("Tree")
@@ -36,6 +37,7 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
 
     def pad(leaf: Any) -> Any:
         xp: Any = jnp if isinstance(leaf, jax.Array) else np
+        leaf = as_array(leaf, "a batch") if hasattr(leaf, "requires_grad") else leaf
         return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (np.ndim(leaf) - 1), mode="edge")
 
     return jax.tree.map(pad, batch) if extra else batch, np.arange(rows + extra) < rows

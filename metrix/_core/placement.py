@@ -6,11 +6,15 @@ from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from numpy.typing import NDArray
 
 T = TypeVar("T")
 
+# Old releases of JAX lack the function, and new ones deprecate the class.
+_on_one_device: Any = (
+    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+)
 _NO_MESH = Mesh(np.empty((), object), ())
 # LLVM holds back from a CPU's widest vectors unless asked.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -27,13 +31,13 @@ class Placement:
         device = jax.default_device.value
         if device is None or isinstance(device, str):
             device = jax.local_devices(backend=device)[0]
-        return cls(SingleDeviceSharding(device))
+        return cls(_on_one_device(device))
 
     @classmethod
     def of(cls, array: jax.Array) -> Self:
         sharding = array.sharding
         if len(sharding.device_set) == 1:
-            return cls(SingleDeviceSharding(*sharding.device_set))
+            return cls(_on_one_device(*sharding.device_set))
         if isinstance(sharding, NamedSharding):
             return cls(NamedSharding(sharding.mesh, PartitionSpec()))
         devices = np.array([shard.device for shard in array.global_shards])
@@ -56,7 +60,8 @@ class Placement:
         return not self.sharding.is_fully_addressable
 
     def holds(self, array: jax.Array) -> bool:
-        return array.sharding.device_set == self.sharding.device_set
+        """Whether the array is on these devices, and in their order, as `jit` requires."""
+        return _in_order(Placement.of(array).sharding) == _in_order(self.sharding)
 
     def put(self, tree: Any) -> Any:
         return jax.device_put(tree, self.sharding)
@@ -73,6 +78,25 @@ class Placement:
             out_shardings=self.sharding,
             compiler_options=_CPU_OPTIONS if self.is_cpu else None,
         )
+
+
+def _in_order(sharding: Sharding) -> list[Any]:
+    mesh: Any = getattr(sharding, "mesh", None)
+    return list(sharding.device_set if mesh is None else mesh.devices.flat)
+
+
+def in_one_place(*trees: Any) -> Any:
+    """The trees with their JAX arrays on the same devices: the most, or else the first ones."""
+    leaves = jax.tree.leaves(trees)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        return trees
+    placement = Placement.widest(x for x in leaves if getattr(x, "committed", False))
+
+    def moved(x: Any) -> Any:
+        is_committed = getattr(x, "committed", False)
+        return placement.put(x) if placement and is_committed and not placement.holds(x) else x
+
+    return jax.tree.map(moved, trees)
 
 
 def outside_any_mesh(function: Callable[..., T], *operands: Any) -> T:

@@ -45,15 +45,6 @@ def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
     return labels, preds
 
 
-def widened(value: Any) -> Any:
-    """A Python number or a 64-bit array, so that adding to it for long loses nothing."""
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufV":
-        raise TypeError(f"a metric's function must give a number or (sum, count); got {value!r}")
-    array = array.astype(np.int64 if array.dtype.kind in "biu" else np.float64)
-    return array if array.ndim else array.item()
-
-
 @functools.cache
 def takes(update: Callable[..., None], keyword: str) -> bool:
     parameters = inspect.signature(update).parameters

@@ -39,9 +39,18 @@ def find(name: str) -> tuple[type[EvalMetric], dict[str, Any]]:
     wanted = name.strip().lower()
     if wanted in _classes:
         return _classes[wanted], {}
-    stem, _, variant = wanted.replace("_per_class", "_").rpartition("_")
-    if option := getattr(_classes.get(stem), "_variant_option", None):
-        return _classes[stem], {option: int(variant) if variant.isdecimal() else variant or None}
+    stem = max((key for key in _classes if wanted.startswith(f"{key}_")), key=len, default="")
+    options = getattr(_classes.get(stem), "_variant_options", ())
+    words = wanted.removeprefix(f"{stem}_").replace("per_class", "").split("_")
+    if len(words) <= len(options):
+        return _classes[stem], dict(zip(options, map(_argument, words), strict=False))
     near = difflib.get_close_matches(wanted, _classes)
     hint = f"did you mean {' or '.join(map(repr, near))}?" if near else f"try {sorted(_classes)}"
     raise ValueError(f"no metric is registered as {name!r}; {hint}")
+
+
+def _argument(word: str) -> Any:
+    try:
+        return int(word) if word.isdecimal() else float(word)
+    except ValueError:
+        return word or None

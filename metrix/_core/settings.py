@@ -1,5 +1,6 @@
 """Tells whether two metrics compute the same thing."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from metrix._core.base import EvalMetric
 
-_LABELS = {"name", "default_name", "output_names", "label_names", "on_invalid", "_on_invalid"}
+LABELS = {"name", "default_name", "output_names", "label_names", "on_invalid", "_on_invalid"}
 
 
 def describe(value: Any) -> str:
@@ -17,9 +18,12 @@ def describe(value: Any) -> str:
     """
     if isinstance(value, EvalMetric):
         defaults = _defaults(type(value))
-        given = {k: describe(v) for k, v in sorted(value._arguments.items()) if k not in _LABELS}
+        given = {k: describe(v) for k, v in sorted(value._arguments.items()) if k not in LABELS}
         listed = ", ".join(f"{k}={v}" for k, v in given.items() if v != defaults.get(k, "None"))
-        return f"{type(value).__name__}({listed})"
+        origin = "" if type(value).__module__.startswith("metrix.") else "custom "
+        return f"{origin}{type(value).__name__}({listed})"
+    if isinstance(value, functools.partial):
+        return f"{describe(value.func)}{describe([*value.args, *sorted(value.keywords.items())])}"
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -40,7 +44,7 @@ def _defaults(cls: type) -> dict[str, str]:
 def key(value: Any) -> Any:
     """Equal only for metrics whose attributes are all equal, so they can share programs."""
     if isinstance(value, EvalMetric):
-        attributes = vars(value).keys() - _LABELS - {"_arguments", "_ledger", "_feed", "_global"}
+        attributes = vars(value).keys() - LABELS - {"_arguments", "_ledger", "_feed", "_global"}
         return type(value), tuple((name, key(vars(value)[name])) for name in sorted(attributes))
     if isinstance(value, list | tuple):
         return type(value), tuple(map(key, value))

@@ -17,6 +17,7 @@ from metrix._core.ledger import Holdings, Slot, on_host
 from metrix._core.metric import Metric
 from metrix._core.placement import outside_any_mesh
 from metrix._core.state import State
+from metrix._core.wide_total import WideTotal
 
 M = TypeVar("M", bound=EvalMetric)
 
@@ -103,7 +104,8 @@ def _add_up(metric: EvalMetric) -> None:
 
     def like_own(value: Any) -> Any:
         keeps_array = np.ndim(value) and not isinstance(totals[0], list)
-        return np.array(value) if keeps_array else np.asarray(value).tolist()
+        own = np.array(value) if keeps_array else np.asarray(value).tolist()
+        return WideTotal(own) if isinstance(own, float) else own
 
     metric.sum_metric, metric.num_inst = map(like_own, sums[:2])
     metric.global_sum_metric, metric.global_num_inst = map(like_own, sums[2:])

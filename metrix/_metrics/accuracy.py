@@ -122,7 +122,7 @@ class TopKAccuracy(MeanOf):
 
     default_name = "top_k_accuracy"
     higher_is_better = True
-    _variant_option = "top_k"
+    _variant_options = ("top_k",)
 
     def __init__(
         self,

@@ -146,7 +146,7 @@ class CohenKappa(FromOutcomes):
     """
 
     default_name = "cohen_kappa"
-    _variant_option = "weights"
+    _variant_options = ("weights",)
 
     def __init__(
         self,

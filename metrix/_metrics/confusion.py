@@ -29,7 +29,7 @@ class ConfusionMatrix(FromOutcomes):
 
     default_name = "confusion_matrix"
     higher_is_better = None
-    _variant_option = "normalize"
+    _variant_options = ("normalize",)
     _ways_to_shrink = "F1, Precision, Recall, MCC and CohenKappa need no matrix"
 
     def __init__(

@@ -10,6 +10,7 @@ from metrix._core.base import EvalMetric, Names
 from metrix._core.convert import is_array_list, pair_up
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import register
+from metrix._core.wide_total import widened
 from metrix._metrics.mean_of import MeanOf
 from metrix.inputs import _checks
 from metrix.inputs._function import Mapped, MappedRows
@@ -99,17 +100,17 @@ class CustomMetric(EvalMetric):
             if kept[1].size:
                 result = self._feval(*kept)
                 value, rows = result if isinstance(result, tuple) else (result, 1)
-                total, count = total + plain.widened(value), count + plain.widened(rows)
+                total, count = total + widened(value), count + widened(rows)
         self.sum_metric, self.num_inst = total, count
 
 
 def np(
-    numpy_feval: Callable[[Any, Any], Any],
+    feval: Callable[[Any, Any], Any],
     name: str | None = None,
     allow_extra_outputs: bool = False,
 ) -> CustomMetric:
     """MXNet's way to make a `CustomMetric`."""
-    return CustomMetric(numpy_feval, name, allow_extra_outputs)
+    return CustomMetric(feval, name, allow_extra_outputs)
 
 
 def check_label_shapes(

@@ -24,7 +24,7 @@ class ClassScore(FromOutcomes):
     """A ratio for each class. See `F1` for the arguments."""
 
     default_name: str
-    _variant_option = "average"
+    _variant_options: tuple[str, ...] = ("average",)
 
     def __init__(
         self,
@@ -147,6 +147,8 @@ class FBeta(ClassScore):
     >>> metric.get()
     ('fbeta_2', 0.7142857142857143)
     """
+
+    _variant_options = ("beta", "average")
 
     def __init__(
         self,

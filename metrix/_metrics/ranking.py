@@ -37,7 +37,7 @@ class Ranking(Metric):
     inputs: Classes
     default_name: str
     higher_is_better = True
-    _variant_option = "average"
+    _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
     def __init__(
@@ -72,6 +72,10 @@ class Ranking(Metric):
     @abc.abstractmethod
     def _area(self, ranked: Ranked, state: dict[str, Any]) -> float:
         """The value for one class; NaN if it has none."""
+
+    @abc.abstractmethod
+    def _uncertainty(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        """How far the order within bins could move that value."""
 
     @abc.abstractmethod
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
@@ -117,6 +121,21 @@ class Ranking(Metric):
     def finalize(self, state: dict[str, Any]) -> Any:
         ranked = self._ranked(state)
         return self._averaged([self._area(each, state) for each in ranked], ranked)
+
+    def _error_bound(self, state: dict[str, Any]) -> Any:
+        ranked = self._ranked(state)
+        with np.errstate(all="ignore"):
+            return self._averaged([self._uncertainty(each, state) for each in ranked], ranked)
+
+    def _doubt(self, state: dict[str, Any]) -> str | None:
+        bound = np.nan_to_num(self._error_bound(state)).max()
+        if bound <= _TOLERATED_ERROR:
+            return None
+        return (
+            f"may be off by up to {bound:.2g}, since many positives share a bin with negatives; "
+            f"unless those scores are really equal, pass a resolution above {self.resolution}, or "
+            "logits in place of probabilities that round to 1"
+        )
 
     def curve(self, *, local: bool = False) -> Any:
         """`(x, y, thresholds)` since `reset()`, or over the window; with a value for each class,
@@ -176,19 +195,9 @@ class AUROC(Ranking):
         bound = self._error_bound(state.totals) * (1 if self._is_readable(state) else np.nan)
         return bound if np.ndim(bound) else float(bound)
 
-    def _error_bound(self, state: dict[str, Any]) -> Any:
-        ranked = self._ranked(state)
-        with np.errstate(all="ignore"):
-            return self._averaged([p @ n / (2 * p.sum() * n.sum()) for _, p, n in ranked], ranked)
-
-    def _doubt(self, state: dict[str, Any]) -> str | None:
-        bound = np.nan_to_num(self._error_bound(state)).max()
-        if bound <= _TOLERATED_ERROR:
-            return None
-        return (
-            f"may be off by up to {bound:.2g}, since many positives share a bin with negatives; "
-            f"unless those scores are really equal, pass a resolution above {self.resolution}"
-        )
+    def _uncertainty(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        _, positives, negatives = ranked
+        return float(positives @ negatives / (2 * positives.sum() * negatives.sum()))
 
 
 @register
@@ -232,6 +241,14 @@ class AveragePrecision(Ranking):
         at_top = (found - other_positives) / (seen - others)
         mixed = at_top * inertia + np.where(growth > 0, other_positives / others, 0) * (1 - inertia)
         return float(np.where(positives > 0, mixed, 0) @ positives / positives.sum())
+
+    def _uncertainty(self, ranked: Ranked, state: dict[str, Any]) -> float:
+        bins, positives, negatives = ranked
+        low, high = state["spans"].low[bins], state["spans"].high[bins]
+        is_tie = (low == high) & ((low != 1) | (len(bins) <= 2))  # Many probabilities round to 1.
+        found, seen = positives.cumsum(), (positives + negatives).cumsum()
+        spread = found / (seen - negatives) - found / seen
+        return float(np.where(is_tie | (positives == 0), 0, spread) @ positives / positives.sum())
 
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         return true / true[-1], np.append(1, true[1:] / (true + false)[1:])

@@ -118,9 +118,11 @@ class Std(Metric):
     """
 
     inputs = Values()
+    _variant_options = ("ddof",)
 
     def __init__(self, *, ddof: int = 0, **options: Unpack[Options]) -> None:
         self.ddof = _checks.whole("ddof", ddof, least=0)
+        self.default_name = f"std_{ddof}" if ddof else "std"
         super().__init__(**options)
 
     def empty(self) -> Moments:
@@ -153,6 +155,7 @@ class Quantile(Metric):
     """
 
     inputs = Values()
+    _variant_options = ("q",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
     def __init__(

@@ -29,7 +29,7 @@ class Wrapper(Metric):
             for option in ("output_names", "label_names", "ignore_label", "on_invalid")
         }
         self.default_name = inner.name
-        if options.get("ignore_label", inner.ignore_label) != inner.ignore_label:
+        if options.get("ignore_label") is not None:
             raise ValueError(f"give ignore_label= to the metric inside {title}")
         super().__init__(**(inherited | options))
 

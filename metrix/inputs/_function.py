@@ -14,11 +14,17 @@ from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, Shape, same_rows, squeezed, without
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Mapped(Inputs):
     """`function` always sees the axes that the caller gave; only the first may change its size."""
 
     function: Callable[[Any, Any], Any]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mapped) and self.function is other.function
+
+    def __hash__(self) -> int:
+        return id(self.function)  # It may be unhashable.
 
     @property
     def _needs_labels(self) -> bool:

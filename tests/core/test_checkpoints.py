@@ -100,6 +100,12 @@ def test_users_own_metrics_need_like(tmp_path):
         metrix.save(metric, tmp_path / "m")
 
 
+def test_a_class_is_not_taken_for_the_built_in_one_of_its_name(tmp_path):
+    metrix.save(type("Sum", (metrix.Sum,), {"__module__": __name__})(), tmp_path / "m")
+    with pytest.raises(metrix.CheckpointError, match="pass it as like="):
+        metrix.load(tmp_path / "m")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_state_dict_through_orbax(tmp_path):
     metric, fresh = stored.mid_epoch(), stored.make()

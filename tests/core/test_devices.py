@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax
@@ -103,11 +104,22 @@ def test_labels_follow_the_scores_to_their_device(batch):
     assert_close(metric.get()[1], reference(*batch)[0])
 
 
+def test_states_meet_wherever_they_are():
+    metric, parts = metrix.MAE(), jax.device_put([np.ones(2, "f4"), np.zeros(6, "f4")], DEVICES[:2])
+    labels = [np.zeros(2), np.zeros(6)]
+    states = [metric.accumulate(metric.init(), *each) for each in zip(labels, parts, strict=True)]
+    assert metric.compute(metric.merge(*states)) == {"mae": 0.25}
+    assert metric.compute(metric.accumulate(metric.init(), labels, parts)) == {"mae": 0.25}
+    orders = [NamedSharding(Mesh(np.array(d), "rows"), P("rows")) for d in (DEVICES, DEVICES[::-1])]
+    metric.update(*jax.device_put([np.arange(8.0), np.arange(8.0) + 1], orders))
+    assert metric.get() == ("mae", 1)
+
+
 def test_all_reduce_in_shard_map(batch):
     metric, axes = composite(), ("rows", "classes")
 
     @jax.jit
-    @jax.shard_map(mesh=mesh_of(), in_specs=P(axes), out_specs=P())
+    @functools.partial(jax.shard_map, mesh=mesh_of(), in_specs=P(axes), out_specs=P())
     def evaluate(labels, scores):
         return metric.all_reduce(metric.accumulate(metric.init(), labels, scores), axes)
 

@@ -6,7 +6,9 @@ import pickle
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 import metrix
 
@@ -44,8 +46,10 @@ def test_create(spec):
 
 
 def test_a_display_name_makes_its_variant():
-    for name in ("f1_macro", "recall_per_class", "cohen_kappa_linear", "auroc_weighted"):
+    for name in ("f1_macro", "recall_per_class", "cohen_kappa_linear", "fbeta_0.5_micro"):
         assert metrix.create(name, num_classes=3).name == name
+    for name in ("quantile_0.9", "std_1", "fbeta_2"):
+        assert metrix.create(**metrix.create(name).get_config()).name == name
 
 
 def test_create_explains_itself():
@@ -138,3 +142,26 @@ def test_a_subclass_of_a_built_in_metric():
     metric = metrix.create([FirstOutput()])
     metric.update([jnp.asarray(LABELS)], [jnp.asarray(SCORES), None])
     assert metric.get() == (["accuracy"], [2 / 3])
+
+
+def test_update_dict_takes_lists_frames_and_masks():
+    class Sizes(metrix.EvalMetric):
+        def update(self, labels, preds):
+            self.sum_metric, self.num_inst = len(labels[0]), 1
+
+    metric = metrix.create([metrix.MAE(), Sizes("sizes", label_names=["y"])])
+    metric.update_dict(pd.DataFrame({"y": [1, 2, 3]}), {"p": [1, 4, 9]}, mask=[1, 1, 0])
+    assert metric.get()[1] == [1, 2]
+
+
+@pytest.mark.parametrize("ones", [np.ones, jnp.ones, torch.ones])
+def test_a_subclass_adds_in_64_bits_whatever_it_is_fed(ones):
+    metric = WindowOnly()
+    metric.sum_metric += 2**24 * ones(())
+    metric.sum_metric += ones(())
+    assert metric.sum_metric == 2**24 + 1
+
+
+def test_settings_are_fixed():
+    with pytest.raises(AttributeError, match="make a new metric"):
+        metrix.Accuracy().ignore_label = 0

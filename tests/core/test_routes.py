@@ -125,6 +125,17 @@ def test_memory_is_constant_even_if_nobody_reads():
     assert later_size < size + 100_000
 
 
+def test_members_are_reset_together():
+    metric = metrix.create([metrix.Sum(name=name) for name in "abc"])
+    first, reset = metric.metrics[0], metric.metrics[0].reset
+    other = threading.Thread(target=metric.update, args=(None, np.ones(1)))
+    metric.update(None, np.ones(1))
+    first.reset = lambda: (reset(), other.start(), other.join(0.2))
+    metric.reset()
+    other.join()
+    assert metric.get()[1] == [1, 1, 1]
+
+
 def test_threads_lose_no_row():
     metric, failures = metrix.create(["sum", "mean"]), []
     batches = [np.ones(5), jnp.ones(20_000), np.ones(20_000, "f4")]

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ from metrix.inputs._layout import Arrays
 TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2)
 def survey(labels, scores, wanted):
     return Scores(scores, 1).survey(labels, jnp.ones(len(labels), bool), wanted)
 

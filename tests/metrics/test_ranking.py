@@ -104,3 +104,9 @@ def test_one_class_alone_has_no_area():
     assert np.isnan(value(metrix.AUROC(), [1, 1, 1], [0.1, 0.2, 0.3]))
     assert np.isnan(value(metrix.AveragePrecision(), [0, 0, 0], [0.1, 0.2, 0.3]))
     assert value(metrix.AUROC(num_classes=3), [0, 1], [[0.8, 0.1, 0.1], [0.1, 0.8, 0.1]]) == 1
+
+
+def test_average_precision_warns_when_probabilities_round_to_one(rng):
+    labels = rng.integers(2, size=1000)
+    with pytest.warns(RuntimeWarning, match="logits in place of probabilities"):
+        value(metrix.AveragePrecision(), labels, expit(rng.normal(labels) + 17))

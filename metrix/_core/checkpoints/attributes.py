@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from metrix._core.base import EvalMetric
+from metrix._core.convert import as_array
+from metrix._core.wide_total import WideTotal
 
 _NOT_STATE = {"_lock", "_arguments", "name", "output_names", "label_names"}
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
@@ -38,11 +39,13 @@ def assign(metric: EvalMetric, attributes: dict[str, Any]) -> None:
     with metric._lock:
         metric.reset()
         vars(metric).update(attributes)
+        if isinstance(metric.sum_metric, float):
+            metric.sum_metric = WideTotal(metric.sum_metric)
 
 
 def _encoded(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        array = np.asarray(value)
+    if hasattr(value, "shape"):
+        array = np.asarray(as_array(value, "an array that"))
         if array.dtype.kind in "biuf":
             return {"array": array.ravel().tolist(), "type": array.dtype.name, "shape": array.shape}
     elif isinstance(value, str | int | float | None):

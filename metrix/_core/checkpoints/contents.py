@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from metrix._core import members, settings
 from metrix._core.base import EvalMetric
 from metrix._core.checkpoints import attributes
+from metrix._core.composite import CompositeEvalMetric
 from metrix._core.create import create
 from metrix._core.ledger import Holdings, Slot
 from metrix._core.metric import Metric
@@ -87,9 +88,13 @@ def rebuild(stored: Contents) -> EvalMetric:
     reason = "it is made of a function or another object that a file cannot hold"
     if isinstance(config, dict):
         try:
-            return create(config)
+            metric = create(config)
         except (ValueError, TypeError) as error:
             reason = str(error)[:200]
+        else:
+            if list(map(settings.describe, members.members(metric))) == kinds:
+                return metric
+            reason = "another class is registered under its name"
     raise CheckpointError(
         f"it holds {', '.join(kinds)}, which cannot be rebuilt ({reason}); make that metric, and "
         "pass it as like="
@@ -111,8 +116,11 @@ def restore(metric: EvalMetric, stored: Contents) -> None:
             steps.append(functools.partial(member._ledger.replace, held))
         else:
             steps.append(functools.partial(attributes.assign, member, attributes.decode(entry)))
-    for step in steps:
-        step()
+    with (
+        metric._together() if isinstance(metric, CompositeEvalMetric) else contextlib.nullcontext()
+    ):
+        for step in steps:
+            step()
 
 
 def _holdings(empty: State, number: int, entry: Any, arrays: dict[str, NDArray[Any]]) -> Holdings:
