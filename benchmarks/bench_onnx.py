@@ -24,7 +24,7 @@ import onnxruntime
 from benchmarks.harness import print_table, race
 from benchmarks.onnx_resnet import read_pictures, write_pictures, write_resnet18
 
-PICTURES, HELD_OUT = 256, 128
+PICTURES, HELD_OUT, TIMED_BATCH = 256, 128, 8
 
 
 class Job(NamedTuple):
@@ -142,17 +142,18 @@ def print_calibrations(folder: Path) -> None:
 def print_speeds(folder: Path) -> None:
     jobs = for_this_processor([Job("metrix", "percentile"), Job("peer", "MinMax"), *SETTINGS])
     files = {"FP32": folder / "fp32.onnx"} | {str(job): job.file(folder) for job in jobs}
-    feeds = {"image": next(read_pictures(folder / "held_out", 32))}
+    feeds = {"image": next(read_pictures(folder / "held_out", TIMED_BATCH, TIMED_BATCH))}
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
     sessions = {name: onnxruntime.InferenceSession(path, options) for name, path in files.items()}
     runs = {name: functools.partial(each.run, None, feeds) for name, each in sessions.items()}
-    timings = race(runs, rounds=15)
+    timings = race(runs, rounds=7)
     rows = [
-        [name, f"{32 / seconds:.0f}", f"{timings['FP32'].seconds / seconds:.2f}"]
+        [name, f"{TIMED_BATCH / seconds:.0f}", f"{timings['FP32'].seconds / seconds:.2f}"]
         for name, (seconds, _) in timings.items()
     ]
-    print_table("ResNet-18 in onnxruntime, batch 32", ["File", "Pictures/s", "Times FP32"], rows)
+    title = f"ResNet-18 in onnxruntime, batch {TIMED_BATCH}"
+    print_table(title, ["File", "Pictures/s", "Times FP32"], rows)
 
 
 def prepare(folder: Path) -> None:

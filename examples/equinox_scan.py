@@ -31,8 +31,8 @@ def evaluate(model, batches):
 
 def stacked(pictures, labels):
     """(pictures, labels, mask), padded to whole batches, which lie along the first axis."""
-    rows = np.arange(len(labels) + -len(labels) % BATCH_SIZE).reshape(-1, BATCH_SIZE)
-    return pictures.take(rows, 0, mode="clip"), labels.take(rows, mode="clip"), rows < len(labels)
+    padded, mask = metrix.pad_batch((pictures, labels), BATCH_SIZE)
+    return [x.reshape(-1, BATCH_SIZE, *x.shape[1:]) for x in (*padded, mask)]
 
 
 def train(pictures, labels):

@@ -9,7 +9,6 @@ It needs flax, optax and scikit-learn, whose copy of the UCI handwritten digits 
 import logging
 
 import jax
-import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -40,11 +39,9 @@ def sharded_batches(mesh):
     """Batches of (pictures, labels, mask). The last is padded, so that it splits evenly too."""
     pictures, labels = load_digits(return_X_y=True)
     for start in range(0, len(labels), BATCH_SIZE):
-        rows = np.arange(start, start + BATCH_SIZE)
-        batch = pictures.take(rows, 0, mode="clip") / 16, labels.take(rows, mode="clip")
-        yield jax.device_put(
-            (*batch, rows < len(labels)), NamedSharding(mesh, PartitionSpec("data"))
-        )
+        rows = slice(start, start + BATCH_SIZE)
+        batch, mask = metrix.pad_batch((pictures[rows] / 16, labels[rows]), BATCH_SIZE)
+        yield jax.device_put((*batch, mask), NamedSharding(mesh, PartitionSpec("data")))
 
 
 def train(learning_rate=0.01):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 
 from metrix._cli import batches, flags, main
@@ -151,6 +152,16 @@ def test_a_callable_is_quantized_to_a_plan(run):
     assert "model_int8.json" in run("quantize cli_nets:model")
     report = run("compare cli_nets:model model_int8.json --data val.npz --json")
     assert 30 < report["snr_db"] < 60
+
+
+def test_a_model_quantized_elsewhere_is_compared(run):
+    linear_net("net.onnx", np.eye(6) + 0.01)
+    quantize_dynamic("net.onnx", "theirs.onnx", reduce_range=True)
+    report = run("compare net.onnx theirs.onnx --data val.npz --json")
+    assert report["metrics"]["accuracy"]["candidate"] == 0.75
+    assert 25 < report["snr_db"] < 60
+    run("calibrate theirs.onnx --data val.npz", status=2)
+    assert "already quantized" in run.err
 
 
 def test_max_drop_tunes(run):
