@@ -116,17 +116,18 @@ def sst2():
     batches, fp32 = distilbert_sst2.in_batches(examples), jax.jit(model.func)
     answers = {batch.inputs.tobytes(): fp32(*model.args, batch.inputs) for batch in batches}
 
-    def row(method):
+    def row(method, ignore=()):
         ranges = {} if method == "dynamic" else {"stats": stats, "method": method}
-        int8 = quant.quantize_model(model, **ranges)
+        int8 = quant.quantize_model(model, **ranges, ignore=ignore)
         report = metrix.compare(lambda ids: answers[ids.tobytes()], int8, batches)
         precisions = list(int8.precisions.values())
-        return [method, f"{precisions.count('int8')} of {len(precisions)}", *paired(report)]
+        title = f"{method}, with `{ignore}` in float" if ignore else method
+        return [title, f"{precisions.count('int8')} of {len(precisions)}", *paired(report)]
 
     print_table(
         f"DistilBERT on SST-2, right of {len(examples)}",
         ["ranges", "layers in int8", "FP32", "INT8", *PAIRED],
-        map(row, ("dynamic", *METHODS)),
+        [*map(row, ("dynamic", *METHODS)), row("percentile", ignore="*.ffn.lin2")],
     )
 
 

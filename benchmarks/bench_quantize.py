@@ -30,7 +30,7 @@ def measure(shape, dtype):
     torch_type, zero = TYPES[dtype]
     rng = np.random.default_rng(0)
     host = [rng.standard_normal(shape, np.float32) for _ in range(ARRAYS)]
-    calls = ARRAYS * max(2, min(25, 10_000_000 // math.prod(shape)))
+    calls = ARRAYS * max(1, min(10, 3_000_000 // math.prod(shape)))
 
     def ours(x):
         return quant.quantize(x, SCALE, zero, dtype=dtype).block_until_ready()

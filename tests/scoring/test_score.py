@@ -13,6 +13,7 @@ from sklearn.metrics import accuracy_score, top_k_accuracy_score
 import metrix
 from metrix import Batch, quant
 from metrix._scoring import _stopwatch
+from tests.models.onnx_graphs import linear_net
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(50, 8)).astype(np.float32)
@@ -156,6 +157,13 @@ def test_a_quantized_model_runs_on_several_devices():
     int8 = quant.quantize_model(lambda x: x @ weight + weight[0])
     alone = metrix.score(int8, cut(25), "acc")
     assert metrix.score(int8, cut(25), "acc", devices=4).metrics == alone.metrics
+
+
+def test_an_onnx_file_is_scored_but_not_spread(tmp_path):
+    linear_net(tmp_path / "net.onnx", np.eye(8))
+    assert metrix.score(tmp_path / "net.onnx", cut(20)).metrics["accuracy"] == RIGHT.mean()
+    with pytest.raises(ValueError, match="devices= is for JAX models"):
+        metrix.score(tmp_path / "net.onnx", cut(20), devices=2)
 
 
 @pytest.mark.parametrize(
