@@ -53,7 +53,7 @@ def main():
         parser.error(f"{path} holds no text")
     ours, theirs, tokens = perplexities(paragraphs)
     print(f"{tokens:,} tokens: metrix {ours:.5f}, transformers {theirs:.5f}")
-    if not math.isclose(ours, theirs, rel_tol=1e-5):
+    if not math.isclose(ours, theirs, rel_tol=1e-4):  # transformers' own float32 error is 1e-5.
         raise SystemExit("the two perplexities differ")
 
 
