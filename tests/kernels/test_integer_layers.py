@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
@@ -12,6 +12,7 @@ from metrix._kernels.integer import MAX_TERMS, Codes, Grid
 from metrix._models import as_model
 
 RANGE = (-1.0, 2.5)  # Lopsided, so that the zero point is far from 0; and it clips.
+FEWER = settings(max_examples=settings().max_examples // 2)  # Each example compiles anew.
 
 
 def normal(shape, seed):
@@ -52,6 +53,7 @@ def einsums(draw):
     return x_axes, w_axes, summed, batch
 
 
+@FEWER
 @given(einsums(), st.booleans(), st.sampled_from([RANGE, None]))
 def test_every_matrix_layout(layout, weight_first, bounds):
     x_axes, w_axes, summed, batch = layout
@@ -92,6 +94,7 @@ def picture(**changes):
     return plain | {"axes": ("NHWC", "HWIO", "NHWC"), "padding": [(1, 1), (1, 1)]} | changes
 
 
+@FEWER
 @given(convolutions(), st.sampled_from([RANGE, None]))
 @example(picture(axes=("NCHW", "OIHW", "NCHW"), window_strides=[2, 2]), RANGE)
 @example(picture(groups=4, inputs=1, outputs=1), RANGE)  # Depthwise.
