@@ -14,11 +14,21 @@ import pytest
 
 import metrix
 from metrix._cli import main
+from metrix._models import Model
+from metrix._scoring._verdict import Difference, Verdict
+from metrix.accumulators import Accumulator
+from metrix.quant import Plan, Statistics
+from metrix.quant._quantized_model import QuantizedModel
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
 LAYERS = ["__main__", "_cli", "testing", "callbacks", "quant", "_scoring", "_models", "_plot"]
 LAYERS += ["_metrics", "_core", "inputs", "accumulators", "_kernels", "_files", "_extras"]
+RETURNED = [QuantizedModel, Difference, Verdict]
+# What an object is built of is not promised, nor are the constructors of results.
+UNPROMISED = {"limbs", "centre", "squares", "products", "low", "high", "total", "inputs"}
+UNPROMISED |= {"in_float", "ranges", "source", "takes_devices", "observe", "quantized", "remarks"}
+RESULTS = (*RETURNED, Accumulator, Plan, Statistics, metrix.Report, metrix.Score)
 SOURCE = Path(metrix.__file__).parent
 
 
@@ -37,6 +47,8 @@ def surface():
         module = importlib.import_module(f"metrix{package}")
         for name in module.__all__:
             yield from describe(f"metrix{package}.{name}", getattr(module, name))
+    for cls in RETURNED:
+        yield from describe(cls.__name__, cls)
     for command in ("demo", "score", "calibrate", "quantize", "compare"):
         with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
             main([command, "--help"])
@@ -48,16 +60,17 @@ def describe(name, value):
     if not inspect.isclass(value):
         yield name + (arguments(value) if callable(value) else "")
         return
-    own = [c for c in value.__mro__ if c.__module__.startswith("metrix")]
+    own = [c for c in value.__mro__ if c.__module__.startswith("metrix") and c is not Model]
     makers = [vars(c)[m] for c in own for m in ("__init__", "__new__") if m in vars(c)]
-    yield name + (arguments(makers[0]) if makers else "")
+    yield name + (arguments(makers[0]) if makers and not issubclass(value, RESULTS) else "")
     shown_apart = (
         set() if value is metrix.EvalMetric else {metrix.EvalMetric, metrix.Metric} - {value}
     )
     inherited = {member for c in shown_apart & set(own) for member in vars(c)}
     members = {member for c in own for member in (*vars(c), *inspect.get_annotations(c))}
     for member in sorted(members - (set() if value is metrix.Metric else inherited)):
-        if not member.startswith("_"):
+        is_promised = member not in UNPROMISED or value in (metrix.Metric, metrix.Batch)
+        if is_promised and not member.startswith("_"):
             found = getattr(value, member, None)
             yield f"{name}.{member}{arguments(found) if inspect.isroutine(found) else ''}"
 

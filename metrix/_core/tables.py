@@ -11,13 +11,15 @@ import numpy as np
 from metrix._core import host
 from metrix._core.ledger import Ledger
 from metrix._core.placement import Placement
-from metrix._core.stage import MAX_BYTES, Columns, Stage
+from metrix._core.stage import Columns, Stage
 from metrix.inputs._layout import Arrays, Layout, flatten
 
 # A stream mostly has one batch size and a shorter last one. Those get programs of their own, and
 # so do the first class counts; any others are cut or padded to fit a few more.
 _OWN_PROGRAMS = 2
 _MAX_STAGES = 16
+# Below this, copying the scores costs less than waiting for them to be read in place.
+_MIN_IN_PLACE_BYTES = 1_500_000
 
 
 class Tables:
@@ -101,7 +103,7 @@ class TableRoute:
             and self._layout.scores
             and preds.ndim == 2
             and preds[0].nbytes >= host.ALIGNMENT
-            and preds[2:].nbytes >= MAX_BYTES // 2
+            and preds[2:].nbytes >= _MIN_IN_PLACE_BYTES
         )
         if in_place:
             table = table._replace(preds=np.ascontiguousarray(preds))

@@ -19,7 +19,7 @@ def hits(labels, scores, k):
     return int(((scores > own).sum(1) < k).sum())
 
 
-@pytest.mark.parametrize("shape", [(8, 10), (600, 1000)])
+@pytest.mark.parametrize("shape", [(8, 10), (100, 1000), (600, 1000)])
 def test_host_arrays_may_be_overwritten_at_any_alignment(rng, shape):
     metric, wanted = metrix.TopKAccuracy(5), 0
     memory = host.aligned_empty((np.prod(shape) + 16,), np.dtype("f4"))
@@ -45,7 +45,7 @@ def test_jax_arrays_may_be_donated_or_deleted(size):
 
 
 def test_update_never_waits_for_a_jax_array():
-    metric, large = metrix.TopKAccuracy(2), (np.zeros(300, int), np.ones((300, 1000), "f4"))
+    metric, large = metrix.TopKAccuracy(2), (np.zeros(600, int), np.ones((600, 1000), "f4"))
 
     @jax.jit
     def slow(x, steps):
