@@ -84,7 +84,8 @@ def ranking():
 def regression():
     rng = np.random.default_rng(0)
     batches = [
-        (y, y + rng.standard_normal(BATCH, "f4")) for y in rng.standard_normal((4, BATCH), "f4")
+        (y, y + 0.5 * rng.standard_normal(BATCH, "f4"))
+        for y in rng.standard_normal((4, BATCH), "f4")
     ]
     ours, repeats = metrix.create(["mae", "mse", "r2", "pearsonr"]), 100
     mae, pearson = tm.MeanAbsoluteError, tm.PearsonCorrCoef

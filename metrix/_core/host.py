@@ -16,6 +16,7 @@ from metrix._kernels.window import Window
 from metrix.inputs._layout import Arrays, Shape
 
 ALIGNMENT = 64
+_MIN_ALIGNED_BYTES = 2**15
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -26,6 +27,9 @@ def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def aligned_copy(array: NDArray[Any], dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """A contiguous copy. Only a large one is aligned, since JAX copies a small one sooner."""
+    if array.nbytes < _MIN_ALIGNED_BYTES and dtype is None:
+        return array.copy()
     copy = aligned_empty(array.shape, array.dtype if dtype is None else dtype)
     with np.errstate(over="ignore"):
         copy[...] = array

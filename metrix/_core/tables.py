@@ -102,9 +102,12 @@ class TableRoute:
             stage.placement.is_cpu
             and self._layout.scores
             and preds.ndim == 2
-            and preds[0].nbytes >= host.ALIGNMENT
-            and preds[2:].nbytes >= _MIN_IN_PLACE_BYTES
+            and len(preds) > 2
+            and preds.nbytes >= max(_MIN_IN_PLACE_BYTES, len(preds) * host.ALIGNMENT)
         )
+        if not in_place and self._tables.gets_own_program("rows", self._rows):
+            stage.dispatch(host.owned(table, scores=False))
+            return
         if in_place:
             table = table._replace(preds=np.ascontiguousarray(preds))
         done = margin = int(in_place)

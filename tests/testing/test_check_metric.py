@@ -76,7 +76,7 @@ class Float32Counter(metrix.Metric):
         (NarrowCount, "num_inst adds up in float32"),
         (Float32Counter, "float32 counter"),
         (DeafToMasks, "masked rows change the value"),
-        (CompiledDeafToMasks, "batched|masked"),
+        (CompiledDeafToMasks, "reads .* in place of"),
     ],
 )
 def test_faults_are_caught(metric, fault):
