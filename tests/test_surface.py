@@ -23,7 +23,7 @@ from metrix.quant._quantized_model import QuantizedModel
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
 LAYERS = ["__main__", "_cli", "testing", "callbacks", "quant", "_scoring", "_models", "_plot"]
-LAYERS += ["_metrics", "_core", "inputs", "accumulators", "_kernels", "_files", "_extras"]
+LAYERS += ["_metrics", "_core", "inputs", "accumulators", "_kernels", "_trees", "_files", "_extras"]
 RETURNED = [QuantizedModel, Difference, Verdict]
 # What an object is built of is not promised, nor are the constructors of results.
 UNPROMISED = {"limbs", "centre", "squares", "products", "low", "high", "total", "inputs"}

@@ -1,6 +1,7 @@
 """The commands. Each checks its flags and files before it does any long work."""
 
 import contextlib
+import dataclasses
 import json
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,8 +52,8 @@ def calibrate(args: Namespace) -> Outcome:
     batches = _batches(args, [opened], outputs=[output])
     with _naming_labels(args):
         stats = quant.collect_statistics(opened.model, batches, metrics)
-        stats.save(output)
         scores = stats.metrics
+        stats.save(output)
     lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
     lines.append(
         f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "
@@ -114,7 +115,9 @@ def compare(args: Namespace) -> Outcome:
         candidate = open_model(args.candidate)
     batches = _batches(args, [baseline, candidate], outputs=[args.html])
     with _naming_labels(args):
-        report = metrix.compare(baseline.model, candidate.model, batches, metrics)
+        from_logits = False if args.probabilities else None
+        models = baseline.model, candidate.model
+        report = metrix.compare(*models, batches, metrics, from_logits=from_logits)
     if args.max_drop is None:
         return _judged(report, args, str(report))
     verdict = report.verdict(args.max_drop)
@@ -160,10 +163,14 @@ def _batches(
         # With a class missing, every name after it in sorted order would get another's number.
         shape = np.shape(main_output(models[0].model(batches.first_inputs())))
         if len(shape) == 2 and (classes := max(shape[1], 2)) != examples.named_classes:
-            raise InputError(
+            fault = (
                 f"{args.labels or args.data}: names {examples.named_classes} classes, but the "
                 f"model has {classes}; name the sub-folders 0, 1, 2... or list ids in --labels"
             )
+            if needs_labels:
+                raise InputError(fault)
+            note(f"{fault}. Going on without labels")
+            batches.examples = dataclasses.replace(examples, labels=None)
     return batches
 
 

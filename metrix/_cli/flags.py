@@ -85,6 +85,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
     _quantize_flags(quantize)
     _verdict_flags(compare, "give a verdict: is the first metric at most DROP worse?")
+    summary = "for the KL divergence: the outputs are probabilities, not logits"
+    compare.add_argument("--probabilities", action="store_true", help=summary)
     for each in (score, calibrate, quantize, compare):
         _data_flags(each)
         _picture_flags(each)

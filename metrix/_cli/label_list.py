@@ -15,6 +15,7 @@ from metrix._cli.text import read_lines, split_fields
 
 _SEPARATORS = "\t;,| "
 _LABEL_HEADING = re.compile(r"(label|class|target|category|y)(s|es)?([ _-]?(id|idx|index))?", re.I)
+_ROW_HEADING = re.compile(r"index|row|unnamed: 0", re.I)
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
@@ -100,6 +101,11 @@ def _find_columns(path: Path, number: int, line: str, *, header: str) -> _Column
     if path.suffix.lower() == ".lst" and (picture, _filled(fields)) == (2, 3):
         return _Columns(separator, 3, 2, 1)  # MXNet's im2rec writes index, label, file.
     if len(others) == 1:
+        if len(headings) == len(fields) and _ROW_HEADING.fullmatch(heading := headings[others[0]]):
+            raise InputError(
+                f"{path}: the only column beside the file names is headed {heading!r}, which is no "
+                "label; add a column of labels, or head this one 'label'"
+            )
         return _Columns(separator, _filled(fields), picture, others[0], is_guessed=True)
     if separator == " " and picture == len(fields) - 2:
         return _Columns(separator, 2, 0, 1)  # A name with spaces in it.

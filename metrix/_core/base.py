@@ -98,6 +98,8 @@ class EvalMetric:
     def _named_entries(
         self, labels: Any, preds: Any
     ) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        if labels is not None and not _has_names(labels):  # One array, with no name to pick by.
+            labels = {(self.label_names or ["labels"])[0]: labels}
         picked = _picked("label_names", self.label_names, {} if labels is None else labels)
         return picked, _picked("output_names", self.output_names, preds)
 
@@ -265,6 +267,10 @@ def _name_list(option: str, names: Any) -> list[str] | None:
     if not (isinstance(listed, list | tuple) and all(isinstance(name, str) for name in listed)):
         raise TypeError(f"{option} must be a list of strings or None; got {names!r}")
     return list(listed)
+
+
+def _has_names(value: Any) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "columns")
 
 
 def _picked(option: str, names: Names, given: Mapping[str, Any]) -> Mapping[str, Any]:

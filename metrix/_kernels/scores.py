@@ -5,7 +5,8 @@ Nothing here sorts, and nothing the size of the scores is written to memory.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from metrix._kernels.window import Source, load
 # A loop over so few classes fills no vector, so it is unrolled, and vectors run across rows.
 _MAX_UNROLLED = 16
 _MAX_SELECTED = 4
+_BLOCK = 1024
 
 
 class Columns(NamedTuple):
@@ -107,17 +109,33 @@ class Scores:
             jobs(Columns(lax.index_in_dim(x, at, self.axis, keepdims=False), at + 1, lambda a: a))
             for at in range(self._count)
         ]
-        return {
-            name: functools.reduce(first.combine, (column[name].operand for column in each))
-            for name, first in each[0].items()
-        }
+        return _combined(each)
 
     def _loop(self, jobs: Callable[[Columns], dict[str, reduce.Reduction]]) -> dict[str, Array]:
+        """Long rows go by blocks, or one sum would round a vocabulary's long tail away."""
+        x, size = load(self.source), _block_size(self._count)
+        whole, before, after = (
+            self._count // size * size,
+            x.shape[: self.axis],
+            x.shape[self.axis + 1 :],
+        )
         # XLA would count in 64 bits for an iota, and takes a constant that starts at 0 for one.
         numbers = np.arange(1, self._count + 1, dtype=np.int32)
-        number = lax.broadcast_in_dim(numbers, self.source.shape, [self.axis])
-        found = jobs(Columns(load(self.source), number, lambda a: jnp.expand_dims(a, self.axis)))
-        return dict(zip(found, reduce.fused(list(found.values()), self.axis), strict=True))
+
+        def over(start: int, stop: int, shape: tuple[int, ...]) -> dict[str, reduce.Reduction]:
+            axes = tuple(range(self.axis, self.axis + len(shape)))
+            part = lax.slice_in_dim(x, start, stop, axis=self.axis).reshape(before + shape + after)
+            number = lax.broadcast_in_dim(numbers[start:stop].reshape(shape), part.shape, axes)
+            found = jobs(Columns(part, number, lambda per_row: jnp.expand_dims(per_row, axes)))
+            for axis in reversed(axes):
+                results = zip(found.items(), reduce.fused(list(found.values()), axis), strict=True)
+                found = {name: job._replace(operand=result) for (name, job), result in results}
+            return found
+
+        parts = [over(0, whole, (size,) if size == self._count else (whole // size, size))]
+        if whole < self._count:
+            parts.append(over(whole, self._count, (self._count - whole,)))
+        return _combined(parts)
 
     def _within_width(self, part: Columns, x: Array, padding: Any) -> Array:
         if self.width is None:
@@ -159,6 +177,25 @@ class Scores:
             return {"first": reduce.minimum(jnp.where(matches, part.number, np.int32(self._count)))}
 
         return self._reduce(jobs)["first"] - 1
+
+
+def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> dict[str, Array]:
+    return {
+        name: functools.reduce(first.combine, (part[name].operand for part in parts))
+        for name, first in parts[0].items()
+    }
+
+
+def _block_size(count: int) -> int:
+    """If it can, one that divides the classes among any usual number of devices."""
+    if count <= 2 * _BLOCK:
+        return count
+    fitting = [size for size in range(_BLOCK // 8, 2 * _BLOCK) if count % size == 0]
+    return max(
+        fitting,
+        key=lambda size: (math.gcd(count // size, 192), -abs(size - _BLOCK)),
+        default=_BLOCK,
+    )
 
 
 def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:

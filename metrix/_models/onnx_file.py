@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from metrix._core.invalid import warn
 from metrix._files import PathLike
 from metrix._models import onnx_proto, onnx_qdq, onnx_saturation
 from metrix._models.activations import Activations
@@ -44,6 +45,8 @@ class OnnxModel(Model):
         return f"OnnxModel({self._title})"
 
     def __call__(self, inputs: Any) -> Any:
+        if self._ranges is not None and any(map(_has_nan, jax.tree.leaves(inputs))):
+            warn(f"{self._title} was given NaN, which int8 cannot hold; ignore those rows' answers")
         return self._answer(self._session.run(inputs, self._outputs))
 
     @property
@@ -137,6 +140,10 @@ class OnnxModel(Model):
 
 def _joined(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _has_nan(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and bool((leaf != leaf).any())
 
 
 def _channel_axis(layer: Any) -> int:

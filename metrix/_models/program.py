@@ -16,6 +16,7 @@ from metrix._models.graph import Frame, Seen, Site, Value, ancestors, constant
 from metrix._models.names import name_sites
 from metrix._models.signature import Signature
 from metrix._models.tracing import to_graph
+from metrix._trees import ordered
 
 
 class Int8(NamedTuple):
@@ -43,22 +44,23 @@ class Arguments(NamedTuple):
 
 class Program:
     def __init__(self, function: Callable[[Any], Any], signature: Signature) -> None:
-        self._output_names: list[Any] | None = None
+        self._output_tree: Any = None
 
         def call(*arrays: Array) -> Any:
-            outputs = function(signature.join(arrays))
-            self._output_names = list(outputs) if type(outputs) is dict else None
-            return outputs
+            outputs = ordered(function(signature.join(arrays)))
+            self._output_tree = jax.tree.structure(outputs)
+            return jax.tree.leaves(outputs)
 
         try:
-            jaxpr, outputs = jax.make_jaxpr(call, return_shape=True)(*signature.arrays)
-        except jax.errors.JAXTypeError as error:
+            jaxpr = jax.make_jaxpr(call)(*signature.arrays)
+        except TypeError as error:
+            if not (isinstance(error, jax.errors.JAXTypeError) or "Tracer" in str(error)):
+                raise
             raise TypeError(
                 "the model's layers are found by tracing it, and JAX cannot trace it: it must work "
                 "under jax.jit. Use jax.numpy in place of NumPy and lax.cond in place of `if`, or "
                 f"pass an ONNX file. JAX said: {str(error).splitlines()[0]}"
             ) from error
-        self._output_tree: Any = jax.tree.structure(outputs)
         self._body = to_graph(jaxpr)
         needed: dict[Value, None] = {}
         self._body.prune(needed)
@@ -90,8 +92,7 @@ class Program:
 
     def in_order(self, outputs: Any) -> Any:
         """JAX sorts a dict, and it is the function's first output that gets scored."""
-        names = self._output_names
-        return outputs if names is None else {name: outputs[name] for name in names}
+        return self._output_tree.unflatten(outputs)
 
     def _observe(self, arguments: Arguments, arrays: list[Array], mask: Any) -> tuple[Any, Seen]:
         def watch(site: Site, x: Array) -> Activations:
@@ -105,8 +106,7 @@ class Program:
             lambda site, x: _run_layer(site, x, arguments.operands[site.name]),
             watch,
         )
-        outputs, seen = frame.call(self._body, arrays)
-        return self._output_tree.unflatten(outputs), seen
+        return frame.call(self._body, arrays)
 
 
 def _run_layer(site: Site, x: Array, operand: Operand) -> Array:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from metrix._trees import ordered
+
 
 class Signature(NamedTuple):
     """A pytree with its arrays as shapes and types. Other leaves, such as flags, are kept whole."""
@@ -15,7 +17,7 @@ class Signature(NamedTuple):
     @classmethod
     def split(cls, inputs: Any) -> tuple[Self, list[Any]]:
         """The signature of `inputs`, and their arrays."""
-        leaves, tree = jax.tree.flatten(inputs)
+        leaves, tree = jax.tree.flatten(ordered(inputs))
         leaves = [_from_torch(leaf) for leaf in leaves]
         described = tuple(_describe(leaf) if _is_array(leaf) else leaf for leaf in leaves)
         return cls(tree, described), [leaf for leaf in leaves if _is_array(leaf)]

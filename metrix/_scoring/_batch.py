@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._trees import map_in_order, ordered
+
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 
@@ -48,7 +50,13 @@ def read_batches(batches: Iterable[Any], max_examples: int | None = None) -> Ite
 
 def num_rows(batch: Batch) -> int:
     """The length of the batch's first axis, masked rows included."""
-    return next(int(leaf.shape[0]) for leaf in jax.tree.leaves(batch.inputs) if _has_rows(leaf))
+    inputs, labels = (
+        [int(leaf.shape[0]) for leaf in jax.tree.leaves(ordered(tree)) if _has_rows(leaf)]
+        for tree in (batch.inputs, batch.labels)
+    )
+    # Some inputs may be shared by all rows. The labels tell which are not.
+    like_labels = [size for size in inputs if size in labels]
+    return (like_labels or [size for size in inputs if size != 1] or inputs)[0]
 
 
 def kept_rows(batch: Batch) -> NDArray[np.bool_]:
@@ -69,7 +77,14 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     def take(leaf: Any) -> Any:
         return leaf[rows] if _has_rows(leaf) and leaf.shape[0] == total else leaf
 
-    return Batch(**jax.tree.map(take, vars(batch)))
+    def take_tokens(leaf: Any) -> Any:
+        if not (_has_rows(leaf) and len(leaf) > total and len(leaf) % total == 0):
+            return take(leaf)
+        return leaf[np.arange(len(leaf)).reshape(total, -1)[rows].ravel()]
+
+    # Labels may have the rows' tokens along one axis.
+    labels = map_in_order(take_tokens, batch.labels)
+    return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
 
 
 def padded(batch: Batch, rows: int) -> Batch:
@@ -111,7 +126,9 @@ def _as_batch(item: Any) -> Batch:
 
 def _from_column(value: Any) -> Any:
     """Make an array of a pandas column or a list of numbers, so that rows can be picked."""
-    is_numbers = isinstance(value, list) and not any(map(_has_rows, jax.tree.leaves(value)))
+    if isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
+        return dict(value)  # Such as a tokenizer's output, which JAX cannot look into.
+    is_numbers = isinstance(value, list | tuple) and not any(map(_has_rows, jax.tree.leaves(value)))
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 
 

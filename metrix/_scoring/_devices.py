@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metrix._scoring._batch import Batch, num_rows, padded
+from metrix._trees import map_in_order
 
 Devices: TypeAlias = int | Sequence[Any]
 
@@ -45,5 +46,5 @@ def spread(batch: Batch, mesh: Mesh) -> Batch:
     def on_host(leaf: Any) -> Any:  # A label on one device could not meet outputs on several.
         return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
-    rest = jax.tree.map(on_host, vars(dataclasses.replace(batch, inputs=None)))
-    return Batch(**{**rest, "inputs": jax.tree.map(place, batch.inputs)})
+    rest = map_in_order(on_host, vars(dataclasses.replace(batch, inputs=None)))
+    return Batch(**{**rest, "inputs": map_in_order(place, batch.inputs)})

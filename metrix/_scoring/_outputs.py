@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import as_array
+from metrix._trees import map_in_order
 from metrix.inputs._layout import squeezed
 
 
@@ -39,7 +40,7 @@ def copied(inputs: Any) -> Any:
             return leaf.copy()
         return leaf.clone() if hasattr(leaf, "clone") else leaf
 
-    return jax.tree.map(copy, inputs)
+    return map_in_order(copy, inputs)
 
 
 def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> Any:

@@ -112,7 +112,7 @@ def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str,
     least, most = drops(1)
     if math.isnan(least):
         return "inconclusive", "has no interval: too few examples bear on it.", None
-    found = f"drops by {drop:.3g} (95% interval {least:.3g} to {most:.3g})"
+    found = f"is worse by {drop:.3g} (95% interval {least:.3g} to {most:.3g})"
     if most <= max_drop:
         return "pass", f"{found}, within the {max_drop:g} allowed.", None
     if least > max_drop:

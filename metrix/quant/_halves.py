@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
 from metrix._scoring._outputs import on_host
+from metrix._trees import map_in_order, ordered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Half:
                 continue
             part = take_rows(batch, rows)
             if waiting is not None and _layout(part) and _layout(part) == _layout(waiting):
-                part = Batch(**jax.tree.map(_joined, vars(waiting), vars(part)))
+                part = Batch(**map_in_order(_joined, vars(waiting), vars(part)))
             elif waiting is not None:
                 yield waiting
             waiting = part
@@ -46,7 +47,7 @@ class Half:
 
 
 def _on_host(batch: Batch) -> Batch:
-    return Batch(**jax.tree.map(lambda x: on_host(x) if hasattr(x, "shape") else x, vars(batch)))
+    return Batch(**map_in_order(lambda x: on_host(x) if hasattr(x, "shape") else x, vars(batch)))
 
 
 def _sides(batch: Batch) -> NDArray[np.int_]:
@@ -60,7 +61,7 @@ def _sides(batch: Batch) -> NDArray[np.int_]:
 
 def _layout(batch: Batch) -> Any:
     """Equal for batches that can be joined; None if the rows share something."""
-    leaves, structure = jax.tree.flatten(vars(batch))
+    leaves, structure = jax.tree.flatten(ordered(vars(batch)))
     if any(np.shape(leaf)[:1] != (num_rows(batch),) for leaf in leaves):
         return None
     return structure, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]

@@ -84,7 +84,7 @@ def tune(
     @functools.cache
     def drop(method: str, in_float: frozenset[str]) -> float:
         found = judge.drop(source.trial(plans[method].in_float(in_float, "on trial").ranges))
-        say(f"{method} ranges, {len(in_float)} back in float: {judge.name} drops by {found:.3g}")
+        say(f"{method} ranges, {len(in_float)} back in float: {judge.name} is worse by {found:.3g}")
         return found
 
     chosen: frozenset[str] = frozenset()

@@ -20,7 +20,7 @@ from tests.metrics.feeding import assert_close
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 DEVICES = jax.devices("cpu")
-ROWS, CLASSES = 64, 512
+ROWS, CLASSES = 64, 4096
 
 
 def mesh_of(kind=AxisType.Auto):

@@ -75,3 +75,21 @@ def test_a_composite_makes_no_temporary_the_size_of_the_scores(dtype, shape):
     program = programs.update(recipes, Placement.default(), False)
     compiled = program.lower([recipe.pack(recipe.empty) for recipe in recipes], batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < np.prod(shape) / 2
+
+
+@pytest.mark.parametrize("classes", [50_257, 50_021])  # The second is prime.
+def test_a_long_tail_of_classes_is_not_rounded_away(rng, classes):
+    logits = (-1.8 * np.log(np.arange(1, classes + 1)) + rng.normal(0, 0.3, (16, classes))).astype(
+        "f4"
+    )
+    labels = np.int32([*2 ** np.arange(15), classes - 1])
+    own = logits[np.arange(16), labels]
+    facts = survey(labels, logits, ("log_loss", "rank", "argmax"))
+    np.testing.assert_allclose(
+        facts["log_loss"], logsumexp(logits.astype("f8"), axis=1) - own, 1e-6
+    )
+    np.testing.assert_array_equal(facts["argmax"], logits.argmax(1))
+    ahead = (logits > own[:, None]) | (logits == own[:, None]) & (
+        np.arange(classes) < labels[:, None]
+    )
+    np.testing.assert_array_equal(facts["rank"], ahead.sum(1))

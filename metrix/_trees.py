@@ -1,0 +1,29 @@
+"""Pytrees whose dicts keep their order. JAX sorts them, which a user's model can tell."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_pytree_node_class
+class _InOrder(dict[Any, Any]):
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        return list(self.values()), tuple(self)
+
+    @classmethod
+    def tree_unflatten(cls, keys: tuple[Any, ...], values: Any) -> dict[Any, Any]:
+        return dict(zip(keys, values, strict=True))
+
+
+def ordered(tree: Any) -> Any:
+    """The tree for JAX to flatten. What JAX rebuilds from it has plain dicts, in the same order."""
+
+    def mark(node: Any) -> Any:
+        return _InOrder({k: ordered(v) for k, v in node.items()}) if type(node) is dict else node
+
+    return jax.tree.map(mark, tree, is_leaf=lambda node: type(node) is dict)
+
+
+def map_in_order(function: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(function, *map(ordered, trees))

@@ -1,0 +1,55 @@
+"""Batches and outputs in the forms that loaders and models give."""
+
+from collections import UserDict
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import metrix
+from metrix import quant
+
+RNG = np.random.default_rng(0)
+X, W = RNG.normal(size=(100, 8)).astype("f4"), RNG.normal(size=(8, 6)).astype("f4")
+Y = (X @ W).argmax(1)
+
+
+def batches(inputs, labels=lambda y: y):
+    return [(inputs(X[i : i + 50]), labels(Y[i : i + 50])) for i in (0, 50)]
+
+
+def test_dicts_keep_their_order():
+    def model(parts):
+        scores = jnp.hstack(list(parts.values())) @ W
+        return {"scores": scores, "aux": -scores}, parts
+
+    given = batches(lambda x: {"user": x[:, :4], "item": x[:, 4:]})
+    assert metrix.score(model, given, "acc", max_examples=49).metrics == {"accuracy": 1}
+    stats = quant.collect_statistics(model, given, "acc")
+    assert stats.metrics == {"accuracy": 1}
+    accuracy = metrix.compare(model, quant.quantize_model(model, stats), given, "acc").metrics
+    assert accuracy["accuracy"].baseline == 1
+    assert accuracy["accuracy"].candidate > 0.9
+
+
+def test_an_input_that_rows_share_does_not_count_them():
+    given = batches(lambda x: UserDict(temperature=np.ones(1), x=x), lambda y: tuple(y.tolist()))
+    result = metrix.score(lambda d: d["x"] @ W / d["temperature"], given, "acc", max_examples=70)
+    assert (result.num_examples, result.metrics) == (70, {"accuracy": 1})
+
+
+def test_flat_token_labels_are_cut_with_their_rows():
+    given = batches(lambda x: x.reshape(10, 5, 8))
+    result = metrix.score(lambda x: x.reshape(-1, 8) @ W, given, "acc", max_examples=15)
+    assert (result.num_examples, result.metrics) == (15, {"accuracy": 1})
+
+
+def test_one_array_of_labels_with_named_outputs():
+    history = metrix.callbacks.fit(lambda b: (b[1], {"logits": b[0] @ W}), batches(np.array), "acc")
+    assert history[0]["train"] == {"accuracy": 1}
+
+
+def test_a_pytorch_model_is_sent_to_onnx():
+    with pytest.raises(TypeError, match="pass an ONNX file"):
+        quant.collect_statistics(torch.nn.Linear(8, 6), batches(torch.from_numpy))
