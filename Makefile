@@ -42,7 +42,8 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install -q -e . $(PIN)
 	touch $@
 
-# Most of what the test packages ship is never imported, so it isn't compiled ahead.
+# Most of what the test packages ship is never imported, so it is compiled on first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q --no-compile -e "$(EXTRAS)" --group $* $(PIN)
 	touch $@

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import jax
@@ -40,6 +41,11 @@ def compilations():
 @pytest.fixture(scope="module")
 def quick_compiles():
     """Halves the time of tests that compile much and run little. Tests of rounding go without."""
+    plainer = {"xla_cpu_use_fusion_emitters": False}
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every release has the option.
+            jax.jit(lambda: 0, compiler_options=plainer)()
+            patch.setattr("metrix._core.placement._CPU_OPTIONS", plainer)
+        yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# Adding this to a smaller float rounds it to a whole number, which is left in the lowest bits.
-_ROUNDER = np.float32(1.5 * 2**23)
+from metrix._kernels import rounding
+
 _SATURATED = 2.0**17  # This many steps from zero, every 8- and 16-bit code has saturated.
 
 
@@ -21,9 +21,8 @@ def quantize(x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any]) ->
     bound = scale * _SATURATED
     below = jnp.where(x < bound, x, bound)
     bounded = jnp.where(jnp.isnan(x), 0, jnp.where(below > -bound, below, -bound))
-    bits = lax.bitcast_convert_type(_divide(bounded, scale) + _ROUNDER, jnp.int32)
     limits = np.iinfo(dtype)
-    codes = bits + (zero_point - _ROUNDER.view(np.int32))
+    codes = rounding.nearest_int(_divide(bounded, scale)) + zero_point
     return jnp.clip(codes, limits.min, limits.max).astype(dtype)
 
 
@@ -48,15 +47,9 @@ def _divide(x: Array, scale: Array) -> Array:
 def refine_quotient(rough: Array, x: Array, scale: Array) -> Array:
     """Mend the last bits of `x / scale`, which an accelerator need not round correctly."""
     remainder = x
-    for left, right in itertools.product(_halves(rough), _halves(scale)):
+    for left, right in itertools.product(rounding.halves(rough), rounding.halves(scale)):
         remainder -= left * right
     return jnp.where(jnp.isfinite(remainder), rough + remainder / scale, rough)
-
-
-def _halves(x: Array) -> tuple[Array, Array]:
-    """Two floats of 12 bits each, whose products are exact."""
-    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & ~0xFFF, jnp.float32)
-    return high, x - high
 
 
 def _add_saturating(steps: Array, zero_point: Array) -> Array:

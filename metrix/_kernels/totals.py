@@ -84,10 +84,6 @@ def _cut(scaled: Array, bits: int) -> tuple[Array, Array, Array]:
 
 def product_parts(a: Array, b: Array) -> tuple[Array, Array]:
     """Two float32 arrays that add up to `a * b`, to 35 bits."""
-    a_high, b_high = _leading_half(a), _leading_half(b)
-    rest = a_high * (b - b_high) + (a - a_high) * b
+    (a_high, a_low), (b_high, b_low) = rounding.halves(a), rounding.halves(b)
+    rest = a_high * b_low + a_low * b
     return a_high * b_high, jnp.where(jnp.isfinite(rest), rest, 0)
-
-
-def _leading_half(x: Array) -> Array:
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -4096, jnp.float32)

@@ -18,10 +18,11 @@ def merging(trial: Trial) -> None:
     metric, whole = trial.metric, trial.values(trial.sample)
     parts = [trial.sample[rows] for rows in trial.draw(splits(len(trial.sample)))]
     states = [_state(trial, part) for part in parts]
+    empty = jax.device_get(metric.init())
     mergers = {
         "in order": functools.reduce(metric.merge, states),
         "from the right": functools.reduce(lambda a, b: metric.merge(b, a), states[::-1]),
-        "in reverse, onto init()": functools.reduce(metric.merge, states[::-1], metric.init()),
+        "in reverse, onto init()": functools.reduce(metric.merge, states[::-1], empty),
     }
     for how, state in mergers.items():
         trial.expect(metric.compute(state), whole, f"merging states {how} is not updating", *parts)
@@ -74,7 +75,8 @@ def _doubled(trial: Trial, state: Any, times: int) -> Any:
 
 def _state(trial: Trial, sample: Sample) -> Any:
     sample, metric = _padded(sample), trial.metric
-    return metric.accumulate(metric.init(), sample.labels, sample.preds, **sample.keywords)
+    state = metric.accumulate(metric.init(), sample.labels, sample.preds, **sample.keywords)
+    return jax.device_get(state)  # Merging on the host compiles nothing.
 
 
 def _padded(sample: Sample) -> Sample:

@@ -8,6 +8,8 @@ from sklearn.metrics import accuracy_score
 import metrix
 from metrix.callbacks import LogValidationMetricsCallback, ProgressBar, Speedometer, fit
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 TRAINING = [([0, 1], [0, 1]), ([1, 1], [1, 0]), ([0], [1])]
 VALIDATION = [([1, 1, 1, 1], [1, 0, 0, 0])]
 

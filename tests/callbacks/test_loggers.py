@@ -16,6 +16,8 @@ from metrix.callbacks import (
     log_train_metric,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 class Constant(metrix.EvalMetric):
     def __init__(self, name, value):

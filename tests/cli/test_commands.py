@@ -20,6 +20,8 @@ X[np.arange(ROWS), X.argmax(1)] += 1  # A margin that int8 keeps.
 MODULE = """
 import jax.numpy as jnp
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 WEIGHT = jnp.eye(6)
 seen = []
 

@@ -13,6 +13,8 @@ import pytest
 import metrix
 from metrix._core import host, programs
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def hits(labels, scores, k):
     own = np.take_along_axis(scores, labels[:, None], 1)

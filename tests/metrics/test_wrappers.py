@@ -84,12 +84,10 @@ def test_refusals(make, message):
 
 
 def test_the_interval_covers_the_truth_95_times_in_100(rng):
-    metric, covered = metrix.Bootstrap("accuracy"), []
+    metric, covered = metrix.Bootstrap("accuracy", 100), []
     for _ in range(400):
         metric.reset()
-        for hits in rng.random((2, 150)) < 0.7:
-            metric.update([np.ones(150, bool)], [jax.device_put(hits)])
-            metric.reset_local()
+        metric.update([np.ones(300, bool)], [jax.device_put(rng.random(300) < 0.7)])
         low, high = metric.interval(0.95)
         covered.append(low <= 0.7 <= high)
     assert 0.92 <= np.mean(covered) <= 0.98  # Three standard errors either way.

@@ -13,6 +13,8 @@ from jax import lax
 from metrix import quant
 from metrix._models import as_model
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(6, 8)).astype(np.float32)
 STACK = jnp.asarray(RNG.normal(size=(3, 8, 8)).astype(np.float32) / 3)

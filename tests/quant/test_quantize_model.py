@@ -10,6 +10,8 @@ import metrix
 from metrix import quant
 from metrix._kernels import integer_dot
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(8, 3, 10)).astype(np.float32)
 SHAPES = {"stem": (16, 3, 3), "block.up": (128, 64), "block.down": (64, 7)}

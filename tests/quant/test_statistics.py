@@ -13,6 +13,8 @@ from metrix import Batch, quant
 from metrix._models import as_model
 from metrix.quant._ranges import METHODS, bins_to_keep
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=(4, 6)).astype(np.float32)
 X = RNG.normal(size=(48, 4)).astype(np.float32)

@@ -14,6 +14,8 @@ from metrix import quant
 from metrix.quant import _stored
 from metrix.quant._ranges import METHODS
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = {quant.Statistics: FIXTURES / "statistics_v1.json", quant.Plan: FIXTURES / "plan_v1.json"}
 WEIGHTS = {"hidden": np.float32([[1, -2], [0.5, 4]]), "head": np.float32([[1, 0], [0, 3]])}

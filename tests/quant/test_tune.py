@@ -11,6 +11,8 @@ from metrix._models import as_model
 from metrix.quant._halves import Half
 from metrix.quant._search import fewest
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(1024, 4)).astype(np.float32)
 BATCHES = [(x, x.argmax(1)) for x in np.split(X, 4)]

@@ -16,6 +16,8 @@ from metrix import Batch
 from metrix._scoring import _folds, _stopwatch
 from metrix._scoring._intervals import Flips, Jackknife
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 A = RNG.normal(size=(600, 6)).astype(np.float32)
 B = A + RNG.normal(scale=0.4, size=A.shape).astype(np.float32)

@@ -10,6 +10,8 @@ import torch
 import metrix
 from metrix import quant
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(100, 8)).astype("f4"), RNG.normal(size=(8, 6)).astype("f4")
 Y = (X @ W).argmax(1)

@@ -15,6 +15,8 @@ from metrix import Batch, quant
 from metrix._scoring import _stopwatch
 from tests.models.onnx_graphs import linear_net
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(50, 8)).astype(np.float32)
 Y = np.where(RNG.random(50) < 0.6, X.argmax(1), RNG.integers(0, 8, 50))
