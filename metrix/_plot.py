@@ -73,9 +73,7 @@ def _draw_reliability(ax: Any, claimed: Any, true: Any, weights: Any) -> None:
     (line,) = ax.plot(claimed, true)
     areas = 10 + 200 * weights / max(weights.max(initial=0), 1e-300)
     ax.scatter(claimed, true, s=areas, color=line.get_color(), clip_on=False)
-    ax.set(
-        xlabel="Predicted probability (a dot's area shows its rows)", ylabel="Share that came true"
-    )
+    ax.set(xlabel="Predicted probability", ylabel="Share that came true")
 
 
 def _draw_diagonal(ax: Any) -> None:
