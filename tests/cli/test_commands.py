@@ -12,6 +12,8 @@ from PIL import Image
 from metrix._cli import batches, flags, main
 from tests.models.onnx_graphs import Builder, linear_net, run_plainly
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ROWS = 320
 X = np.random.default_rng(0).normal(size=(ROWS, 6)).astype(np.float32)
 Y = np.where(np.arange(ROWS) % 4, X.argmax(1), X.argmin(1))
@@ -19,8 +21,6 @@ X[np.arange(ROWS), X.argmax(1)] += 1  # A margin that int8 keeps.
 
 MODULE = """
 import jax.numpy as jnp
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 WEIGHT = jnp.eye(6)
 seen = []
