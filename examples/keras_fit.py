@@ -52,6 +52,7 @@ class Metrix(keras.metrics.Metric):
 def main():
     keras.utils.set_random_seed(0)
     pictures, labels = load_digits(return_X_y=True)
+    labels = labels.astype(np.int32)
     model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(10)])
     model.compile(
         keras.optimizers.Adam(0.01),

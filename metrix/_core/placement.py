@@ -16,6 +16,8 @@ _on_one_device: Any = (
     getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 )
 _NO_MESH = Mesh(np.empty((), object), ())
+# On a CPU, old releases wait for all inputs of a call that is given memory to reuse.
+_DONATING_WAITS = jax.__version_info__ < (0, 10)
 # LLVM holds back from a CPU's widest vectors unless asked.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
@@ -74,7 +76,7 @@ class Placement:
         """`function` as a program that leaves its results here, and consumes its first argument."""
         return jax.jit(
             function,
-            donate_argnums=0,
+            donate_argnums=() if self.is_cpu and _DONATING_WAITS else 0,
             out_shardings=self.sharding,
             compiler_options=_CPU_OPTIONS if self.is_cpu else None,
         )
