@@ -17,7 +17,7 @@ from metrix.inputs._layout import Arrays, Shape
 
 MAX_BYTES = 256 * 1024
 MAX_ROWS = 4096
-_MASK = Arrays._fields.index("mask")
+MASK = Arrays._fields.index("mask")
 
 # For each field of `Arrays`, the shape and type of one row, or None.
 Columns = tuple[tuple[Shape, np.dtype[Any]] | None, ...]
@@ -45,7 +45,7 @@ class Stage:
         if not start or stop > self.capacity:
             self._begin()
             start, stop = 0, rows
-        for place, buffer in self._targets[table[_MASK] is None]:
+        for place, buffer in self._targets[table[MASK] is None]:
             buffer[start:stop] = table[place]
         self._filled = stop
 
@@ -53,7 +53,7 @@ class Stage:
         self.flush()
         self._buffers = self._allocate()
         present = [each for each in enumerate(self._buffers) if each[1] is not None]
-        self._targets = present, [each for each in present if each[0] != _MASK]
+        self._targets = present, [each for each in present if each[0] != MASK]
         for ledger in self.ledgers:
             ledger.pending.add(self)
 

@@ -11,7 +11,7 @@ import numpy as np
 from metrix._core import host
 from metrix._core.ledger import Ledger
 from metrix._core.placement import Placement
-from metrix._core.stage import Columns, Stage
+from metrix._core.stage import MASK, Columns, Stage
 from metrix.inputs._layout import Arrays, Layout, flatten
 
 # A stream mostly has one batch size and a shorter last one. Those get programs of their own, and
@@ -67,7 +67,7 @@ class TableRoute:
         self._is_table = is_in_order and all(map(_alike, example, table))
         within_row = tuple(layout.rows[axis] for axis in layout.mask_axes)
         columns = [None if x is None else (x.shape[1:], x.dtype) for x in table]
-        columns[Arrays._fields.index("mask")] = within_row, np.dtype(bool)
+        columns[MASK] = within_row, np.dtype(bool)
         self._stage = tables.stage(tuple(ledgers), Placement.default(), tuple(columns))
         self.is_staged = self._rows <= self._stage.capacity
 

@@ -116,3 +116,18 @@ class Model(abc.ABC):
             "a JAX model is code, and has no file format; save its plan with "
             "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`"
         )
+
+
+class QuantizedCopy(Model):
+    """A model made from a float one, which alone can be calibrated and quantized."""
+
+    _source: Model
+
+    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
+        return self._source.remarks(inputs)
+
+    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
+        raise TypeError("this model is quantized; collect statistics on the float model")
+
+    def quantized(self, ranges: Ranges) -> Model:
+        raise TypeError("this model is already quantized; start from the float model")

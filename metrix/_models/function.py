@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metrix._kernels.integer import Codes, Grid
 from metrix._models.activations import Activations
-from metrix._models.base import InputsNeededError, Layer, Model, Range, Ranges
+from metrix._models.base import InputsNeededError, Layer, Model, QuantizedCopy, Range, Ranges
 from metrix._models.graph import Site, constant
 from metrix._models.program import Arguments, Either, Int8, Operand, Program
 from metrix._models.signature import Signature
@@ -118,8 +118,10 @@ class _Weights:
         return weight
 
 
-class _Variant(Model):
+class _Variant(QuantizedCopy):
     """A function's traces, with the layers in `ranges` in int8 and the rest in float."""
+
+    _source: FunctionModel
 
     def __init__(self, source: FunctionModel, ranges: Ranges) -> None:
         self._source = source
@@ -138,15 +140,6 @@ class _Variant(Model):
 
     def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
         return self._source.layers(inputs)
-
-    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
-        return self._source.remarks(inputs)
-
-    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
-        raise TypeError("this model is quantized; collect statistics on the float model")
-
-    def quantized(self, ranges: Ranges) -> Model:
-        raise TypeError("this model is already quantized; start from the float model")
 
     def weight_bytes(self, inputs: Any = None) -> int:
         arrays = jax.tree.leaves(self.arguments(self._source.program(inputs)))

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from metrix._files import PathLike
-from metrix._models import Activations, InputsNeededError, Layer, Model, Ranges
+from metrix._models import InputsNeededError, Layer, Model, Ranges
+from metrix._models.base import QuantizedCopy
 from metrix.quant._plan import Plan
 from metrix.quant._statistics import Statistics
 
 
-class QuantizedModel(Model):
+class QuantizedModel(QuantizedCopy):
     """What `quantize_model` returns: call it as you would the float model, or print it."""
 
     def __init__(
@@ -61,15 +62,6 @@ class QuantizedModel(Model):
     def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
         self._build(inputs)
         return self._source.layers(inputs)
-
-    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
-        return self._source.remarks(inputs)
-
-    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
-        raise TypeError("this model is quantized; collect statistics on the float model")
-
-    def quantized(self, ranges: Ranges) -> Model:
-        raise TypeError("this model is already quantized; start from the float model")
 
     def _build(self, inputs: Any = None) -> tuple[Plan, Model]:
         if self._built is None:
