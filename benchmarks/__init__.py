@@ -1,1 +1,6 @@
 """Benchmarks. Run them all with `python -m benchmarks`, or name some."""
+
+import os
+
+# JAX would take most of a GPU's memory, which the peers need too.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -8,7 +8,7 @@ import torchmetrics as tm
 
 import metrix
 from benchmarks.harness import print_table, race
-from benchmarks.streams import make_batches, on_device
+from benchmarks.streams import TORCH_DEVICE, as_tensors, make_batches, on_device
 
 BATCH = 65_536
 
@@ -23,19 +23,19 @@ def with_metrix(metric, batches):
     return run
 
 
-def with_torch(members, batches, finish=list):
-    tensors = [(torch.from_numpy(preds), torch.from_numpy(labels)) for labels, preds in batches]
+def with_torch(members, tensors):
+    members = [member.to(TORCH_DEVICE) for member in members]
 
     @torch.inference_mode()
     def run():
         for member in members:
             member.reset()
-        for batch in tensors:
+        for labels, preds in tensors:
             for member in members:
-                member.update(*batch)
+                member.update(preds, labels)
         results = [member.compute() for member in members]
         each = [x for r in results for x in (r.values() if isinstance(r, dict) else [r])]
-        return finish(x.numpy() for x in each)
+        return [x.numpy(force=True) for x in each]
 
     return run
 
@@ -63,8 +63,8 @@ def classification():
     return {
         "metrix": with_metrix(ours, on_device(batches) * repeats),
         "metrix, NumPy input": with_metrix(ours, batches * repeats),
-        "torcheval": with_torch(apart, batches * repeats),
-        "torchmetrics": with_torch([tm.MetricCollection(grouped)], batches * repeats),
+        "torcheval": with_torch(apart, as_tensors(batches) * repeats),
+        "torchmetrics": with_torch([tm.MetricCollection(grouped)], as_tensors(batches) * repeats),
     }
 
 
@@ -76,8 +76,10 @@ def ranking():
     return {
         "metrix": with_metrix(metrix.AUROC(), on_device(batches)),
         "metrix, NumPy input": with_metrix(metrix.AUROC(), batches),
-        "torcheval": with_torch([te.BinaryAUROC()], batches),
-        "torchmetrics": with_torch([tm.classification.BinaryAUROC(validate_args=False)], batches),
+        "torcheval": with_torch([te.BinaryAUROC()], as_tensors(batches)),
+        "torchmetrics": with_torch(
+            [tm.classification.BinaryAUROC(validate_args=False)], as_tensors(batches)
+        ),
     }
 
 
@@ -94,10 +96,10 @@ def regression():
         "metrix, NumPy input": with_metrix(ours, batches * repeats),
         # torcheval has no MAE and no Pearson, so it borrows those.
         "torcheval": with_torch(
-            [mae(), te.MeanSquaredError(), te.R2Score(), pearson()], batches * repeats
+            [mae(), te.MeanSquaredError(), te.R2Score(), pearson()], as_tensors(batches) * repeats
         ),
         "torchmetrics": with_torch(
-            [mae(), tm.MeanSquaredError(), tm.R2Score(), pearson()], batches * repeats
+            [mae(), tm.MeanSquaredError(), tm.R2Score(), pearson()], as_tensors(batches) * repeats
         ),
     }
 

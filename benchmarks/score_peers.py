@@ -16,6 +16,7 @@ import torchmetrics.classification
 from clu import metrics as clu
 
 import metrix
+from benchmarks.streams import TORCH_DEVICE
 
 
 def with_metrix(batches, work, axis=-1):
@@ -74,10 +75,8 @@ def with_torchmetrics(batches, work):
 
 
 def _with_torch(batches, work, make):
-    tensors = [
-        (torch.from_numpy(y).flatten(), torch.from_numpy(x).flatten(0, -2)) for y, x in batches
-    ]
-    members = [make(k) for k in work]
+    tensors = [(labels.flatten(), scores.flatten(0, -2)) for labels, scores in batches]
+    members = [make(k).to(TORCH_DEVICE) for k in work]
 
     @torch.inference_mode()
     def run():
@@ -125,7 +124,6 @@ def with_clu(batches, work):
 
 def plain_read(batches):
     def run():
-        for _, scores in batches:
-            scores.max()
+        jax.block_until_ready([scores.max() for _, scores in batches])
 
     return run

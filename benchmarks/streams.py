@@ -2,10 +2,13 @@
 
 import jax
 import numpy as np
+import torch
 
 from benchmarks.harness import race
 
 ROTATION = 4
+ON_GPU = jax.default_backend() == "gpu"
+TORCH_DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def at_offset(array, offset):
@@ -35,6 +38,11 @@ def on_device(batches, dtype="float32"):
     return jax.block_until_ready(
         [(jax.device_put(y), jax.device_put(x).astype(dtype)) for y, x in batches]
     )
+
+
+def as_tensors(batches):
+    """The batches for PyTorch, on the kind of device that JAX uses."""
+    return [tuple(torch.from_numpy(x).to(TORCH_DEVICE) for x in batch) for batch in batches]
 
 
 def per_batch(contenders, *, seconds=0.15, rounds=5, unchecked=()):

@@ -7,6 +7,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Several workers share a GPU, where the references need float32 products and not TensorFloat's.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
     "metrix",
