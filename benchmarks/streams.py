@@ -54,9 +54,11 @@ def per_batch(contenders, *, seconds=0.15, rounds=5, unchecked=()):
     once = race({name: make(batches) for name, (make, batches) in contenders.items()}, rounds=1)
     values = [timing.result for name, timing in once.items() if name not in unchecked]
     np.testing.assert_allclose(values, [values[0]] * len(values), rtol=2e-4)
-    streams = {
-        name: batches * int(np.clip(seconds / once[name].seconds, 1, 1000))
-        for name, (_, batches) in contenders.items()
-    }
-    timed = race({name: contenders[name][0](s) for name, s in streams.items()}, rounds=rounds)
+    streams, timed = {name: batches for name, (_, batches) in contenders.items()}, once
+    # The first guess at a length comes from a stream so short that the read is much of it.
+    for times in (1, rounds):
+        for name, (_, batches) in contenders.items():
+            rotations = len(streams[name]) / ROTATION * seconds / timed[name].seconds
+            streams[name] = batches * max(1, int(rotations))
+        timed = race({name: contenders[name][0](s) for name, s in streams.items()}, rounds=times)
     return {name: timed[name].seconds / len(streams[name]) * 1e6 for name in timed}

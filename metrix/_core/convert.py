@@ -1,6 +1,6 @@
 """Turns whatever `update` is given into batches of NumPy or JAX arrays."""
 
-import sys
+import functools
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._core import tensors
 from metrix.inputs._layout import Arrays
 
 _NAMES = ("labels", "preds", "mask", "weight", "group")
@@ -68,17 +69,19 @@ def as_array(value: Any, name: str) -> Any:
             raise ValueError(f"{name} has been deleted or donated; update the metric before that")
     else:
         value = _on_host(value, name)
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not _is_real(value.dtype):
         raise TypeError(f"{name} must hold real numbers; got an array of {value.dtype}")
     return value
 
 
+@functools.cache
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+
+
 def _on_host(value: Any, name: str) -> NDArray[Any]:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        if value.dtype != torch.bfloat16:
-            return np.asarray(value.numpy(force=True))
-        return np.asarray(value.detach().view(torch.int16).numpy(force=True).view(jnp.bfloat16))
+    if tensors.is_tensor(value):
+        return tensors.on_host(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass its .data, and mask=~array.mask")
     if isinstance(value, dict):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from metrix._core import host, programs
+from metrix._core import host, programs, tensors
 from metrix._core.convert import as_batches, is_array_list
 from metrix._core.ledger import INSIDE_JIT, Ledger, run, share_lock
 from metrix._core.placement import Placement, in_one_place
@@ -36,14 +36,12 @@ class Feed:
         self._reads_labels = any(recipe.gate.reads_labels for recipe in self._recipes)
         self._reads_groups = any(recipe.gate.num_groups for recipe in self._recipes)
         self._routes: dict[Hashable, Route] = {}
-        # The same routes, by the signature of all that the caller passed, needed or not.
-        self._shortcuts: dict[Hashable, Route] = {}
         self._tables = Tables()
 
     def update(self, labels: Any, preds: Any, mask: Any, weight: Any, group: Any) -> None:
         batch = labels, preds, mask, weight, group
         try:
-            route = self._shortcuts[_signature(*batch)]
+            route = self._routes[_signature(*batch)]
         except (AttributeError, KeyError):
             self._update_anew(batch)
         else:
@@ -52,26 +50,27 @@ class Feed:
 
     def _update_anew(self, batch: Sequence[Any]) -> None:
         self.prepare(*batch)()
-        with contextlib.suppress(AttributeError, KeyError):
-            needed = self._needed(*batch)
-            route = self._routes[_signature(*needed)]
-            if len(self._shortcuts) >= _MAX_ROUTES:
-                self._shortcuts.clear()
-            is_whole = all(map(operator.is_, needed, batch))
-            self._shortcuts[_signature(*batch)] = (
-                route if is_whole else lambda given: route(self._needed(*given))
-            )
+        needed = self._needed(*batch)
+        if any(map(operator.is_not, needed, batch)):
+            with contextlib.suppress(AttributeError, KeyError):
+                route = self._routes[_signature(*needed)]
+                self._remember(_signature(*batch), lambda given: route(self._needed(*given)))
 
     def prepare(self, *fields: Any) -> Callable[[], None]:
         """Check a batch, or lists of them, and return the function that adds them."""
-        batches = as_batches(*self._needed(*fields))
+        needed = self._needed(*fields)
+        lent = list(map(tensors.lend, needed))
+        batches, is_listed = as_batches(*lent), is_array_list(fields[1])
         with self._ledgers[0].lock:
-            routes = [self._route(batch, is_array_list(fields[1])) for batch in batches]
+            routes = [self._route(batch, is_listed) for batch in batches]
 
         def commit() -> None:
             with self._ledgers[0].lock:
                 for route, batch in zip(routes, batches, strict=True):
                     route(batch)
+                if any(map(operator.is_not, lent, needed)):
+                    # PyTorch may overwrite its memory as soon as `update` returns.
+                    jax.block_until_ready([x.window for x in self._ledgers[0].lanes.values()])
 
         return commit
 
@@ -104,11 +103,13 @@ class Feed:
         if any(isinstance(array, jax.core.Tracer) for array in batch):
             raise TypeError(INSIDE_JIT)
         key = (*_signature(*batch[:-1]), "listed") if is_listed else _signature(*batch[:-1])
-        if key not in self._routes:
-            if len(self._routes) >= _MAX_ROUTES:
-                self._routes.clear()
-            self._routes[key] = self._choose_route(batch, is_listed)
-        return self._routes[key]
+        return self._routes.get(key) or self._remember(key, self._choose_route(batch, is_listed))
+
+    def _remember(self, key: Hashable, route: Route) -> Route:
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes[key] = route
+        return route
 
     def _choose_route(self, batch: Arrays, is_listed: bool) -> Route:
         layouts = self._layouts(batch)

@@ -21,10 +21,9 @@ def saturating_exp(x: Array) -> Array:
     power = x * math.log2(math.e)
     power = jnp.where(power < 126, power, 126)
     power = jnp.where(power > -127, power, -127)
-    whole = rounding.nearest_int(power)
-    rest = power - whole.astype(jnp.float32)
+    rest = power - jnp.rint(power)
     fraction: Array = jnp.float32(_COEFFICIENTS[0])
     for coefficient in _COEFFICIENTS[1:]:
         fraction = fraction * rest + coefficient
-    scaled = lax.bitcast_convert_type(fraction, jnp.int32) + (whole << 23)
+    scaled = lax.bitcast_convert_type(fraction, jnp.int32) + (rounding.nearest_int(power) << 23)
     return lax.bitcast_convert_type(scaled, jnp.float32)

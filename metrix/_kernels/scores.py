@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +31,11 @@ class Columns(NamedTuple):
     spread: Callable[[Array], Array]
 
 
+Facts: TypeAlias = dict[str, Array]
+# What to add up, or find the extreme of, in some classes' scores.
+Jobs: TypeAlias = Callable[[Columns], dict[str, reduce.Reduction]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Scores:
     """Scores with classes along `axis`. Per-row arrays have their shape less that axis.
@@ -42,7 +47,7 @@ class Scores:
     axis: int
     width: Array | None = None
 
-    def survey(self, labels: Array, live: Array, wanted: Collection[str]) -> dict[str, Array]:
+    def survey(self, labels: Array, live: Array, wanted: Collection[str]) -> Facts:
         """Find the `wanted` facts, and "nan", in one pass. They hold only for `live` rows.
 
         - "nan": whether any score is NaN.
@@ -57,11 +62,6 @@ class Scores:
             x, label, found = part.scores, part.spread(labels + 1), {}
             if "rank" in wanted:
                 found["rank"] = reduce.total(_ahead(x, part.spread(own), part.number < label))
-            if "log_loss" in wanted:
-                # Measured from the label's score, the sum needs no row maximum first, and tiny
-                # losses keep their digits. A NaN or an overflow shows in it, and is seen to later.
-                odds = saturating_exp(self._logits(part) - part.spread(order.widen(own)))
-                found["odds"] = reduce.total(jnp.where(part.number == label, 0, odds))
             if "improbable" in wanted:
                 outside = (order.widen(x) < 0) | (order.widen(x) > 1)
                 found["improbable"] = reduce.total(self._within_width(part, outside, False))
@@ -71,16 +71,14 @@ class Scores:
                 found["nan"] = reduce.total(jnp.isnan(order.widen(x)))
             return found
 
-        facts = self._reduce(jobs)
         if "log_loss" in wanted:
-            settled = (facts["odds"] < SATURATED) & jnp.isfinite(order.widen(own))
-            quick = jnp.log1p(facts["odds"])
-            facts["log_loss"] = lax.cond(
-                reduce.alone(reduce.total((live & ~settled).ravel()), 0) == 0,
-                lambda: quick,
-                lambda: jnp.where(settled, quick, self._shifted_log_loss(order.widen(own))),
+            facts: Facts = lax.platform_dependent(
+                cpu=lambda: self._with_quick_loss(jobs, labels, order.widen(own), live),
+                default=lambda: self._with_steady_loss(jobs, labels, order.widen(own)),
             )
             facts["nan"] = jnp.isnan(facts["log_loss"])
+        else:
+            facts = self._reduce(jobs)
         if "argmax" in wanted:
             facts["argmax"] = self._first_with_key(facts["top"])
         flags = {name: facts[name].astype(bool) for name in ("nan", "improbable") if name in facts}
@@ -101,7 +99,7 @@ class Scores:
     def _count(self) -> int:
         return self.source.shape[self.axis]
 
-    def _reduce(self, jobs: Callable[[Columns], dict[str, reduce.Reduction]]) -> dict[str, Array]:
+    def _reduce(self, jobs: Jobs) -> Facts:
         if self._count > _MAX_UNROLLED:
             return self._loop(jobs)
         x = load(self.source)
@@ -111,7 +109,7 @@ class Scores:
         ]
         return _combined(each)
 
-    def _loop(self, jobs: Callable[[Columns], dict[str, reduce.Reduction]]) -> dict[str, Array]:
+    def _loop(self, jobs: Jobs) -> Facts:
         """Long rows go by blocks, or one sum would round a vocabulary's long tail away."""
         x, size = load(self.source), _block_size(self._count)
         whole, before, after = (
@@ -145,23 +143,49 @@ class Scores:
     def _logits(self, part: Columns) -> Array:
         return self._within_width(part, order.widen(part.scores), -np.inf)
 
-    def _shifted_log_loss(self, own: Array) -> Array:
-        """The usual form, for rows where the quick one overflows. NaN only if a score is."""
+    def _odds(self, part: Columns, labels: Array, terms: Array) -> reduce.Reduction:
+        """Without the label's own term, the sum keeps the digits of a tiny loss."""
+        return reduce.total(jnp.where(part.number == part.spread(labels + 1), 0, terms))
 
-        def find_top() -> Array:
-            return self._loop(lambda part: {"top": reduce.maximum(self._logits(part))})["top"]
+    def _with_quick_loss(self, jobs: Jobs, labels: Array, own: Array, live: Array) -> Facts:
+        """Measured from the label's score, the sum needs no row maximum first. A NaN or an
+        overflow shows in it, and then the batch is done again.
+        """
 
-        # XLA would store the widened scores for two passes to share; a branch keeps them apart.
-        top = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_top)
+        def with_odds(part: Columns) -> dict[str, reduce.Reduction]:
+            terms = saturating_exp(self._logits(part) - part.spread(own))
+            return jobs(part) | {"odds": self._odds(part, labels, terms)}
+
+        def find_peak() -> Array:
+            return self._loop(lambda part: {"peak": reduce.maximum(self._logits(part))})["peak"]
+
+        def again() -> Array:
+            # XLA would store the widened scores for two passes to share; a branch keeps them apart.
+            peak = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_peak)
+            return jnp.where(settled, quick, self._shifted_loss(labels, own, peak))
+
+        facts = self._reduce(with_odds)
+        odds = facts.pop("odds")
+        settled, quick = (odds < SATURATED) & jnp.isfinite(own), jnp.log1p(odds)
+        unsettled = reduce.alone(reduce.total((live & ~settled).ravel()), 0)
+        return facts | {"log_loss": lax.cond(unsettled == 0, lambda: quick, again)}
+
+    def _with_steady_loss(self, jobs: Jobs, labels: Array, own: Array) -> Facts:
+        """Without a branch, for which the host would have to wait for a GPU."""
+        facts = self._reduce(lambda part: jobs(part) | {"peak": reduce.maximum(self._logits(part))})
+        peak = facts.pop("peak")
+        return facts | {"log_loss": self._shifted_loss(labels, own, peak)}
+
+    def _shifted_loss(self, labels: Array, own: Array, peak: Array) -> Array:
+        """The loss, measured from each row's highest score. It is NaN only if a score is."""
 
         def jobs(part: Columns) -> dict[str, reduce.Reduction]:
-            x, row_top = self._logits(part), part.spread(top)
-            odds = saturating_exp(jnp.where(x == row_top, 0, x - row_top))
-            return {"odds": reduce.total(odds), "nans": reduce.total(jnp.isnan(x))}
+            terms = jnp.exp(_below(self._logits(part), part.spread(peak)))
+            return {"odds": self._odds(part, labels, terms)}
 
-        found = self._loop(jobs)
-        loss = jnp.where(own == top, 0, top - own) + jnp.log(found["odds"])
-        return jnp.where(found["nans"] > 0, jnp.nan, jnp.where(own == -jnp.inf, jnp.inf, loss))
+        odds, gap = self._loop(jobs)["odds"], _below(own, peak)
+        loss = jnp.log1p(odds + jnp.expm1(gap)) - gap
+        return jnp.where((own == -jnp.inf) & ~jnp.isnan(odds), jnp.inf, loss)
 
     def _first_with_key(self, row_key: Array) -> Array:
         def jobs(part: Columns) -> dict[str, reduce.Reduction]:
@@ -179,7 +203,12 @@ class Scores:
         return self._reduce(jobs)["first"] - 1
 
 
-def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> dict[str, Array]:
+def _below(x: Array, peak: Array) -> Array:
+    """`x - peak`, which is zero for equal infinities too."""
+    return jnp.where(x == peak, 0, x - peak)
+
+
+def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> Facts:
     return {
         name: functools.reduce(first.combine, (part[name].operand for part in parts))
         for name, first in parts[0].items()
@@ -200,5 +229,8 @@ def _block_size(count: int) -> int:
 
 def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:
     if order.is_float(x):
-        return order.key(x) > order.key(own) - wins_ties.astype(order.key(own).dtype)
+        bar = order.key(own)
+        # The maximum changes no key. It keeps LLVM from making three instructions of this choice.
+        just_below = jnp.maximum(bar, -np.iinfo(bar.dtype).max) - 1
+        return order.key(x) > jnp.where(wins_ties, just_below, bar)
     return jnp.where(wins_ties, x >= own, x > own)

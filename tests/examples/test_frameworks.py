@@ -37,9 +37,9 @@ def test_flax_nnx(caplog):
     assert caplog.messages[-1].startswith("Epoch[2] Batch [10-20]")
 
 
-def test_flax_nnx_scores_each_row_once_over_eight_devices():
+def test_flax_nnx_scores_each_row_once_over_all_devices():
     model, metric = example("flax_nnx").train(learning_rate=0.0)
-    assert len(model.layers[0].kernel[...].sharding.device_set) == 8
+    assert len(model.layers[0].kernel[...].sharding.device_set) == jax.device_count()
     assert metric.get_metric(0).global_num_inst == len(LABELS)
     check(dict(metric.get_global_name_value()), LABELS, model(PICTURES))
 

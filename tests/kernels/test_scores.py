@@ -23,6 +23,16 @@ def survey(labels, scores, wanted):
     return Scores(scores, 1).survey(labels, jnp.ones(len(labels), bool), wanted)
 
 
+@pytest.fixture(params=["own", "accelerator's"])
+def either_form(request, monkeypatch):
+    """Runs a test on this backend's form of the loss, and on an accelerator's."""
+    if request.param != "own":
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *_, default, **__: default())
+    survey.clear_cache()
+    yield
+    survey.clear_cache()
+
+
 @pytest.mark.parametrize("classes", [3, 37])
 @pytest.mark.parametrize("dtype", TYPES)
 @given(data=st.data())
@@ -40,6 +50,7 @@ def test_ranks_are_those_of_a_stable_sort(dtype, classes, data):
 
 @pytest.mark.parametrize("wanted", [("rank",), ("argmax",), ("log_loss",), ("rank", "log_loss")])
 @pytest.mark.parametrize("classes", [3, 37])
+@pytest.mark.usefixtures("either_form")
 def test_nan_of_either_sign_is_found_anywhere(wanted, classes):
     scores = np.tile(np.float32([np.inf, -np.inf, *range(classes - 2)]), (2 * classes + 1, 1))
     for row in range(2 * classes):
@@ -50,6 +61,7 @@ def test_nan_of_either_sign_is_found_anywhere(wanted, classes):
 
 @pytest.mark.parametrize("classes", [3, 5000])
 @pytest.mark.parametrize("spread", [1, 30, 1e4])
+@pytest.mark.usefixtures("either_form")
 def test_log_loss_keeps_its_digits(rng, spread, classes):
     logits = (rng.normal(size=(64, classes)) * spread + 100).astype("f4")
     labels = np.where(np.arange(64) % 2, logits.argmax(1), 1).astype("i4")
@@ -60,6 +72,14 @@ def test_log_loss_keeps_its_digits(rng, spread, classes):
     found = survey(labels, logits, ("log_loss",))["log_loss"]
     np.testing.assert_allclose(found[wanted > 1e-3], wanted[wanted > 1e-3], rtol=1e-6)
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.usefixtures("either_form")
+def test_log_loss_of_infinite_logits():
+    inf = np.inf
+    logits = np.float32([[inf, 0, 1], [inf, inf, 1], [0, inf, 1], [-inf, 0, 1], [-inf, -inf, -inf]])
+    found = survey(np.zeros(5, "i4"), logits, ("log_loss",))["log_loss"]
+    np.testing.assert_allclose(found, [0, np.log(2), inf, inf, inf], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +98,7 @@ def test_a_composite_makes_no_temporary_the_size_of_the_scores(dtype, shape):
 
 
 @pytest.mark.parametrize("classes", [50_257, 50_021])  # The second is prime.
+@pytest.mark.usefixtures("either_form")
 def test_a_long_tail_of_classes_is_not_rounded_away(rng, classes):
     logits = (-1.8 * np.log(np.arange(1, classes + 1)) + rng.normal(0, 0.3, (16, classes))).astype(
         "f4"

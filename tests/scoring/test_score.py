@@ -138,6 +138,10 @@ def test_throughput_leaves_out_compilation_and_loading(monkeypatch, sizes):
     assert metrix.score(model, loader()).examples_per_second == pytest.approx(200)
 
 
+needs_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+
+@needs_devices
 @pytest.mark.parametrize("devices", [8, slice(2, 5)])
 def test_devices_share_each_batch_and_padding_does_not_count(devices):
     chosen = jax.devices()[devices] if isinstance(devices, slice) else jax.devices()
@@ -154,6 +158,7 @@ def test_devices_share_each_batch_and_padding_does_not_count(devices):
     assert shares[0] == dict.fromkeys(chosen, -(-47 // len(chosen)))
 
 
+@needs_devices
 def test_a_quantized_model_runs_on_several_devices():
     weight = jax.device_put(jnp.eye(8), jax.devices()[1])
     int8 = quant.quantize_model(lambda x: x @ weight + weight[0])
