@@ -193,11 +193,11 @@ class EvalMetric:
 
         return checkpoints.state_dict(self)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the window and the epoch with what `state_dict` gave for an equal metric."""
         from metrix._core import checkpoints
 
-        checkpoints.load_state_dict(self, state)
+        checkpoints.load_state_dict(self, state_dict)
 
     def init(self) -> Any:
         """An empty state: a pytree to carry through `jit`, `scan`, `vmap` or `shard_map`."""

@@ -19,7 +19,7 @@ from metrix._core.registry import alias, register
 class CompositeEvalMetric(EvalMetric):
     """Metrics that one compiled call updates, and whose values are read as flat lists.
 
-    Each member keeps its own state, and can be read on its own.
+    Each member keeps its own state, `sum_metric` and `num_inst`, and can be read on its own.
 
     Args:
         metrics: the members, in any form that `create` takes.
@@ -55,8 +55,13 @@ class CompositeEvalMetric(EvalMetric):
         self._members = _Members([*self.metrics, member])
         self.metrics.append(member)
 
-    def get_metric(self, index: int) -> EvalMetric:
-        """The member at this position."""
+    def get_metric(self, index: int | str) -> EvalMetric:
+        """The member at this position, or of this name."""
+        if isinstance(index, str):
+            named = {member.name: member for member in self.metrics if isinstance(member.name, str)}
+            if index not in named:
+                raise KeyError(f"there is no member {index!r}; there are {list(named)}")
+            return named[index]
         if not -len(self.metrics) <= index < len(self.metrics):
             raise IndexError(f"there is no member {index}; there are {len(self.metrics)}")
         return self.metrics[index]

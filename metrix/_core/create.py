@@ -69,5 +69,7 @@ def _from_config(config: dict[str, Any], *args: Any) -> EvalMetric:
     is_open = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     later = {n: config.pop(n) for n in _NAMES if n in config and not (is_open or n in parameters)}
     metric = cls(*args, **implied, **config)
+    if not isinstance(later.get("name", ""), str | list | tuple):
+        raise TypeError(f"name must be a string; got {later['name']!r}")
     vars(metric).update(later)
     return metric

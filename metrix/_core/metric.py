@@ -134,7 +134,10 @@ class Metric(EvalMetric, abc.ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_fixed = "_feed" in vars(self) and type(self).update is Metric.update
-        if is_fixed and name in {"ignore_label", *self._arguments} - settings.LABELS:
+        if (
+            is_fixed
+            and name in {"ignore_label", *self._arguments, *vars(self.inputs)} - settings.LABELS
+        ):
             raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
         super().__setattr__(name, value)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from metrix._core.base import EvalMetric
+from metrix.inputs import Classes
 
 LABELS = {"name", "default_name", "output_names", "label_names", "on_invalid", "_on_invalid"}
 
@@ -18,10 +19,12 @@ def describe(value: Any) -> str:
     """
     if isinstance(value, EvalMetric):
         defaults = _defaults(type(value))
+        is_ours = type(value).__module__.startswith("metrix.")
         given = {k: describe(v) for k, v in sorted(value._arguments.items()) if k not in LABELS}
+        if is_ours and "average" in given:  # What "auto" came to, so that it equals that.
+            given["average"] = describe(vars(value).get("average", value._arguments["average"]))
         listed = ", ".join(f"{k}={v}" for k, v in given.items() if v != defaults.get(k, "None"))
-        origin = "" if type(value).__module__.startswith("metrix.") else "custom "
-        return f"{origin}{type(value).__name__}({listed})"
+        return f"{'' if is_ours else 'custom '}{type(value).__name__}({listed})"
     if isinstance(value, functools.partial):
         return f"{describe(value.func)}{describe([*value.args, *sorted(value.keywords.items())])}"
     if isinstance(value, np.ndarray | np.generic):
@@ -38,7 +41,7 @@ def describe(value: Any) -> str:
 def _defaults(cls: type) -> dict[str, str]:
     parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
     own = {each.name: describe(each.default) for each in parameters}
-    return {"axis": "-1", "from_logits": "False", "one_hot": "False"} | own
+    return {name: describe(default) for name, default in vars(Classes()).items()} | own
 
 
 def key(value: Any) -> Any:

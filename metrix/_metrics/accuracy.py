@@ -117,6 +117,8 @@ class TopKAccuracy(MeanOf):
     Args:
         top_k: how many classes count. Above the class count, every row is a hit.
         axis: the class axis.
+        num_classes: if given, the scores must have this many.
+        from_logits: it changes no rank, and is taken so that a composite can give it to all.
         one_hot: whether labels are one-hot.
     """
 
@@ -132,12 +134,20 @@ class TopKAccuracy(MeanOf):
         label_names: Names = None,
         *,
         axis: int = -1,
+        num_classes: int | None = None,
+        from_logits: bool = False,
         one_hot: bool = False,
         **options: Unpack[RowOptions],
     ) -> None:
         self.top_k = _checks.whole("top_k", top_k, least=1)
         self.default_name = f"top_k_accuracy_{self.top_k}"
-        self.inputs = Classes(uses=("rank",), axis=axis, one_hot=one_hot)
+        self.inputs = Classes(
+            uses=("rank",),
+            axis=axis,
+            num_classes=num_classes,
+            from_logits=from_logits,
+            one_hot=one_hot,
+        )
         super().__init__(name, output_names, label_names, **options)
 
     def _per_row(self, rows: ClassRows) -> Array:

@@ -1,6 +1,6 @@
 """Whether a classifier's probabilities can be taken at their word."""
 
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,16 @@ from metrix._metrics.mean_of import MeanOf
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes, _checks
 from metrix.inputs._class_rows import ClassRows
+
+
+class ReliabilityCurve(NamedTuple):
+    """For each bin that has rows: their mean probability, the share that came true, and their
+    weight.
+    """
+
+    predicted: NDArray[Any]
+    observed: NDArray[Any]
+    weight: NDArray[Any]
 
 
 @register
@@ -74,15 +84,14 @@ class CalibrationError(Metric):
     def finalize(self, state: dict[str, Histogram]) -> Any:
         return abs(state["claimed"].value - state["true"].value).sum() / state["rows"].value.sum()
 
-    def curve(self, *, local: bool = False) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """The reliability curve since `reset()`, or over the window: for each bin that has rows,
-        their mean probability, the share that came true, and their weight.
-        """
+    def curve(self, *, local: bool = False) -> ReliabilityCurve:
+        """`(predicted, observed, weight)` since `reset()`, or over the window."""
         state = self._read(local=local)
         scale = 1 if self._is_readable(state) else np.nan
         rows, claimed, true = (state.totals[name].value for name in ("rows", "claimed", "true"))
         used = rows > 0
-        return scale * claimed[used] / rows[used], scale * true[used] / rows[used], rows[used]
+        predicted, observed = (scale * each[used] / rows[used] for each in (claimed, true))
+        return ReliabilityCurve(predicted, observed, rows[used])
 
 
 @register

@@ -31,6 +31,18 @@ class Ranked(NamedTuple):
     negatives: Floats
 
 
+class RocCurve(NamedTuple):
+    false_positive_rate: Floats
+    true_positive_rate: Floats
+    thresholds: Floats
+
+
+class PrecisionRecallCurve(NamedTuple):
+    recall: Floats
+    precision: Floats
+    thresholds: Floats
+
+
 class Ranking(Metric):
     """See `AUROC` for the arguments."""
 
@@ -78,8 +90,8 @@ class Ranking(Metric):
         """How far the order within bins could move that value."""
 
     @abc.abstractmethod
-    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
-        """The curve's x and y, from the positives and the negatives at or above each threshold."""
+    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> Any:
+        """The curve, from the positives and the negatives at or above each threshold."""
 
     def empty(self) -> dict[str, Any]:
         return {"weights": Histogram.empty(self._columns * self._bins * 2)}
@@ -138,9 +150,12 @@ class Ranking(Metric):
         )
 
     def curve(self, *, local: bool = False) -> Any:
-        """`(x, y, thresholds)` since `reset()`, or over the window; with a value for each class,
-        a list of them. Each point counts the scores at or above its threshold, which is a
-        probability if the scores are logits. The first is infinite.
+        """`(false_positive_rate, true_positive_rate, thresholds)` or `(recall, precision,
+        thresholds)` since `reset()`, or over the window; with a value for each class, a list of
+        them.
+
+        Each point counts the scores at or above its threshold, which is a probability if the scores
+        are logits. The first is infinite.
         """
         state, curves = self._read(local=local), []
         scale = 1 if self._is_readable(state) else np.nan
@@ -148,8 +163,8 @@ class Ranking(Metric):
             edges = score_bins.lower_edges(self.resolution)[bins % self._bins]
             with np.errstate(all="ignore"):
                 edges = 1 / (1 + np.exp(-edges)) if self.inputs.from_logits else edges
-                x, y = self._points(*(np.append(0, w.cumsum()) for w in (positives, negatives)))
-            curves.append((x * scale, y * scale, np.append(np.inf, edges)))
+                true, false = (np.append(0, w.cumsum()) * scale for w in (positives, negatives))
+                curves.append(self._curve(true, false, np.append(np.inf, edges)))
         return curves[0] if self.average in ("binary", "micro") else curves
 
 
@@ -186,8 +201,8 @@ class AUROC(Ranking):
         ahead = positives.cumsum() - positives / 2
         return float(ahead @ negatives / (positives.sum() * negatives.sum()))
 
-    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
-        return false / false[-1], true / true[-1]
+    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> RocCurve:
+        return RocCurve(false / false[-1], true / true[-1], thresholds)
 
     def error_bound(self, *, local: bool = False) -> Any:
         """How far the value since `reset()`, or the window's, can be from the exact one."""
@@ -250,5 +265,6 @@ class AveragePrecision(Ranking):
         spread = found / (seen - negatives) - found / seen
         return float(np.where(is_tie | (positives == 0), 0, spread) @ positives / positives.sum())
 
-    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
-        return true / true[-1], np.append(1, true[1:] / (true + false)[1:])
+    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> PrecisionRecallCurve:
+        precision = np.append(1, true[1:] / (true + false)[1:])
+        return PrecisionRecallCurve(true / true[-1], precision, thresholds)

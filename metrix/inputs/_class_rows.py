@@ -40,7 +40,7 @@ def _facts_for(inputs: "Classes") -> set[str]:
 
 
 class ClassRows(Rows):
-    """See `Classes`."""
+    """What `summarize` receives for `Classes`."""
 
     def __init__(self, batch: Traced, layout: Layout, inputs: "Classes") -> None:
         super().__init__(batch, layout)

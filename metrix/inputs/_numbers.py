@@ -85,6 +85,8 @@ def _any_in_row(flags: Array) -> Array:
 
 
 class ValueRows(Rows):
+    """What `summarize` receives for `Values`."""
+
     @functools.cached_property
     def exact_values(self) -> wide.Parts:
         return wide.parts(by_row(self._batch.arrays.preds, ()))
@@ -98,6 +100,8 @@ class ValueRows(Rows):
 
 
 class PairRows(Rows):
+    """What `summarize` receives for `Pairs`."""
+
     @functools.cached_property
     def exact_labels(self) -> wide.Parts:
         return wide.parts(by_row(self._batch.arrays.labels, self._layout.pred_axes))

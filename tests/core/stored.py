@@ -1,4 +1,4 @@
-"""The metric in tests/fixtures/checkpoint-v1.metrix, and the rows that it was fed."""
+"""The metrics in the checkpoints of tests/fixtures, and the rows that they were fed."""
 
 import numpy as np
 
@@ -9,6 +9,26 @@ SCORES = np.array([0.125, 0.875, 0.25, 0.625, 0.75, 0.9375, 0.375, 0.5625])
 GROUPS = np.arange(8) % 2
 
 
+@metrix.register
+class StoredInNumpy(metrix.EvalMetric):
+    """It has every kind of attribute that a metric in MXNet's style can store."""
+
+    def __init__(self, has_global_stats=False):
+        super().__init__(f"numpy_{has_global_stats}", has_global_stats=has_global_stats)
+
+    def reset(self):
+        super().reset()
+        self.kept = {"sizes": [], "labels": set(), 1: ("text", None, np.zeros(2, "f4"))}
+
+    def update(self, labels, preds):
+        self.kept["sizes"].append(len(preds))
+        self.kept["labels"] |= set(labels.tolist())
+        self.global_sum_metric += preds.sum()
+        self.global_num_inst += len(preds)
+        self.sum_metric += preds.sum()
+        self.num_inst += len(preds)
+
+
 def make():
     """It has every kind of state that a built-in metric keeps."""
     cut = {"threshold": 0.5}
@@ -17,7 +37,7 @@ def make():
     members += [metrix.AUROC(resolution=2), metrix.AveragePrecision(resolution=2)]
     members += [metrix.Quantile(resolution=0), "r2", "pearsonr", "sum", "max", "std"]
     members += [metrix.PerGroup("mae", 2), metrix.Bootstrap("mse", 3)]
-    return metrix.create(members)
+    return metrix.create([*members, StoredInNumpy(), StoredInNumpy(has_global_stats=True)])
 
 
 def feed(metric, rows):

@@ -45,6 +45,8 @@ def test_version_1_opens_whole_and_goes_on(load):
         stored.feed(metric, slice(6, 8))
     assert_same(loaded, unbroken)
     assert loaded.get_global()[1][0] == 6 / 8
+    assert loaded.get_global()[1][-2:] == [stored.SCORES.mean()] * 2
+    assert loaded.get_metric("numpy_False").kept["sizes"] == [3, 3, 2]
     assert loaded.get_config() == unbroken.get_config()
 
 
@@ -117,18 +119,40 @@ def test_state_dict_through_orbax(tmp_path):
     assert_same(fresh, metric)
 
 
-def test_a_refused_state_dict_changes_nothing():
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("14.closed.tally"), "checksum"),
+        (lambda state: state["0.window.totals.total.limbs"].fill(99), "checksum"),
+        (lambda state: state.update(version=np.array(1.9)), "malformed"),
+        (lambda state: state.update(version=np.array(2)), "upgrade metrix"),
+        (lambda s: s.update({"14.closed.tally": s["14.closed.tally"].ravel()}), "no array 14"),
+    ],
+)
+def test_a_refused_state_dict_changes_nothing(change, message):
     metric, state = stored.mid_epoch(), stored.make().state_dict()
-    del state["14.closed.tally"]
-    with pytest.raises(metrix.CheckpointError, match=r"no array 14\.closed\.tally"):
+    change(state)
+    with pytest.raises(metrix.CheckpointError, match=message):
         metric.load_state_dict(state)
     assert_same(metric, stored.mid_epoch())
 
 
+def test_a_direction_set_later_and_either_spelling_of_the_average_are_kept(tmp_path):
+    metric = metrix.create([metrix.Mean(), metrix.F1(num_classes=3)])
+    metric.get_metric("mean").higher_is_better = True
+    metric.update([0, 1], [0, 2])
+    metrix.save(metric, tmp_path / "m")
+    assert metrix.load(tmp_path / "m").get_metric("mean").higher_is_better is True
+    like = metrix.create([metrix.Mean(), metrix.F1(num_classes=3, average="macro")])
+    assert metrix.load(tmp_path / "m", like=like).get()[1] == [1, 1 / 3]
+
+
 @pytest.fixture(scope="module")
 def good(tmp_path_factory):
-    metric, path = metrix.create(["sum", "max"]), tmp_path_factory.mktemp("good") / "m"
-    metric.update(None, [1.0, 2.0])
+    metric = metrix.create(["sum", "max", stored.StoredInNumpy()])
+    path = tmp_path_factory.mktemp("good") / "m"
+    metric.update(np.zeros(2), np.array([1.0, 2.0]))
+    metric.reset_local()
     metrix.save(metric, path)
     return path, path.read_bytes()
 
@@ -189,7 +213,8 @@ def test_any_header_with_a_right_checksum_loads_or_is_refused(good, data):
         metric = metrix.load(path)
     except metrix.CheckpointError:
         return
-    assert len(metric.get_global()[1]) == 2
+    assert metric.get_metric(0).global_num_inst == 2
+    assert len(metric.get_global()[1]) == 3
 
 
 def test_a_killed_save_leaves_the_last_good_file(good, tmp_path):
@@ -198,4 +223,4 @@ def test_a_killed_save_leaves_the_last_good_file(good, tmp_path):
     code = "import os, sys, metrix; os.fsync = lambda _: os._exit(7)\n"
     code += "metrix.save(metrix.Min(), sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 7
-    assert metrix.load(path).get()[1] == [3, 2]
+    assert metrix.load(path).get_global()[1] == [3, 2, 1.5]

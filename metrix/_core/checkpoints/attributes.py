@@ -9,6 +9,8 @@ from metrix._core.convert import as_array
 from metrix._core.wide_total import WideTotal
 
 _NOT_STATE = {"_lock", "_arguments", "name", "output_names", "label_names"}
+# `EvalMetric`'s own tuples of totals and their lengths. Files hold them under these names.
+_TOTALS = {"_global": 2, "_closed": 2, "_shared": 4}
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -32,7 +34,16 @@ def encode(metric: EvalMetric) -> dict[str, Any]:
 
 def decode(entry: dict[str, Any]) -> dict[str, Any]:
     stored = entry["attributes"].items()
-    return {name: _decoded(value) for name, value in stored if name not in _NOT_STATE}
+    attributes = {name: _decoded(value) for name, value in stored if name not in _NOT_STATE}
+    totals = [attributes.get("sum_metric", 0), attributes.get("num_inst", 0)]
+    for name, length in _TOTALS.items():
+        if (more := attributes.get(name)) is not None:
+            if len(more) != length:
+                raise ValueError(f"{name} is {more!r}")
+            totals += more
+    if any(isinstance(total, str) for total in totals):
+        raise ValueError("a total is text")
+    return attributes
 
 
 def assign(metric: EvalMetric, attributes: dict[str, Any]) -> None:

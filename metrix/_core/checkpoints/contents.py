@@ -18,6 +18,7 @@ from metrix._core.ledger import Holdings, Slot
 from metrix._core.metric import Metric
 from metrix._core.state import State
 from metrix.accumulators import Count
+from metrix.inputs import _checks
 from metrix.inputs._causes import Cause
 
 VERSION = 1
@@ -72,6 +73,7 @@ def capture(metric: EvalMetric, *, keep_empty: bool) -> Contents:
         if isinstance(member, Metric):
             slots = {name: s for name, s in _SLOTS.items() if keep_empty or s in held[member]}
             entry |= {"slots": list(slots), "tallies": _TALLIES}
+            entry["higher_is_better"] = member.higher_is_better
             for name, slot in slots.items():
                 state = held[member].get(slot, member._ledger.recipe.empty)
                 arrays[f"{number}.{name}.tally"] = state.tally.limbs[: len(_TALLIES)]
@@ -93,12 +95,22 @@ def rebuild(stored: Contents) -> EvalMetric:
             reason = str(error)[:200]
         else:
             if list(map(settings.describe, members.members(metric))) == kinds:
-                return metric
+                return _with_directions(metric, stored.header["members"])
             reason = "another class is registered under its name"
     raise CheckpointError(
         f"it holds {', '.join(kinds)}, which cannot be rebuilt ({reason}); make that metric, and "
         "pass it as like="
     )
+
+
+def _with_directions(metric: EvalMetric, entries: Any) -> EvalMetric:
+    """`higher_is_better` is no argument, and may have been set since the metric was made."""
+    for member, entry in zip(members.members(metric), entries, strict=True):
+        if isinstance(member, Metric) and entry["higher_is_better"] is not member.higher_is_better:
+            member.higher_is_better = _checks.choice(
+                "higher_is_better", entry["higher_is_better"], (True, False, None)
+            )
+    return metric
 
 
 def restore(metric: EvalMetric, stored: Contents) -> None:
@@ -110,12 +122,15 @@ def restore(metric: EvalMetric, stored: Contents) -> None:
             f"it holds {', '.join(kinds)}, not {', '.join(wanted)}; use a metric made the same way"
         )
     steps: list[Callable[[], None]] = []
+    unread = dict(stored.arrays)
     for number, (member, entry) in enumerate(zip(found, entries, strict=True)):
         if isinstance(member, Metric):
-            held = _holdings(member._ledger.recipe.empty, number, entry, stored.arrays)
+            held = _holdings(member._ledger.recipe.empty, number, entry, unread)
             steps.append(functools.partial(member._ledger.replace, held))
         else:
             steps.append(functools.partial(attributes.assign, member, attributes.decode(entry)))
+    if unread:
+        raise CheckpointError(f"no member has a place for its array {min(unread)}; it is damaged")
     with (
         metric._together() if isinstance(metric, CompositeEvalMetric) else contextlib.nullcontext()
     ):
@@ -124,16 +139,16 @@ def restore(metric: EvalMetric, stored: Contents) -> None:
 
 
 def _holdings(empty: State, number: int, entry: Any, arrays: dict[str, NDArray[Any]]) -> Holdings:
+    """One member's states, whose arrays are taken out of `arrays`."""
+
     def take(name: str, like: Any) -> NDArray[Any]:
-        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
-            like.shape,
-            like.dtype,
-        ):
+        array = arrays.pop(name, None)
+        if array is None or (array.shape, array.dtype) != (like.shape, like.dtype):
             raise CheckpointError(
                 f"it has no array {name} of {like.dtype}{list(like.shape)}, which {empty.kind} "
                 "needs; use a metric whose state is built the same way"
             )
-        return arrays[name]
+        return array
 
     held = {}
     for name in entry["slots"]:

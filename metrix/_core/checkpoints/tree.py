@@ -1,6 +1,8 @@
-"""The state dict: nothing but NumPy arrays in dicts, whose shapes don't depend on the data seen."""
+"""The state dict: nothing but NumPy arrays in dicts, whose shapes don't depend on the rows seen."""
 
+import hashlib
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,18 +15,32 @@ _HEADER_BLOCK = 2**14
 
 
 def pack(contents: Contents) -> dict[str, Any]:
-    header = json.dumps({"members": contents.header["members"]}).encode()
+    members, arrays = contents.header["members"], contents.arrays
+    header = json.dumps({"members": members, "sha256": _checksum(members, arrays)}).encode()
     padded = header.ljust(-(-len(header) // _HEADER_BLOCK) * _HEADER_BLOCK)
     return {
         "version": np.array(VERSION, np.int32),
         "header": np.frombuffer(padded, np.uint8).copy(),
-        **{name: np.array(array) for name, array in contents.arrays.items()},
+        **{name: np.array(array) for name, array in arrays.items()},
     }
 
 
 def unpack(state: Any) -> Contents:
     if not (isinstance(state, Mapping) and {"version", "header"} <= state.keys()):
         raise CheckpointError("it has no version and header; pass what state_dict() gave")
-    check_version(int(state["version"]))
     arrays = {name: np.array(array) for name, array in state.items()}
-    return Contents(json.loads(arrays["header"].tobytes()), arrays)
+    check_version(operator.index(arrays.pop("version")))
+    header = json.loads(arrays.pop("header").tobytes())
+    if header["sha256"] != _checksum(header["members"], arrays):
+        raise CheckpointError(
+            "its checksum is wrong, so an entry has been changed, added or dropped; pass what "
+            "state_dict() gave"
+        )
+    return Contents(header, arrays)
+
+
+def _checksum(members: Any, arrays: Mapping[str, Any]) -> str:
+    checksum = hashlib.sha256(json.dumps(members).encode())
+    for name in sorted(arrays):
+        checksum.update(arrays[name].astype(arrays[name].dtype.newbyteorder("<")).tobytes())
+    return checksum.hexdigest()
