@@ -1,4 +1,4 @@
-"""Pytrees whose dicts keep their order. JAX sorts them, which a user's model can tell."""
+"""Pytrees of users' arrays. Their dicts keep their order, since a model can tell if JAX sorts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,3 +27,8 @@ def ordered(tree: Any) -> Any:
 
 def map_in_order(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(function, *map(ordered, trees))
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether it is an array of any library, or describes one. A data set may have a shape too."""
+    return hasattr(leaf, "shape") and (hasattr(leaf, "dtype") or hasattr(leaf, "__array__"))

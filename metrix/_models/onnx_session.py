@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._extras import MissingExtraError, require
+from metrix._models.tensors import from_torch
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 
@@ -121,7 +122,7 @@ class Session:
         return {each.name: self._fitted(value, each) for each, value in pairs}
 
     def _fitted(self, value: Any, wanted: Input) -> NDArray[Any]:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        array = np.asarray(from_torch(value))
         problem = f"{self._title} takes {wanted}, but got {array.dtype} of shape {array.shape}"
         if (shape := wanted.shape) is not None:
             sizes = list(zip(shape, array.shape, strict=False))[wanted.name in self._batched :]

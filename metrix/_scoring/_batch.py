@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._trees import map_in_order, ordered
+from metrix._trees import is_array, map_in_order, ordered
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
@@ -36,7 +36,7 @@ def read_batches(batches: Iterable[Any], max_examples: int | None = None) -> Ite
     A batch is a `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a
     sequence of one. No batch is drawn from `batches` beyond the last that is needed.
     """
-    if isinstance(batches, str | Mapping) or _is_array(batches) or not _is_iterable(batches):
+    if isinstance(batches, str | Mapping) or is_array(batches) or not _is_iterable(batches):
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; {_ONE_BATCH}"
         )
@@ -110,7 +110,7 @@ def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
 def _as_batch(item: Any) -> Batch:
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = Batch(*item)
-    elif _is_array(item) or isinstance(item, Mapping):
+    elif is_array(item) or isinstance(item, Mapping):
         item = Batch(item)
     elif not isinstance(item, Batch):
         size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
@@ -136,9 +136,5 @@ def _is_iterable(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "__array__")
-
-
 def _has_rows(value: Any) -> bool:
-    return _is_array(value) and len(value.shape) > 0
+    return is_array(value) and len(value.shape) > 0

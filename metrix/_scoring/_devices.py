@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from metrix._models.tensors import from_torch
 from metrix._scoring._batch import Batch, num_rows, padded
-from metrix._trees import map_in_order
+from metrix._trees import is_array, map_in_order
 
 Devices: TypeAlias = int | Sequence[Any]
 
@@ -37,10 +38,10 @@ def spread(batch: Batch, mesh: Mesh) -> Batch:
     batch = padded(batch, rows)
 
     def place(leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
+        if not is_array(leaf):
             return leaf
         split = PartitionSpec("rows") if leaf.shape[:1] == (rows,) else PartitionSpec()
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(from_torch(leaf))
         return jax.device_put(array, NamedSharding(mesh, split))
 
     def on_host(leaf: Any) -> Any:  # A label on one device could not meet outputs on several.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import as_array
+from metrix._models.tensors import from_torch
 from metrix._trees import map_in_order
 from metrix.inputs._layout import squeezed
 
@@ -29,7 +30,7 @@ def main_output(outputs: Any) -> Any:
 
 def on_host(array: Any) -> NDArray[Any]:
     """A NumPy copy, since a model or a loader may use its own buffer again."""
-    return np.array(as_array(array, "a model's output") if hasattr(array, "detach") else array)
+    return np.array(from_torch(array, "a model's output"))
 
 
 def copied(inputs: Any) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
 from metrix._scoring._outputs import on_host
-from metrix._trees import map_in_order, ordered
+from metrix._trees import is_array, map_in_order, ordered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Half:
 
 
 def _on_host(batch: Batch) -> Batch:
-    return Batch(**map_in_order(lambda x: on_host(x) if hasattr(x, "shape") else x, vars(batch)))
+    return Batch(**map_in_order(lambda x: on_host(x) if is_array(x) else x, vars(batch)))
 
 
 def _sides(batch: Batch) -> NDArray[np.int_]:

@@ -55,3 +55,12 @@ def test_one_array_of_labels_with_named_outputs():
 def test_a_pytorch_model_is_sent_to_onnx():
     with pytest.raises(TypeError, match="pass an ONNX file"):
         quant.collect_statistics(torch.nn.Linear(8, 6), batches(torch.from_numpy))
+
+
+def test_bfloat16_tensors_reach_a_jax_model():
+    def model(x):
+        return x.astype("f4") @ W
+
+    given = batches(lambda x: torch.tensor(x, dtype=torch.bfloat16, requires_grad=True))
+    assert quant.collect_statistics(model, given).metrics["accuracy"] > 0.95
+    assert metrix.score(model, given, devices=1).metrics["accuracy"] > 0.95
