@@ -39,9 +39,8 @@ class FunctionModel(Model):
         return tuple(self.program(inputs).layers.values())
 
     def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
-        program = self.program(inputs)
-        arguments = self._in_float.arguments(program)
-        outputs, seen = program.observe(arguments, Signature.split(inputs)[1], mask)
+        program, arrays = self.program_and_arrays(inputs)
+        outputs, seen = program.observe(self._in_float.arguments(program), arrays, mask)
         seen = {name: seen[name] for name, it in program.layers.items() if not it.obstacle}
         return program.in_order(outputs), seen
 
@@ -72,16 +71,19 @@ class FunctionModel(Model):
 
     def program(self, inputs: Any) -> Program:
         """The trace for inputs like these; without any, the first trace."""
-        if inputs is None:
-            if not self._programs:
-                raise InputsNeededError(
-                    "a JAX model's layers are found when it first runs; call it on one batch first"
-                )
-            return next(iter(self._programs.values()))
-        signature, _ = Signature.split(inputs)
+        if inputs is not None:
+            return self.program_and_arrays(inputs)[0]
+        if not self._programs:
+            raise InputsNeededError(
+                "a JAX model's layers are found when it first runs; call it on one batch first"
+            )
+        return next(iter(self._programs.values()))
+
+    def program_and_arrays(self, inputs: Any) -> tuple[Program, list[Any]]:
+        signature, arrays = Signature.split(inputs)
         if signature not in self._programs:
             self._programs[signature] = Program(self._function, signature)
-        return self._programs[signature]
+        return self._programs[signature], arrays
 
 
 class _Weights:
@@ -130,8 +132,7 @@ class _Variant(QuantizedCopy):
         self._replicas: dict[tuple[int, Mesh], Array] = {}
 
     def __call__(self, inputs: Any) -> Any:
-        program = self._source.program(inputs)
-        arrays = Signature.split(inputs)[1]
+        program, arrays = self._source.program_and_arrays(inputs)
         return program.in_order(program.run(self._beside(arrays, program), arrays))
 
     @property

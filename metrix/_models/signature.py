@@ -32,6 +32,12 @@ class Signature(NamedTuple):
         return self.tree.unflatten(next(supply) if is_array(x) else x for x in self.leaves)
 
 
+def shapes_of(inputs: Any) -> Any:
+    """The inputs with a shape and type in each array's place, which is enough to trace a model."""
+    signature, _ = Signature.split(inputs)
+    return signature.join(signature.arrays)
+
+
 def _describe(array: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(array.shape, dtype)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from metrix._models import Activations, Layer, as_model
-from metrix._models.signature import Signature
+from metrix._models.signature import shapes_of
 from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
 from metrix._scoring._scorer import Scorer, default_metrics
 from metrix.quant._distribution import Distribution
@@ -43,8 +43,7 @@ def collect_statistics(model: Any, batches: Iterable[Any], metrics: Any = None) 
         # Otherwise batches would queue up in memory, and a loader might overwrite one unread.
         jax.block_until_ready(totals)
         num_examples += num_rows(batch)
-        signature, _ = Signature.split(batch.inputs)
-        shapes = larger_inputs(shapes, signature.join(signature.arrays))
+        shapes = larger_inputs(shapes, shapes_of(batch.inputs))
     if not num_examples:
         raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
     distributions = {name: Distribution.of(total) for name, total in totals.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from metrix._files import PathLike
 from metrix._models import InputsNeededError, Layer, Model, as_model
-from metrix._models.signature import Signature
+from metrix._models.signature import shapes_of
 from metrix.quant._matching import difference, select
 from metrix.quant._plan import LayerPlan, Plan
 from metrix.quant._quantized_model import QuantizedModel
@@ -64,9 +64,8 @@ def make_plan(
     """The plan with every layer in int8 that can be, less those in `ignore`."""
     if stats is None:
         layers = model.layers(inputs)
-        signature, _ = Signature.split(inputs)
         choices = tuple(LayerPlan(_weight_of(it), None, it.obstacle) for it in layers)
-        plan = Plan(choices, "dynamic", {}, signature.join(signature.arrays))
+        plan = Plan(choices, "dynamic", {}, shapes_of(inputs))
         return _finished(plan, layers, ignore)
     layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
     names = {layer.name for layer in layers}
