@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import as_array
+from metrix._trees import map_in_order
 from metrix.inputs import _checks
 
 Tree = TypeVar("Tree")
@@ -40,4 +41,4 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
         leaf = as_array(leaf, "a batch") if hasattr(leaf, "requires_grad") else leaf
         return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (np.ndim(leaf) - 1), mode="edge")
 
-    return jax.tree.map(pad, batch) if extra else batch, np.arange(rows + extra) < rows
+    return map_in_order(pad, batch) if extra else batch, np.arange(rows + extra) < rows

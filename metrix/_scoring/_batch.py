@@ -87,17 +87,6 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
 
 
-def padded(batch: Batch, rows: int) -> Batch:
-    """The batch filled up to `rows` with masked copies of its own rows."""
-    real = num_rows(batch)
-    if real == rows:
-        return batch
-    mask = np.atleast_1d(np.asarray(True if batch.mask is None else batch.mask))
-    mask = np.broadcast_to(mask != 0, (real, *mask.shape[1:]))
-    mask = np.concatenate([mask, np.zeros((rows - real, *mask.shape[1:]), bool)])
-    return dataclasses.replace(take_rows(batch, np.arange(rows) % real), mask=mask)
-
-
 def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
     for batch in batches:
         kept = np.flatnonzero(kept_rows(batch))

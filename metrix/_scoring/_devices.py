@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from metrix._core.padding import pad_batch
 from metrix._models.tensors import from_torch
-from metrix._scoring._batch import Batch, num_rows, padded
+from metrix._scoring._batch import Batch, num_rows, take_rows
 from metrix._trees import is_array, map_in_order
 
 Devices: TypeAlias = int | Sequence[Any]
@@ -34,8 +35,8 @@ def mesh_of(devices: Devices) -> Mesh:
 
 def spread(batch: Batch, mesh: Mesh) -> Batch:
     """The batch with its inputs split by rows, after masked rows have evened out the shares."""
-    rows = -(-num_rows(batch) // mesh.size) * mesh.size
-    batch = padded(batch, rows)
+    batch = _padded(batch, mesh.size)
+    rows = num_rows(batch)
 
     def place(leaf: Any) -> Any:
         if not is_array(leaf):
@@ -49,3 +50,13 @@ def spread(batch: Batch, mesh: Mesh) -> Batch:
 
     rest = map_in_order(on_host, vars(dataclasses.replace(batch, inputs=None)))
     return Batch(**{**rest, "inputs": map_in_order(place, batch.inputs)})
+
+
+def _padded(batch: Batch, multiple: int) -> Batch:
+    """`pad_batch` for a batch that may have a mask already, and arrays that its rows share."""
+    rows, is_real = pad_batch(np.arange(num_rows(batch)), multiple)
+    if is_real.all():
+        return batch
+    batch = take_rows(batch, rows)
+    mask = np.atleast_1d(np.asarray(True if batch.mask is None else batch.mask)) != 0
+    return dataclasses.replace(batch, mask=mask & is_real.reshape(-1, *[1] * (mask.ndim - 1)))

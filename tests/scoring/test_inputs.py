@@ -35,6 +35,11 @@ def test_dicts_keep_their_order():
     assert accuracy["accuracy"].candidate > 0.9
 
 
+def test_a_padded_dict_keeps_its_order():
+    padded, _ = metrix.pad_batch({"user": X[:3], "item": Y[:3]}, 4)
+    assert [(name, len(x)) for name, x in padded.items()] == [("user", 4), ("item", 4)]
+
+
 def test_an_input_that_rows_share_does_not_count_them():
     given = batches(lambda x: UserDict(temperature=np.ones(1), x=x), lambda y: tuple(y.tolist()))
     result = metrix.score(lambda d: d["x"] @ W / d["temperature"], given, "acc", max_examples=70)
