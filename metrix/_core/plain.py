@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
 from metrix._core.convert import as_array, is_array_list, pair_up
@@ -32,17 +33,24 @@ def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
     arrays = [None if x is None else np.asarray(as_array(x, "a batch")) for x in (labels, preds)]
     if mask is None:
         return arrays[0], arrays[1]
-    keep = np.asarray(as_array(mask, "mask")) != 0
-    keep = keep.reshape(squeezed(keep.shape) or (1,))
+    keep = as_keep(mask)
     shapes = [array.shape for array in arrays if array is not None]
     rows = shapes[0][: keep.ndim]
-    fits = len(rows) == keep.ndim and all(
-        a in (1, b) for a, b in zip(keep.shape, rows, strict=True)
-    )
-    if not fits or shapes[-1][: keep.ndim] != rows:
+    if not covers(keep.shape, rows) or shapes[-1][: keep.ndim] != rows:
         raise ValueError(f"a mask of shape {np.shape(mask)} is no leading part of each of {shapes}")
     labels, preds = (None if x is None else x[np.broadcast_to(keep, rows)] for x in arrays)
     return labels, preds
+
+
+def as_keep(mask: Any) -> NDArray[np.bool_]:
+    """A mask as booleans on the host, with an axis at least and no trailing ones."""
+    keep = np.asarray(as_array(mask, "mask"), bool)
+    return keep.reshape(squeezed(keep.shape) or (1,))
+
+
+def covers(mask: tuple[int, ...], rows: tuple[int, ...]) -> bool:
+    """Whether a mask of this shape has each of the rows' axes, or a one in its place."""
+    return len(mask) == len(rows) and all(a in (1, b) for a, b in zip(mask, rows, strict=True))
 
 
 @functools.cache

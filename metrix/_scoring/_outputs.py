@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import as_array
+from metrix._core.plain import as_keep, covers
 from metrix._models.tensors import from_torch
 from metrix._trees import map_in_order
-from metrix.inputs._layout import squeezed
 
 
 def main_output(outputs: Any) -> Any:
@@ -45,15 +45,17 @@ def copied(inputs: Any) -> Any:
 
 
 def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> Any:
-    """What `mask` keeps of `outputs`, whose last `own_axes` axes it does not reach."""
+    """What `mask` keeps of `outputs`, whose last `own_axes` axes it does not reach.
+
+    The mask was made for the labels, so outputs that it doesn't fit are kept whole.
+    """
     if mask is None or not outputs.ndim:
         return outputs
-    keep = np.asarray(mask) != 0
-    keep = keep.reshape(squeezed(keep.shape) or (1,))
+    keep = as_keep(mask)
     for depth in range(min(keep.ndim, max(outputs.ndim - own_axes, 1)), 0, -1):
         leading = outputs.shape[:depth]
-        if all(size in (1, wanted) for size, wanted in zip(keep.shape, leading, strict=False)):
-            keep = keep.any(axis=tuple(range(depth, keep.ndim)))
-            return outputs[np.broadcast_to(keep, leading)]
+        if covers(keep.shape[:depth], leading):
+            rows = keep.any(axis=tuple(range(depth, keep.ndim)))
+            return outputs[np.broadcast_to(rows, leading)]
     # The outputs have the examples' positions along one axis.
     return outputs[keep.ravel()] if keep.size == len(outputs) else outputs

@@ -47,7 +47,7 @@ class Scorer:
 
     def _use(self, metric: EvalMetric) -> None:
         metric.reset()
-        self.members, self._is_chosen = list(_members(metric)), True
+        self.members, self._is_chosen = list(_leaves(metric)), True
         alike: dict[str, list[EvalMetric]] = {}
         for member in self.members:
             alike.setdefault(repr((member.label_names, member.output_names)), []).append(member)
@@ -96,14 +96,17 @@ def _defaults_or_error(batch: Batch, outputs: Any) -> list[EvalMetric]:
     )
 
 
-def _members(metric: EvalMetric) -> Iterator[EvalMetric]:
+def _leaves(metric: EvalMetric) -> Iterator[EvalMetric]:
+    """Opens composites, and hands their names down. A subclass may have its own `update` or `get`,
+    so it stays whole, where `members` would open it.
+    """
     if type(metric) is not CompositeEvalMetric:
         yield metric
         return
     for member in metric.metrics:
         member.output_names = member.output_names or metric.output_names
         member.label_names = member.label_names or metric.label_names
-        yield from _members(member)
+        yield from _leaves(member)
 
 
 def _named(given: Mapping[str, Any], names: Sequence[str], option: str) -> Any:
