@@ -16,14 +16,14 @@ from metrix._cli import values
 from metrix._cli.batches import Batches
 from metrix._cli.data import open_data, refuse, refuse_data_flags
 from metrix._cli.layer_list import read_layer_list, split_layers
-from metrix._cli.messages import InputError, note, printable
+from metrix._cli.messages import InputError, note
 from metrix._cli.metric_list import read_metrics
 from metrix._cli.models import Opened, open_model
 from metrix._cli.outputs import check_outputs
 from metrix._models import Layer
+from metrix._scoring._format import number, printable
 from metrix._scoring._outputs import main_output
 from metrix._scoring._report import _plain
-from metrix._scoring._text import number
 from metrix.quant._matching import select
 
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from metrix._extras import MissingExtraError
+from metrix._scoring._format import printable
 
 
 class InputError(ValueError):
@@ -15,10 +16,6 @@ def note(message: object) -> None:
     """Print `message` as one line, whatever the file names within it hold."""
     line = " ".join(filter(None, map(str.strip, str(message).splitlines())))
     print(f"metrix: {printable(line)}", file=sys.stderr)
-
-
-def printable(text: object) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def describe(error: BaseException) -> str:

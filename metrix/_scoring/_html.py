@@ -6,6 +6,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from metrix._scoring import _charts, _text
+from metrix._scoring._format import printable
 from metrix._scoring._layers import Inputs, LayerProbe
 from metrix._scoring._verdict import Verdict
 
@@ -99,8 +100,7 @@ def _histogram(name: str, inputs: Inputs) -> _Markup:
 
 def _tag(name: str, *children: str, kind: str = "") -> _Markup:
     inside = "".join(
-        child if isinstance(child, _Markup) else html.escape(_text.printable(child))
-        for child in children
+        child if isinstance(child, _Markup) else html.escape(printable(child)) for child in children
     )
     attribute = f' class="{kind.strip()}"' if kind else ""
     return _Markup(f"<{name}{attribute}>{inside}</{name}>")

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from metrix._models import as_model
-from metrix._scoring import _text
 from metrix._scoring._batch import NO_EXAMPLES, kept_rows, read_batches
 from metrix._scoring._devices import Devices, mesh_of, spread
+from metrix._scoring._format import number, printable, rate
 from metrix._scoring._scorer import Scorer
 from metrix._scoring._stopwatch import Stopwatch
 
@@ -28,10 +28,10 @@ class Score:
     examples_per_second: float
 
     def __str__(self) -> str:
-        rows = [(_text.printable(name), _text.number(it)) for name, it in self.metrics.items()]
+        rows = [(printable(name), number(it)) for name, it in self.metrics.items()]
         rows.append(("examples", f"{self.num_examples:,}"))
         if math.isfinite(self.examples_per_second):
-            rows.append(("examples/s", _text.rate(self.examples_per_second)))
+            rows.append(("examples/s", rate(self.examples_per_second)))
         width = max(len(name) for name, _ in rows)
         return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
 

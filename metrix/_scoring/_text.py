@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from metrix._scoring._format import number, printable, rate
 from metrix._scoring._verdict import Difference, Verdict
 
 if TYPE_CHECKING:
@@ -83,24 +84,6 @@ def facts(report: "Report") -> Iterator[Fact]:
         yield Fact("candidate speed", change, f"{rates} examples/s")
     warm_up = report.warm_up_seconds
     yield Fact("warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s")
-
-
-def number(value: Any, sign: str = "", scale: float = math.nan) -> str:
-    if np.ndim(value):
-        return " ".join(np.array2string(np.asarray(value), precision=4, threshold=12).split())
-    if not math.isfinite(value):
-        return str(value)
-    scale = scale if math.isfinite(scale) else abs(value)
-    return format(value, sign + (".4f" if scale == 0 or 1e-3 <= scale < 1e6 else ".2e"))
-
-
-def rate(per_second: float) -> str:
-    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks, terminal codes and lone surrogates spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _percent(share: float) -> str:

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 
+from metrix._scoring._format import printable
 from metrix.callbacks._values import Values, scalars
 
 _MAX_ELEMENTS = 100
@@ -37,9 +38,5 @@ def entries(values: Values, spec: str = "f") -> list[str]:
             found.append(f"{name}=<array of shape {np.shape(value)}>")
         else:
             found += [f"{key}={number:{spec}}" for key, number in scalars(name, value)]
-    return list(map(_printable, found))
-
-
-def _printable(text: str) -> str:
-    """A tab or a line break in a name must not pass for the end of a field or a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    # A tab or a line break in a name must not pass for the end of a field or a line.
+    return list(map(printable, found))

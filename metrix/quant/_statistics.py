@@ -11,7 +11,7 @@ import numpy as np
 from metrix._files import PathLike, write_atomically
 from metrix._models import Layer, Range
 from metrix._models.activations import MANTISSA_BITS
-from metrix._scoring._text import number, printable
+from metrix._scoring._format import number, printable
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._float_scores import FloatScores

@@ -15,8 +15,8 @@ from metrix._files import PathLike
 from metrix._models import as_model
 from metrix._scoring import Report, Scorer, compare
 from metrix._scoring._batch import Batch
+from metrix._scoring._format import printable
 from metrix._scoring._layers import LayerProbe, Sample
-from metrix._scoring._text import printable
 from metrix._scoring._verdict import check_budget, choose_metric
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
