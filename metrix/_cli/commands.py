@@ -23,7 +23,7 @@ from metrix._cli.outputs import check_outputs
 from metrix._models import Layer
 from metrix._scoring._format import number, printable
 from metrix._scoring._outputs import main_output
-from metrix._scoring._report import _plain
+from metrix._scoring._report import jsonable
 from metrix.quant._matching import select
 
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
@@ -40,10 +40,7 @@ def score(args: Namespace) -> Outcome:
     batches = _batches(args, [opened], needs_labels=not args.random_input)
     with _naming_labels(args):
         result = metrix.score(opened.model, batches, metrics)
-    fields = {name: getattr(result, name) for name in ("metrics", "num_examples")}
-    return Outcome(
-        str(result), _json("score", fields, examples_per_second=result.examples_per_second)
-    )
+    return Outcome(str(result), _json("score", vars(result)))
 
 
 def calibrate(args: Namespace) -> Outcome:
@@ -124,7 +121,7 @@ def compare(args: Namespace) -> Outcome:
     return _judged(report, args, f"{report}\n\n{verdict}: {printable(verdict.reason)}")
 
 
-def _judged(report: Any, args: Namespace, text: str) -> Outcome:
+def _judged(report: metrix.Report, args: Namespace, text: str) -> Outcome:
     if args.html is not None:
         report.to_html(args.html, max_drop=args.max_drop)
         note(f"wrote {args.html}")
@@ -238,4 +235,4 @@ def _naming_stale(path: Path | None) -> Iterator[None]:
 
 def _json(command: str, fields: Mapping[str, Any], **more: Any) -> str:
     content = {"format": f"metrix.{command}", "version": 1, **fields, **more}
-    return json.dumps(_plain(content), indent=2, allow_nan=False)
+    return json.dumps(jsonable(content), indent=2, allow_nan=False)

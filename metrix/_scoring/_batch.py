@@ -36,7 +36,7 @@ def read_batches(batches: Iterable[Any], max_examples: int | None = None) -> Ite
     A batch is a `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a
     sequence of one. No batch is drawn from `batches` beyond the last that is needed.
     """
-    if isinstance(batches, str | Mapping) or is_array(batches) or not _is_iterable(batches):
+    if isinstance(batches, str | Mapping) or is_array(batches) or not is_iterable(batches):
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; {_ONE_BATCH}"
         )
@@ -121,7 +121,7 @@ def _from_column(value: Any) -> Any:
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 
 
-def _is_iterable(value: Any) -> bool:
+def is_iterable(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 

@@ -88,9 +88,9 @@ class Report:
             "confidence": LEVEL,
             "verdict": verdict and {"outcome": str(verdict), **vars(verdict)},
             "speedup": self.speedup,
-            **_plain(self),
+            **jsonable(self),
         }
-        return _written(json.dumps(_plain(content), indent=2, allow_nan=False) + "\n", path)
+        return _written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
 
     def to_html(
         self,
@@ -122,7 +122,7 @@ def _written(text: str, path: PathLike | None) -> str:
     return text
 
 
-def _plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """`value` in JSON's own types, less private fields."""
     if isinstance(value, Report | Difference):
         value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
@@ -131,7 +131,7 @@ def _plain(value: Any) -> Any:
     elif isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
+        return {name: jsonable(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [jsonable(each) for each in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -21,9 +21,9 @@ class Stopwatch:
     def __call__(self, inputs: Any, examples: int) -> Any:
         leaves, structure = jax.tree.flatten(inputs)
         shape = (structure, *map(_signature, leaves))
-        _wait(inputs)  # The loader's work is not the model's.
+        jax.block_until_ready(inputs)  # The loader's work is not the model's.
         start = time.perf_counter()
-        outputs = _wait(self._model(inputs))
+        outputs = jax.block_until_ready(self._model(inputs))
         seconds = time.perf_counter() - start
         if shape in self._shapes:
             self._seconds, self._examples = self._seconds + seconds, self._examples + examples
@@ -44,11 +44,6 @@ class Stopwatch:
 
 def _signature(leaf: Any) -> Hashable:
     return tuple(getattr(leaf, "shape", ())), str(getattr(leaf, "dtype", type(leaf)))
-
-
-def _wait(arrays: Any) -> Any:
-    jax.block_until_ready(arrays)
-    return arrays
 
 
 def _was_donated(leaf: Any) -> bool:

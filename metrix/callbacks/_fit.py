@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from metrix._core.base import EvalMetric
 from metrix._core.convert import is_array_list
 from metrix._core.create import create
+from metrix._scoring._batch import is_iterable
 from metrix.callbacks._lines import log, log_epoch
 from metrix.callbacks._loggers import LogValidationMetricsCallback
 from metrix.callbacks._param import BatchEndParam
@@ -78,17 +79,13 @@ def fit(
 def _check_pass(prefix: str, step: Any, batches: Any, epochs: int) -> None:
     if not callable(step):
         raise TypeError(f"{prefix}step must be a function of one batch; got {step!r}")
-    if not (_is_iterable(batches) or callable(batches)):
+    if not (is_iterable(batches) or callable(batches)):
         raise TypeError(f"{prefix}batches must be an iterable of batches; got {batches!r}")
     if epochs > 1 and isinstance(batches, Iterator):
         raise TypeError(
             f"{prefix}batches can be read only once, but there are {epochs} epochs; "
             "pass a list, or a function that returns a new iterator"
         )
-
-
-def _is_iterable(batches: Any) -> bool:
-    return isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
 
 
 def _listed(callbacks: Any) -> list[Callback]:
@@ -112,7 +109,7 @@ def _run_pass(
 ) -> BatchEndParam:
     metric.reset()
     param = None
-    for nbatch, batch in enumerate(batches if _is_iterable(batches) else batches()):
+    for nbatch, batch in enumerate(batches if is_iterable(batches) else batches()):
         labels, preds = _update(metric, step(batch))
         seen = {"batch": batch, "labels": labels, "preds": preds}
         param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(labels))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from metrix._kernels.bins import float_bin_edges
 from metrix._models import Activations
 from metrix._models.activations import BINS, MANTISSA_BITS, NON_FINITE, ZEROS
-from metrix.quant._stored import check, field, real, whole
+from metrix.quant._stored import check, decode_range, field, whole
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
@@ -101,13 +101,6 @@ class Distribution:
         return cls(
             lows, highs, np.array(bins, np.int64), np.array(counts, np.int64), zeros, non_finite
         )
-
-
-def decode_range(pair: Any, name: str) -> tuple[float, float]:
-    check(isinstance(pair, list) and len(pair) == 2, f"{name!r} holds {pair!r:.40}, not a range")
-    low, high = (real(end, name) for end in pair)
-    check(low <= high, f"{name!r} holds a range from {low} down to {high}")
-    return low, high
 
 
 def _decode_channel(pair: Any) -> tuple[float, float]:

@@ -8,8 +8,7 @@ from typing import Any, Self
 from metrix._files import PathLike, write_atomically
 from metrix._models import Layer, Range, Ranges
 from metrix.quant import _stored
-from metrix.quant._distribution import decode_range
-from metrix.quant._stored import check, field
+from metrix.quant._stored import check, decode_range, field
 from metrix.quant._table import table
 
 

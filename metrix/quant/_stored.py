@@ -81,6 +81,13 @@ def real(value: Any, name: str, *, largest: float = _LARGEST) -> float:
     return float(value)
 
 
+def decode_range(pair: Any, name: str) -> tuple[float, float]:
+    check(isinstance(pair, list) and len(pair) == 2, f"{name!r} holds {pair!r:.40}, not a range")
+    low, high = (real(end, name) for end in pair)
+    check(low <= high, f"{name!r} holds a range from {low} down to {high}")
+    return low, high
+
+
 def encode_layer(layer: Layer) -> dict[str, Any]:
     return {
         "name": layer.name,
