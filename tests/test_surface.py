@@ -27,7 +27,6 @@ LAYERS += ["_metrics", "_core", "inputs", "accumulators", "_kernels", "_trees", 
 RETURNED = [QuantizedModel, Difference, Verdict]
 # What an object is built of is not promised, nor are the constructors of results.
 UNPROMISED = {"limbs", "centre", "squares", "products", "low", "high", "total", "inputs"}
-UNPROMISED |= {"in_float", "ranges", "source", "takes_devices", "observe", "quantized", "remarks"}
 RESULTS = (*RETURNED, Accumulator, Plan, Statistics, metrix.Report, metrix.Score)
 SOURCE = Path(metrix.__file__).parent
 

@@ -20,7 +20,7 @@ from metrix._cli.messages import InputError, note
 from metrix._cli.metric_list import read_metrics
 from metrix._cli.models import Opened, open_model
 from metrix._cli.outputs import check_outputs
-from metrix._models import Layer
+from metrix._models import Layer, as_model
 from metrix._scoring._format import number, printable
 from metrix._scoring._outputs import main_output
 from metrix._scoring._report import jsonable
@@ -107,7 +107,7 @@ def compare(args: Namespace) -> Outcome:
     if args.candidate.lower().endswith(".json"):
         with _naming_stale(plan := values.path(args.candidate)):
             int8 = quant.quantize_model(baseline.model, plan=plan)
-        candidate = Opened(int8, [plan], plan)
+        candidate = Opened(as_model(int8), [plan], plan)
     else:
         candidate = open_model(args.candidate)
     batches = _batches(args, [baseline, candidate], outputs=[args.html])

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from metrix._models.activations import Activations
-from metrix._models.base import InputsNeededError, Layer, Model, Range, Ranges
+from metrix._models.base import Handle, InputsNeededError, Layer, Model, Range, Ranges
 from metrix._models.function import FunctionModel
 
 __all__ = ["Activations", "InputsNeededError", "Layer", "Model", "Range", "Ranges", "as_model"]
@@ -14,6 +14,8 @@ def as_model(model: Any) -> Model:
     """Wrap a callable, or open the path of an ONNX file. A `Model` is returned as it is."""
     if isinstance(model, Model):
         return model
+    if isinstance(model, Handle):
+        return model._model
     if isinstance(model, str | os.PathLike):
         from metrix._models.onnx_file import OnnxModel
 

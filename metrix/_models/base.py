@@ -15,6 +15,8 @@ Range: TypeAlias = tuple[float, float]
 # The layers to run in int8, each with the range of its input. None finds it anew for each row.
 Ranges: TypeAlias = Mapping[str, Range | None]
 
+ALREADY_QUANTIZED = "this model is already quantized; start from the float model"
+
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
@@ -130,4 +132,10 @@ class QuantizedCopy(Model):
         raise TypeError("this model is quantized; collect statistics on the float model")
 
     def quantized(self, ranges: Ranges) -> Model:
-        raise TypeError("this model is already quantized; start from the float model")
+        raise TypeError(ALREADY_QUANTIZED)
+
+
+class Handle:
+    """What a user holds in place of a `Model`, whose members are not public."""
+
+    _model: Model

@@ -52,12 +52,12 @@ class Plan:
         return {layer.name: layer.precision for layer in self.layers}
 
     @property
-    def ranges(self) -> Ranges:
+    def _ranges(self) -> Ranges:
         """The range of each tensor that is quantized."""
         in_int8 = {it.name: it.range for it in self.layers if it.precision == "int8"}
         return {**in_int8, **self._tensors}
 
-    def in_float(self, names: Iterable[str], reason: str) -> Self:
+    def _in_float(self, names: Iterable[str], reason: str) -> Self:
         """This plan with these layers in float too."""
         names = set(names)
         layers = (

@@ -9,6 +9,7 @@ from typing import Any
 
 from metrix._files import PathLike
 from metrix._models import InputsNeededError, Layer, Model, as_model
+from metrix._models.base import ALREADY_QUANTIZED, QuantizedCopy
 from metrix._models.signature import shapes_of
 from metrix.quant._matching import difference, select
 from metrix.quant._plan import LayerPlan, Plan
@@ -40,14 +41,14 @@ def quantize_model(
     stats, plan = _loaded(stats, Statistics, "stats"), _loaded(plan, Plan, "plan")
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    if isinstance(source, QuantizedModel):
-        raise TypeError("this model is already quantized; start from the float model")
+    if isinstance(source, QuantizedCopy):
+        raise TypeError(ALREADY_QUANTIZED)
     planner: Callable[..., Plan]
     if plan is None:
         planner = functools.partial(make_plan, source, stats, method=method, ignore=ignore)
     else:
         planner = functools.partial(_replay, source, plan, ignore)
-    quantized = QuantizedModel(source, planner, stats)
+    quantized = QuantizedModel(source, planner)
     with contextlib.suppress(InputsNeededError):
         quantized.layers()  # What can be checked without a batch is checked now.
     return quantized
@@ -123,7 +124,7 @@ def _finished(plan: Plan, layers: tuple[Layer, ...], ignore: str | Iterable[str]
             "take them among its inputs"
         )
     for name, pattern in select(layers, ignore).items():
-        plan = plan.in_float([name], f"ignored by {pattern!r}")
+        plan = plan._in_float([name], f"ignored by {pattern!r}")
     if "int8" not in plan.precisions.values():
         raise ValueError(f"no layer is left to quantize:\n{plan}")
     return plan

@@ -5,29 +5,25 @@ from typing import Any
 
 from metrix._files import PathLike
 from metrix._models import InputsNeededError, Layer, Model, Ranges
-from metrix._models.base import QuantizedCopy
+from metrix._models.base import Handle, QuantizedCopy
 from metrix.quant._plan import Plan
-from metrix.quant._statistics import Statistics
 
 
-class QuantizedModel(QuantizedCopy):
+class QuantizedModel(Handle):
     """What `quantize_model` returns: call it as you would the float model, or print it."""
 
-    def __init__(
-        self, source: Model, planner: Callable[..., Plan], statistics: Statistics | None
-    ) -> None:
-        self._source = source
-        self._planner = planner
-        self._built: tuple[Plan, Model] | None = None
-        self.statistics = statistics
+    _model: "_Planned"
+
+    def __init__(self, source: Model, planner: Callable[..., Plan]) -> None:
+        self._model = _Planned(source, planner)
 
     def __call__(self, inputs: Any) -> Any:
-        return self._build(inputs)[1](inputs)
+        return self._model(inputs)
 
     @property
     def plan(self) -> Plan:
         """Each layer's range and precision. It saves as JSON, and replays as `plan=`."""
-        return self._build()[0]
+        return self._model.plan()
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -39,6 +35,46 @@ class QuantizedModel(QuantizedCopy):
         """Each layer that is left in float, and why."""
         return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
 
+    def save(self, path: PathLike) -> None:
+        """Write an ONNX model as a standard QDQ file. For a JAX model, save its `plan`."""
+        self._model.save(path)
+
+    def weight_bytes(self, inputs: Any = None) -> int | None:
+        """The size of all the arrays that the model runs on, those in float included."""
+        return self._model.weight_bytes(inputs)
+
+    def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
+        """The layers, in order of execution. Without statistics, a JAX model first needs inputs."""
+        return self._model.layers(inputs)
+
+    def __repr__(self) -> str:
+        try:
+            precisions = list(self.precisions.values())
+        except InputsNeededError:
+            return "<QuantizedModel: its layers are found on the first call>"
+        return f"<QuantizedModel: {precisions.count('int8')} of {len(precisions)} layers in int8>"
+
+    def __str__(self) -> str:
+        try:
+            return "\n".join([str(self.plan), *self._model.remarks()])
+        except InputsNeededError:
+            return repr(self)
+
+
+class _Planned(QuantizedCopy):
+    """Plans and quantizes on first use, since a JAX model's layers may take a batch to find."""
+
+    def __init__(self, source: Model, planner: Callable[..., Plan]) -> None:
+        self._source = source
+        self._planner = planner
+        self._built: tuple[Plan, Model] | None = None
+
+    def __call__(self, inputs: Any) -> Any:
+        return self._build(inputs)[1](inputs)
+
+    def plan(self) -> Plan:
+        return self._build()[0]
+
     @property
     def takes_devices(self) -> bool:
         return self._source.takes_devices
@@ -49,14 +85,12 @@ class QuantizedModel(QuantizedCopy):
 
     @property
     def ranges(self) -> Ranges:
-        return self.plan.ranges
+        return self.plan()._ranges
 
-    def save(self, path: PathLike) -> None:
-        """Write an ONNX model as a standard QDQ file. For a JAX model, save its `plan`."""
+    def save(self, path: Any) -> None:
         self._build()[1].save(path)
 
     def weight_bytes(self, inputs: Any = None) -> int | None:
-        """The size of all the arrays that the model runs on, those in float included."""
         return self._build(inputs)[1].weight_bytes(inputs)
 
     def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
@@ -66,15 +100,5 @@ class QuantizedModel(QuantizedCopy):
     def _build(self, inputs: Any = None) -> tuple[Plan, Model]:
         if self._built is None:
             plan = self._planner(inputs=inputs)
-            self._built = plan, self._source.quantized(plan.ranges)
+            self._built = plan, self._source.quantized(plan._ranges)
         return self._built
-
-    def __repr__(self) -> str:
-        try:
-            precisions = list(self.precisions.values())
-        except InputsNeededError:
-            return "<QuantizedModel: its layers are found on the first call>"
-        return f"<QuantizedModel: {precisions.count('int8')} of {len(precisions)} layers in int8>"
-
-    def __str__(self) -> str:
-        return "\n".join([str(self.plan), *self.remarks()]) if self._built else repr(self)

@@ -74,30 +74,30 @@ def tune(
     judge = _Judge(source.compiled(), tuning, metrics, metric)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
-    first = LayerProbe(source, plans[METHODS[0]].ranges, sample)
+    first = LayerProbe(source, plans[METHODS[0]]._ranges, sample)
     snr_db = {}
     for method, plan in plans.items():
-        snr_db[method] = first.measure(plan.ranges)
+        snr_db[method] = first.measure(plan._ranges)
         say(f"{method} ranges: {snr_db[method]:.1f} dB of signal to noise")
     methods = _ranked(snr_db)[::-1]
 
     @functools.cache
     def drop(method: str, in_float: frozenset[str]) -> float:
-        found = judge.drop(source.trial(plans[method].in_float(in_float, "on trial").ranges))
+        found = judge.drop(source.trial(plans[method]._in_float(in_float, "on trial")._ranges))
         say(f"{method} ranges, {len(in_float)} back in float: {judge.name} is worse by {found:.3g}")
         return found
 
     chosen: frozenset[str] = frozenset()
     method = next((each for each in methods if drop(each, chosen) <= max_drop), methods[0])
-    probe = LayerProbe(source, plans[method].ranges, sample)
+    probe = LayerProbe(source, plans[method]._ranges, sample)
     if drop(method, chosen) > max_drop:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
         chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), max_drop)
     probe.in_float = chosen
 
-    plan = plans[method].in_float(chosen, f"tuned for a drop of at most {max_drop:g}")
-    quantized = quantize_model(source, stats, plan=plan)
+    plan = plans[method]._in_float(chosen, f"tuned for a drop of at most {max_drop:g}")
+    quantized = quantize_model(source, plan=plan)
     say("judging on the other half")
     report = compare(source, quantized, judging, metrics)
     verdict = report.verdict(max_drop, judge.name)

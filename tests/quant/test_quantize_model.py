@@ -59,6 +59,11 @@ def test_a_saved_plan_replays_exactly(int8, tmp_path):
     assert_array_equal(again(X), int8(X))
 
 
+def test_it_shows_only_what_is_promised(int8):
+    shown = {name for name in dir(int8) if not name.startswith("_")}
+    assert shown == {"float_layers", "layers", "plan", "precisions", "save", "weight_bytes"}
+
+
 def test_weights_are_held_as_int8(int8):
     report = metrix.compare(MODEL, int8, [X])
     values, channels = sum(weight.size for weight in PARAMS.values()), 16 + 64 + 7
