@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from metrix._cli.messages import describe, note
+from metrix._cli.remedies import in_flags
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         # What a user's model prints must not land among the results.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+            warnings.showwarning = lambda message, *_: note(f"warning: {in_flags(message)}")
             outcome = getattr(commands, args.command)(args)
         _show(outcome.json if args.json else outcome.text)
     except KeyboardInterrupt:
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, SystemExit) as error:
         if getattr(args, "traceback", False):
             traceback.print_exc()
-        note(f"error: {describe(error)}")
+        note(f"error: {in_flags(describe(error))}")
         return BAD_INPUT
     return int(outcome.status)
 

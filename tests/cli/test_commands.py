@@ -1,7 +1,9 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -244,6 +246,36 @@ def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
     assert line.startswith("metrix: error: ")
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("score --data val.npz --metrics ce", "pass --metrics NAME:from_logits=true"),
+        ("score --data val.npz --metrics f1", "pass --metrics NAME:num_classes=6"),
+        ("score --data val.npz --metrics acc,acc", "--metrics NAME:name=OTHER"),
+        ("score --data val.npz --labels from_one.npy", "--metrics NAME:ignore_label=VALUE"),
+        ("score --data val.npz --labels x.npy", "--metrics, such as mse, acc:threshold=0.5"),
+        ("quantize --data val.npz --max-examples 1 --max-drop 1", "give more with --data"),
+        (
+            "compare net.onnx --data val.npz --metrics f1:num_classes=6:average=none --max-drop 1",
+            "start --metrics with one",
+        ),
+    ],
+)
+def test_remedies_name_flags_and_not_arguments(run, command, remedy):
+    np.save("from_one.npy", Y + 1)
+    run(f"{command} net.onnx", status=2)
+    assert remedy in run.err
+    assert not re.search(r" \w+ ?=", run.err)
+
+
+def test_warnings_name_flags_too(run):
+    np.save("x.npy", np.vstack([X[1:], np.full(6, np.nan)]))
+    with warnings.catch_warnings(action="always"):
+        run("calibrate net.onnx --data x.npy --labels y.npy")
+    assert "left out of the ranges\n" in run.err
+    assert "pass --metrics NAME:on_invalid=skip" in run.err
 
 
 def test_statistics_of_another_model_are_named(run):
