@@ -81,6 +81,7 @@ def compare(
         examples_per_second=Pair(*(clock.examples_per_second() for clock in clocks)),
         warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
         weight_bytes=Pair(*(model.weight_bytes(inputs) for model in models)),
+        notes=fidelity.notes,
         _layers=_probe(*models, sample),
     )
 

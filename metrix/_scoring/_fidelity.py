@@ -14,6 +14,10 @@ from metrix.inputs import Classes
 from metrix.inputs._class_rows import _checks_probabilities
 
 _CHUNK = 2**20  # Values at a time, so that float64 copies of large outputs stay small.
+_ASSUMED = (
+    "Agreement and KL divergence take the outputs for class scores. For others, such as "
+    "embeddings, go by signal to noise."
+)
 
 
 class Noise:
@@ -52,6 +56,7 @@ class Fidelity:
     def __init__(self, members: Sequence[EvalMetric], from_logits: bool | None) -> None:
         kinds = [getattr(member, "inputs", None) for member in members]
         classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
+        self._is_told = bool(classes) or from_logits is not None
         if from_logits is None:
             from_logits = not any(map(_checks_probabilities, classes))
         self._classes = classes[0] if classes else None
@@ -91,6 +96,11 @@ class Fidelity:
     @property
     def snr_db(self) -> float | None:
         return self._noise.snr_db if self._noise.count else None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Embeddings have the shape of class scores, so a reader must know what was assumed."""
+        return (_ASSUMED,) if self._distributions and not self._is_told else ()
 
     def _class_axis(self, outputs: NDArray[Any], labels: Any) -> int | None:
         axis = self._classes.axis if self._classes else -1

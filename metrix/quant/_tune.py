@@ -116,6 +116,7 @@ def tune(
         notes.append(f"The budget was met in tuning, but not on the rest: {verdict.reason}")
     for note in notes[1:]:
         warnings.warn(printable(note), RuntimeWarning, stacklevel=2)
+    notes += report.notes
     found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
     return quantized, found
 

@@ -84,6 +84,13 @@ def test_agreement_divergence_and_noise_need_no_labels():
         report.verdict()
 
 
+def test_the_report_says_when_it_assumed_class_scores():
+    assert "take the outputs for class scores" in str(compare(A, B, None))
+    assert compare(A, B, Y).notes == ()
+    assert compare(A, B, None, from_logits=True).notes == ()
+    assert compare(A[:, 0], B[:, 0], None).notes == ()
+
+
 def test_the_metrics_say_where_the_classes_are():
     a, b = (each.reshape(100, 6, 6).swapaxes(1, 2) for each in (A, B))
     report = compare(a, b, Y.reshape(100, 6), metrix.Accuracy(axis=1))
