@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
+from scipy import special
 
 from metrix._cli import batches, flags, main
 from tests.models.onnx_graphs import Builder, linear_net, run_plainly
@@ -125,6 +126,13 @@ def test_the_model_sets_the_pictures_size_and_layout(run, shape, axes):
     assert (result["metrics"]["accuracy"], result["num_examples"]) == (1, 2)
 
 
+def test_folder_names_are_numbered_in_sorted_order(run):
+    colour_net(["N", 3, 4, 5], [2, 3])
+    Path("pictures/a").rename("pictures/d")  # Now only the red picture in b has the right number.
+    assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 1 / 6
+    assert "classes in sorted order: 0 b, 1 c, 2 d" in run.err
+
+
 def test_named_classes_must_be_all_of_the_models(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("elsewhere")
@@ -137,6 +145,16 @@ def test_speed_only(run):
     run("score cli_nets:recording --random-input --input-shape 2x3 --batch-size 4")
     assert {x.shape for x in sys.modules["cli_nets"].seen} == {(4, 2, 3)}
     assert run("compare net.onnx worse.onnx --random-input --json")["agreement"] == 0
+
+
+def test_probabilities_are_not_read_as_logits(run):
+    linear_net("swapped.onnx", np.eye(6)[::-1])
+    p = special.softmax(X, axis=1)
+    np.save("p.npy", p)
+    command = "compare net.onnx swapped.onnx --data p.npy --json"
+    for flag, read in (("--probabilities", p), ("", special.softmax(p, axis=1))):
+        expected = special.rel_entr(read, read[:, ::-1]).sum(axis=1).mean()
+        assert run(f"{command} {flag}")["kl_divergence"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_whole_job(run):

@@ -85,6 +85,13 @@ def test_an_unclear_label_list_is_refused(folder, content, message):
         labels_in(folder, content)
 
 
+@pytest.mark.parametrize("heading", ["index", "Row", "Unnamed: 0"])
+def test_an_index_column_is_never_the_label(folder, heading):
+    with pytest.raises(InputError, match=f"headed '{heading}', which is no label"):
+        labels_in(folder, f"{heading},file\n0,a.jpg\n1,b c.PNG\n")
+    assert labels_in(folder, f"{heading},file,label\n0,a.jpg,2\n") == {"a.jpg": 2}
+
+
 def test_unlisted_pictures_are_mentioned(folder, capsys):
     assert labels_in(folder, "a.jpg,2") == {"a.jpg": 2}
     assert "doesn't list 2 of the pictures: b c.PNG" in capsys.readouterr().err

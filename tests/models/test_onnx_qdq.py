@@ -205,6 +205,16 @@ def test_a_saved_file_knows_its_ranges_and_is_not_quantized_again(tmp_path):
         int8.layers()
 
 
+def test_only_the_int8_model_warns_of_nan(tmp_path):
+    path, x = linear_net(tmp_path / "net.onnx", np.eye(2)), np.float32([[0, 1], [np.nan, 1]])
+    int8 = as_model(quantize(path, x[:1]))
+    with warnings.catch_warnings(action="error"):
+        as_model(path)(x)
+        int8(x[:1])
+    with pytest.warns(RuntimeWarning, match=r"int8\.onnx was given NaN"):
+        int8(x)
+
+
 def test_the_float_file_is_never_overwritten(tmp_path):
     path = linear_net(tmp_path / "net.onnx", np.eye(2))
     content = path.read_bytes()
