@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._trees import map_in_order, ordered
+from metrix._trees import is_array, map_in_order, ordered
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
@@ -36,7 +36,7 @@ def read_batches(batches: Iterable[Any], max_examples: int | None = None) -> Ite
     A batch is a `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a
     sequence of one. No batch is drawn from `batches` beyond the last that is needed.
     """
-    if isinstance(batches, str | Mapping) or _is_array(batches) or not _is_iterable(batches):
+    if isinstance(batches, str | Mapping) or is_array(batches) or not is_iterable(batches):
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; {_ONE_BATCH}"
         )
@@ -87,17 +87,6 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
 
 
-def padded(batch: Batch, rows: int) -> Batch:
-    """The batch filled up to `rows` with masked copies of its own rows."""
-    real = num_rows(batch)
-    if real == rows:
-        return batch
-    mask = np.atleast_1d(np.asarray(True if batch.mask is None else batch.mask))
-    mask = np.broadcast_to(mask != 0, (real, *mask.shape[1:]))
-    mask = np.concatenate([mask, np.zeros((rows - real, *mask.shape[1:]), bool)])
-    return dataclasses.replace(take_rows(batch, np.arange(rows) % real), mask=mask)
-
-
 def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
     for batch in batches:
         kept = np.flatnonzero(kept_rows(batch))
@@ -110,7 +99,7 @@ def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
 def _as_batch(item: Any) -> Batch:
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = Batch(*item)
-    elif _is_array(item) or isinstance(item, Mapping):
+    elif is_array(item) or isinstance(item, Mapping):
         item = Batch(item)
     elif not isinstance(item, Batch):
         size = f" of {len(item)}" if isinstance(item, tuple | list) else ""
@@ -132,13 +121,9 @@ def _from_column(value: Any) -> Any:
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 
 
-def _is_iterable(value: Any) -> bool:
+def is_iterable(value: Any) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "__array__")
-
-
 def _has_rows(value: Any) -> bool:
-    return _is_array(value) and len(value.shape) > 0
+    return is_array(value) and len(value.shape) > 0

@@ -8,8 +8,7 @@ from typing import Any, Self
 from metrix._files import PathLike, write_atomically
 from metrix._models import Layer, Range, Ranges
 from metrix.quant import _stored
-from metrix.quant._distribution import decode_range
-from metrix.quant._stored import check, field
+from metrix.quant._stored import check, decode_range, field
 from metrix.quant._table import table
 
 
@@ -53,12 +52,12 @@ class Plan:
         return {layer.name: layer.precision for layer in self.layers}
 
     @property
-    def ranges(self) -> Ranges:
+    def _ranges(self) -> Ranges:
         """The range of each tensor that is quantized."""
         in_int8 = {it.name: it.range for it in self.layers if it.precision == "int8"}
         return {**in_int8, **self._tensors}
 
-    def in_float(self, names: Iterable[str], reason: str) -> Self:
+    def _in_float(self, names: Iterable[str], reason: str) -> Self:
         """This plan with these layers in float too."""
         names = set(names)
         layers = (

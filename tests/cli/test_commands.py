@@ -1,13 +1,16 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
+from scipy import special
 
 from metrix._cli import batches, flags, main
 from tests.models.onnx_graphs import Builder, linear_net, run_plainly
@@ -123,6 +126,13 @@ def test_the_model_sets_the_pictures_size_and_layout(run, shape, axes):
     assert (result["metrics"]["accuracy"], result["num_examples"]) == (1, 2)
 
 
+def test_folder_names_are_numbered_in_sorted_order(run):
+    colour_net(["N", 3, 4, 5], [2, 3])
+    Path("pictures/a").rename("pictures/d")  # Now only the red picture in b has the right number.
+    assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 1 / 6
+    assert "classes in sorted order: 0 b, 1 c, 2 d" in run.err
+
+
 def test_named_classes_must_be_all_of_the_models(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("elsewhere")
@@ -135,6 +145,16 @@ def test_speed_only(run):
     run("score cli_nets:recording --random-input --input-shape 2x3 --batch-size 4")
     assert {x.shape for x in sys.modules["cli_nets"].seen} == {(4, 2, 3)}
     assert run("compare net.onnx worse.onnx --random-input --json")["agreement"] == 0
+
+
+def test_probabilities_are_not_read_as_logits(run):
+    linear_net("swapped.onnx", np.eye(6)[::-1])
+    p = special.softmax(X, axis=1)
+    np.save("p.npy", p)
+    command = "compare net.onnx swapped.onnx --data p.npy --json"
+    for flag, read in (("--probabilities", p), ("", special.softmax(p, axis=1))):
+        expected = special.rel_entr(read, read[:, ::-1]).sum(axis=1).mean()
+        assert run(f"{command} {flag}")["kl_divergence"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_whole_job(run):
@@ -244,6 +264,36 @@ def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
     assert line.startswith("metrix: error: ")
     assert message in line
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("command", "remedy"),
+    [
+        ("score --data val.npz --metrics ce", "pass --metrics NAME:from_logits=true"),
+        ("score --data val.npz --metrics f1", "pass --metrics NAME:num_classes=6"),
+        ("score --data val.npz --metrics acc,acc", "--metrics NAME:name=OTHER"),
+        ("score --data val.npz --labels from_one.npy", "--metrics NAME:ignore_label=VALUE"),
+        ("score --data val.npz --labels x.npy", "--metrics, such as mse, acc:threshold=0.5"),
+        ("quantize --data val.npz --max-examples 1 --max-drop 1", "give more with --data"),
+        (
+            "compare net.onnx --data val.npz --metrics f1:num_classes=6:average=none --max-drop 1",
+            "start --metrics with one",
+        ),
+    ],
+)
+def test_remedies_name_flags_and_not_arguments(run, command, remedy):
+    np.save("from_one.npy", Y + 1)
+    run(f"{command} net.onnx", status=2)
+    assert remedy in run.err
+    assert not re.search(r" \w+ ?=", run.err)
+
+
+def test_warnings_name_flags_too(run):
+    np.save("x.npy", np.vstack([X[1:], np.full(6, np.nan)]))
+    with warnings.catch_warnings(action="always"):
+        run("calibrate net.onnx --data x.npy --labels y.npy")
+    assert "left out of the ranges\n" in run.err
+    assert "pass --metrics NAME:on_invalid=skip" in run.err
 
 
 def test_statistics_of_another_model_are_named(run):

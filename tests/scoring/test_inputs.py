@@ -35,6 +35,11 @@ def test_dicts_keep_their_order():
     assert accuracy["accuracy"].candidate > 0.9
 
 
+def test_a_padded_dict_keeps_its_order():
+    padded, _ = metrix.pad_batch({"user": X[:3], "item": Y[:3]}, 4)
+    assert [(name, len(x)) for name, x in padded.items()] == [("user", 4), ("item", 4)]
+
+
 def test_an_input_that_rows_share_does_not_count_them():
     given = batches(lambda x: UserDict(temperature=np.ones(1), x=x), lambda y: tuple(y.tolist()))
     result = metrix.score(lambda d: d["x"] @ W / d["temperature"], given, "acc", max_examples=70)
@@ -55,3 +60,12 @@ def test_one_array_of_labels_with_named_outputs():
 def test_a_pytorch_model_is_sent_to_onnx():
     with pytest.raises(TypeError, match="pass an ONNX file"):
         quant.collect_statistics(torch.nn.Linear(8, 6), batches(torch.from_numpy))
+
+
+def test_bfloat16_tensors_reach_a_jax_model():
+    def model(x):
+        return x.astype("f4") @ W
+
+    given = batches(lambda x: torch.tensor(x, dtype=torch.bfloat16, requires_grad=True))
+    assert quant.collect_statistics(model, given).metrics["accuracy"] > 0.95
+    assert metrix.score(model, given, devices=1).metrics["accuracy"] > 0.95
