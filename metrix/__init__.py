@@ -31,7 +31,7 @@ from metrix._metrics.regression import (
 )
 from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
 from metrix._plot import plot
-from metrix._scoring import Batch, Report, Score, compare, score
+from metrix._scoring import Batch, Difference, Report, Score, Verdict, compare, score
 
 __version__ = "0.1.0"
 
@@ -60,6 +60,7 @@ __all__ = [
     "CosineSimilarity",
     "CrossEntropy",
     "CustomMetric",
+    "Difference",
     "EvalMetric",
     "FBeta",
     "InvalidInputError",
@@ -81,6 +82,7 @@ __all__ = [
     "Std",
     "Sum",
     "TopKAccuracy",
+    "Verdict",
     "accumulators",
     "alias",
     "callbacks",

@@ -39,3 +39,10 @@ def write_atomically(path: PathLike, content: bytes | str) -> None:
     """Replace the file at `path` with `content`. Text is written as UTF-8."""
     with replacing(path) as draft:
         draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def written(text: str, path: PathLike | None) -> str:
+    """`text`, once it is in the file at `path`, if there is one."""
+    if path is not None:
+        write_atomically(path, text)
+    return text

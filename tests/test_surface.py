@@ -1,44 +1,42 @@
-"""What is public stays so, and imports point one way."""
+"""What is public stays so."""
 
-import ast
 import contextlib
 import importlib
 import inspect
-import io
 import re
-import subprocess
-import sys
+import typing
 from pathlib import Path
 
-import pytest
-
 import metrix
-from metrix._cli import main
-from metrix._models import Model
-from metrix._scoring._verdict import Difference, Verdict
+from metrix._cli import flags
+from metrix._core import registry
+from metrix._metrics.confidence import ReliabilityCurve
+from metrix._metrics.ranking import PrecisionRecallCurve, RocCurve
+from metrix._scoring._report import Pair
 from metrix.accumulators import Accumulator
-from metrix.quant import Plan, Statistics
-from metrix.quant._quantized_model import QuantizedModel
+from metrix.inputs._base import Rows
+from metrix.quant import LayerPlan, Plan, QuantizedModel, Statistics
+from metrix.quant._statistics import Counts
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
-LAYERS = ["__main__", "_cli", "testing", "callbacks", "quant", "_scoring", "_models", "_plot"]
-LAYERS += ["_metrics", "_core", "inputs", "accumulators", "_kernels", "_trees", "_files", "_extras"]
-RETURNED = [QuantizedModel, Difference, Verdict]
-# What an object is built of is not promised, nor are the constructors of results.
-UNPROMISED = {"limbs", "centre", "squares", "products", "low", "high", "total", "inputs"}
-RESULTS = (*RETURNED, Accumulator, Plan, Statistics, metrix.Report, metrix.Score)
-SOURCE = Path(metrix.__file__).parent
+TUPLES = [Counts, Pair, PrecisionRecallCurve, ReliabilityCurve, RocCurve]
+# What an accumulator is built of is not promised, nor are the constructors of results.
+PARTS = {"limbs", "centre", "squares", "products", "low", "high", "total"}
+RESULTS = (Accumulator, Rows, LayerPlan, Plan, QuantizedModel, Statistics)
+RESULTS += (metrix.Difference, metrix.Report, metrix.Score, metrix.Verdict)
 
 
 def arguments(function):
-    signature = inspect.signature(function)
-    kept = [
-        each.replace(annotation=each.empty)
-        for each in signature.parameters.values()
-        if each.name != "self" and not each.name.startswith("_")
-    ]
-    return re.sub(r" at 0x\w+", "", str(inspect.Signature(kept)))
+    """Its signature without types, and with the names that `**options` stands for."""
+    kept, options = [], []
+    for each in inspect.signature(function).parameters.values():
+        if typing.get_origin(each.annotation) is typing.Unpack:
+            options = sorted(typing.get_args(each.annotation)[0].__annotations__)
+        if each.name != "self" and not each.name.startswith("_"):
+            kept.append(each.replace(annotation=each.empty))
+    text = re.sub(r" at 0x\w+", "", str(inspect.Signature(kept)))
+    return text.replace("**options", f"**{{{', '.join(options)}}}")
 
 
 def surface():
@@ -46,65 +44,45 @@ def surface():
         module = importlib.import_module(f"metrix{package}")
         for name in module.__all__:
             yield from describe(f"metrix{package}.{name}", getattr(module, name))
-    for cls in RETURNED:
-        yield from describe(cls.__name__, cls)
-    for command in ("demo", "score", "calibrate", "quantize", "compare"):
-        with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
-            main([command, "--help"])
-        flags = sorted(set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", shown.getvalue(), re.M)))
-        yield from (f"$ metrix {command} {flag}" for flag in flags)
+    for cls in TUPLES:
+        yield f"returned: ({', '.join(cls._fields)})"
+    for name, cls in sorted(registry._classes.items()):
+        if cls.__module__.startswith("metrix."):
+            yield f"create({name!r}) is {cls.__name__}"
+    for command, parser in flags.parsers()[1].items():
+        for action in parser._actions:
+            if action.dest != "help":
+                name = action.option_strings[-1] if action.option_strings else action.metavar
+                yield f"$ metrix {command} {name} (default {action.default})"
 
 
 def describe(name, value):
     if not inspect.isclass(value):
         yield name + (arguments(value) if callable(value) else "")
         return
-    own = [c for c in value.__mro__ if c.__module__.startswith("metrix") and c is not Model]
+    own = [c for c in value.__mro__ if c.__module__.startswith("metrix")]
     makers = [vars(c)[m] for c in own for m in ("__init__", "__new__") if m in vars(c)]
     yield name + (arguments(makers[0]) if makers and not issubclass(value, RESULTS) else "")
-    shown_apart = (
-        set() if value is metrix.EvalMetric else {metrix.EvalMetric, metrix.Metric} - {value}
-    )
-    inherited = {member for c in shown_apart & set(own) for member in vars(c)}
     members = {member for c in own for member in (*vars(c), *inspect.get_annotations(c))}
-    for member in sorted(members - (set() if value is metrix.Metric else inherited)):
-        is_promised = member not in UNPROMISED or value in (metrix.Metric, metrix.Batch)
-        if is_promised and not member.startswith("_"):
+    if issubclass(value, metrix.EvalMetric):
+        made = metrix.Mean() if value is metrix.Metric else None
+        with contextlib.suppress(TypeError):  # Some need arguments.
+            made = value("name") if value is metrix.EvalMetric else value()
+            yield f"{name}: named {made.name!r}, higher_is_better={made.higher_is_better}"
+        members |= set(vars(made or value))
+        if value not in (metrix.EvalMetric, metrix.Metric):
+            base = metrix.Mean() if issubclass(value, metrix.Metric) else metrix.EvalMetric("name")
+            members -= set(dir(base))
+    for member in sorted(members - (PARTS if issubclass(value, Accumulator) else set())):
+        if not member.startswith("_"):
             found = getattr(value, member, None)
-            yield f"{name}.{member}{arguments(found) if inspect.isroutine(found) else ''}"
+            is_method = inspect.isfunction(found) or inspect.ismethod(found)
+            yield f"{name}.{member}{arguments(found) if is_method else ''}"
 
 
 def test_the_public_surface_is_the_pinned_one():
-    """After adding to it on purpose, run this file as a script. Never remove or change a line."""
+    """Run this file as a script after adding to it. A line may only gain optional keywords."""
     assert list(surface()) == PINNED.read_text().splitlines()
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_point_down(layer):
-    paths = [*SOURCE.glob(f"{layer}/**/*.py"), *SOURCE.glob(f"{layer}.py")]
-    imported = set()
-    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
-        if isinstance(node, ast.ImportFrom):
-            imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-        elif isinstance(node, ast.Import):
-            imported |= {alias.name for alias in node.names}
-    used = {name.split(".")[1] for name in imported if name.startswith("metrix.")}
-    assert paths
-    assert used & set(LAYERS[: LAYERS.index(layer)]) == set()
-
-
-def test_importing_needs_only_jax_and_numpy_and_starts_no_backend():
-    code = """
-import sys, jax
-before = set(sys.modules), dict(jax.config.values)
-import metrix
-metrix.create(["acc", "auroc"])
-assert dict(jax.config.values) == before[1]
-new = {name.split(".")[0] for name in set(sys.modules) - before[0]} - sys.stdlib_module_names
-assert new <= {"metrix", "jax", "jaxlib", "numpy"}, new
-jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":

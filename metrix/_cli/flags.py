@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import metrix
@@ -55,6 +55,18 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = parsers()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands.get(args.command, parser).error(f"unknown: {' '.join(unknown)}")
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        parser.exit(2)
+    return args
+
+
+def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The parser of the whole line, and each command's."""
     parser = _Parser(
         prog="metrix",
         description="Score a model, quantize it to INT8, and see whether it is still as good.",
@@ -93,14 +105,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         each.set_defaults(random_input=False, input_shape=None)
     for each in (score, compare):
         _speed_flags(each)
-
-    args, unknown = parser.parse_known_args(argv)
-    if unknown:
-        commands.choices.get(args.command, parser).error(f"unknown: {' '.join(unknown)}")
-    if args.command is None:
-        parser.print_help(sys.stderr)
-        parser.exit(2)
-    return args
+    return parser, commands.choices
 
 
 def _epilog(name: str) -> str:

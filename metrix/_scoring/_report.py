@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from metrix._files import PathLike, write_atomically
+from metrix._files import PathLike, written
 from metrix._scoring import _html, _text
 from metrix._scoring._intervals import LEVEL
 from metrix._scoring._layers import LayerProbe
@@ -90,7 +90,7 @@ class Report:
             "speedup": self.speedup,
             **jsonable(self),
         }
-        return _written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
+        return written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
 
     def to_html(
         self,
@@ -110,16 +110,10 @@ class Report:
             if max_drop is not None or metric is not None:
                 raise
             verdict = None
-        return _written(_html.page(self, verdict), path)
+        return written(_html.page(self, verdict), path)
 
     def __str__(self) -> str:
         return _text.report(self, self._tuned_for)
-
-
-def _written(text: str, path: PathLike | None) -> str:
-    if path is not None:
-        write_atomically(path, text)
-    return text
 
 
 def jsonable(value: Any) -> Any:

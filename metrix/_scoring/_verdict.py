@@ -35,14 +35,14 @@ class Difference:
 class Verdict(str):
     """The string "pass", "fail" or "inconclusive", with its `reason` in a sentence.
 
-    If it is inconclusive, `more_rows` is about how many more examples would settle it, or None if
-    no number would.
+    If it is inconclusive, `more_examples` is about how many more would settle it, or None if no
+    number would.
     """
 
     metric: str
     max_drop: float
     reason: str
-    more_rows: int | None
+    more_examples: int | None
 
     def __new__(cls, outcome: str, **details: Any) -> Self:
         verdict = super().__new__(cls, outcome)
@@ -84,13 +84,13 @@ def judge(
     check_budget(max_drop)
     directions = {name: (d.delta, d.higher_is_better) for name, d in differences.items()}
     name = choose_metric(directions, metric)
-    outcome, reason, more_rows = _weigh(differences[name], examples, float(max_drop))
+    outcome, reason, more_examples = _weigh(differences[name], examples, float(max_drop))
     return Verdict(
         outcome,
         metric=name,
         max_drop=float(max_drop),
         reason=f"{name} {reason}",
-        more_rows=more_rows,
+        more_examples=more_examples,
     )
 
 
@@ -125,4 +125,4 @@ def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str,
             return "inconclusive", f"{found}; it is too near that to be settled.", None
     more = math.ceil(examples * (growth - 1))
     more = round(more, 2 - len(str(more)))
-    return "inconclusive", f"{found}; about {more:,} more rows would settle it.", more
+    return "inconclusive", f"{found}; about {more:,} more examples would settle it.", more

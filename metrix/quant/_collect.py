@@ -20,18 +20,21 @@ from metrix.quant._statistics import Statistics, larger_inputs
 _MAX_SIZES = 3
 
 
-def collect_statistics(model: Any, batches: Iterable[Any], metrics: Any = None) -> Statistics:
+def collect_statistics(
+    model: Any, batches: Iterable[Any], metrics: Any = None, *, max_examples: int | None = None
+) -> Statistics:
     """Run the float model once over `batches`, and summarize the input of each layer.
 
     `model` is a JAX callable or the path of an ONNX file. Batches with labels are also scored, by
     `metrics` or, for a classifier, by top-1 and top-5. Memory does not grow with the number of
-    batches, their order does not matter, and masked rows are left out.
+    batches, their order does not matter, and masked rows are left out. `max_examples` stops after
+    exactly that many.
     """
     source, scorer = as_model(model), Scorer(metrics)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
-    for batch in _without_masked_rows(read_batches(batches)):
+    for batch in _without_masked_rows(read_batches(batches, max_examples)):
         outputs, seen = source.observe(batch.inputs, _position_mask(batch))
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
         if metrics is not None or can_score:

@@ -66,8 +66,8 @@ class Plan:
         )
         return dataclasses.replace(self, layers=tuple(layers))
 
-    def to_json(self) -> str:
-        """The text of the file, with a line for each layer."""
+    def save(self, path: PathLike) -> None:
+        """Write a versioned JSON file with a line for each layer, atomically."""
         head = _stored.header("plan") | {
             "method": self.method,
             "inputs": _stored.encode_inputs(self._inputs),
@@ -75,11 +75,7 @@ class Plan:
         }
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
         layers = ",\n".join(f"    {json.dumps(_encode_layer(layer))}" for layer in self.layers)
-        return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
-
-    def save(self, path: PathLike) -> None:
-        """Write a versioned JSON file, atomically."""
-        write_atomically(path, self.to_json())
+        write_atomically(path, f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n')
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

@@ -43,6 +43,9 @@ def quantize_model(
         ignore = tuple(ignore)
     if isinstance(source, QuantizedCopy):
         raise TypeError(ALREADY_QUANTIZED)
+    if method not in ("percentile", plan and plan.method) and (plan or stats is None):
+        cause = "the plan already has its ranges" if plan else "there are no stats to choose from"
+        raise ValueError(f"method={method!r} would do nothing, since {cause}; leave it out")
     planner: Callable[..., Plan]
     if plan is None:
         planner = functools.partial(make_plan, source, stats, method=method, ignore=ignore)
@@ -50,7 +53,7 @@ def quantize_model(
         planner = functools.partial(_replay, source, plan, ignore)
     quantized = QuantizedModel(source, planner)
     with contextlib.suppress(InputsNeededError):
-        quantized.layers()  # What can be checked without a batch is checked now.
+        quantized._model.plan()  # What can be checked without a batch is checked now.
     return quantized
 
 

@@ -43,10 +43,6 @@ class QuantizedModel(Handle):
         """The size of all the arrays that the model runs on, those in float included."""
         return self._model.weight_bytes(inputs)
 
-    def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
-        """The layers, in order of execution. Without statistics, a JAX model first needs inputs."""
-        return self._model.layers(inputs)
-
     def __repr__(self) -> str:
         try:
             precisions = list(self.precisions.values())

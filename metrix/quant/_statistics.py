@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from metrix._files import PathLike, write_atomically
+from metrix._files import PathLike, write_atomically, written
 from metrix._models import Layer, Range
 from metrix._models.activations import MANTISSA_BITS
 from metrix._scoring._format import number, printable
@@ -114,14 +114,21 @@ class Statistics:
             larger_inputs(self._inputs, other._inputs),
         )
 
-    def to_json(self, method: str = "percentile", *, percentile: float = PERCENTILE) -> str:
-        """Each layer's range, for reading: `{layer: [low, high]}`, or null if it has none."""
+    def to_json(
+        self,
+        path: PathLike | None = None,
+        *,
+        method: str = "percentile",
+        percentile: float = PERCENTILE,
+    ) -> str:
+        """Each layer's `range`, or null if it has none, also written to `path` if given.
+
+        It is for reading. For a file that `load` opens, use `save`.
+        """
         check_method(method)
-        lines = (
-            f"  {json.dumps(name)}: {json.dumps(self._range_or_none(name, method, percentile))}"
-            for name in self.layers
-        )
-        return "{\n" + ",\n".join(lines) + "\n}\n"
+        ranges = {name: self._range_or_none(name, method, percentile) for name in self.layers}
+        document = _stored.header("ranges") | {"method": method, "ranges": ranges}
+        return written(json.dumps(document, indent=2) + "\n", path)
 
     def save(self, path: PathLike) -> None:
         """Write a versioned JSON file, atomically."""

@@ -334,3 +334,26 @@ def test_python_m_gives_the_exit_status():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
     assert "gone.onnx: no such file" in done.stderr
+
+
+def fields(document):
+    """The path and the JSON type of everything in a document."""
+    if isinstance(document, dict):
+        return {f"{key}.{path}" for key, each in document.items() for path in fields(each)}
+    return {"number" if type(document) in (int, float) else type(document).__name__}
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("score", "score net.onnx --data val.npz"),
+        ("calibrate", "calibrate net.onnx --data val.npz"),
+        ("quantize", "quantize net.onnx --data val.npz"),
+        ("report", "compare net.onnx net.onnx --data val.npz --max-drop 0.1"),
+    ],
+)
+def test_json_keeps_every_field_of_version_1(run, name, command):
+    first = json.loads((Path(__file__).parents[1] / "fixtures" / f"{name}_v1.json").read_text())
+    found = run(f"{command} --json")
+    assert (found["format"], found["version"]) == (first["format"], 1)
+    assert fields(first) - fields(found) == set()

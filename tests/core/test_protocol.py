@@ -69,7 +69,9 @@ def test_a_composite_is_flat_and_its_members_keep_their_own_state():
     metric.update(LABELS[1:], SCORES[1:])
     accuracy.update([0], [1])
     assert metric.get() == (["accuracy", "f1", "mcc"], [4 / 6, 1.0, 0.0])
-    assert metric.get_metric(0) is accuracy
+    assert metric.get_metric(0) is metric.get_metric(accuracy.name) is accuracy
+    with pytest.raises(KeyError, match="no member 'f2'"):
+        metric.get_metric("f2")
     assert metrix.create(json.dumps(metric.get_config())).get()[0] == metric.get()[0]
 
 
@@ -165,3 +167,15 @@ def test_a_subclass_adds_in_64_bits_whatever_it_is_fed(ones):
 def test_settings_are_fixed():
     with pytest.raises(AttributeError, match="make a new metric"):
         metrix.Accuracy().ignore_label = 0
+
+
+@pytest.mark.parametrize("option", ["from_logits", "threshold", "average", "ignore_label"])
+def test_no_option_can_be_set_to_no_effect(option):
+    with pytest.raises(AttributeError, match=f"{option} is compiled into f1"):
+        setattr(metrix.F1(), option, 1)
+
+
+def test_a_list_gives_from_logits_to_every_member():
+    metric = metrix.create(["acc", "top_k_accuracy_2", "ce"], from_logits=True)
+    metric.update([1], [[3.0, 3.0, -np.inf]])
+    assert metric.get()[1] == pytest.approx([0, 1, np.log(2)])

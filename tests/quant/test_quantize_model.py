@@ -61,7 +61,7 @@ def test_a_saved_plan_replays_exactly(int8, tmp_path):
 
 def test_it_shows_only_what_is_promised(int8):
     shown = {name for name in dir(int8) if not name.startswith("_")}
-    assert shown == {"float_layers", "layers", "plan", "precisions", "save", "weight_bytes"}
+    assert shown == {"float_layers", "plan", "precisions", "save", "weight_bytes"}
 
 
 def test_weights_are_held_as_int8(int8):
@@ -123,6 +123,13 @@ def test_what_was_made_for_another_model_is_refused(stats):
         (lambda s: quant.quantize_model(MODEL, s, ignore="*"), "no layer is left"),
         (lambda s: quant.quantize_model(MODEL, s, ignore=[3]), "as strings"),
         (lambda s: quant.quantize_model(MODEL, s, method="kl"), "method must be"),
+        (lambda s: quant.quantize_model(MODEL, method="mse"), "no stats to choose from"),
+        (
+            lambda s: quant.quantize_model(
+                MODEL, s, method="mse", plan=quant.quantize_model(MODEL, s).plan
+            ),
+            "already has its ranges",
+        ),
         (lambda s: quant.quantize_model(MODEL, [X]), "must be a Statistics"),
         (lambda s: quant.quantize_model(jnp.tanh)(X), "no layer to quantize"),
         (lambda s: quant.quantize_model(MODEL).precisions, "call it on one batch"),

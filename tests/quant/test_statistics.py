@@ -45,7 +45,7 @@ def test_extremes_counts_and_the_histogram_match_numpy():
     assert stats.counts("W") == (x.size, np.sum(x == 0), 0)
     counts, edges = stats.histogram("W")
     assert_array_equal(counts, np.histogram(x[x != 0], edges)[0])
-    assert json.loads(stats.to_json("minmax")) == {"W": [x.min(), x.max()]}
+    assert json.loads(stats.to_json(method="minmax"))["ranges"] == {"W": [x.min(), x.max()]}
 
 
 def test_values_that_are_not_finite_are_counted_apart():

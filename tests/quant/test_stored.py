@@ -84,7 +84,7 @@ def test_a_damaged_file_loads_or_is_refused_clearly(kind, tmp_path, data):
     else:
         outcome = f"{path} {loaded}"
         for method in METHODS if kind is quant.Statistics else ():
-            json.loads(loaded.to_json(method), parse_constant=pytest.fail)
+            json.loads(loaded.to_json(method=method), parse_constant=pytest.fail)
     assert outcome.startswith(str(path))
 
 
@@ -105,3 +105,9 @@ def test_other_files_are_told_apart(kind, spoil, message, tmp_path, monkeypatch)
     (tmp_path / "file").write_bytes(spoil(FILES[kind].read_bytes()))
     with pytest.raises(ValueError, match=message):
         kind.load(tmp_path / "file")
+
+
+def test_ranges_are_exported_as_in_version_1(tmp_path):
+    stats = quant.Statistics.load(FIXTURES / "statistics_v1.json")
+    stats.to_json(tmp_path / "ranges.json", method="minmax")
+    assert (tmp_path / "ranges.json").read_text() == (FIXTURES / "ranges_v1.json").read_text()

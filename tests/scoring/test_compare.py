@@ -234,12 +234,12 @@ def test_verdicts(counts, outcome):
 
 def test_the_rows_that_are_asked_for_settle_it():
     verdict = flipped(10, 5, 1000).verdict(max_drop=0.01)
-    assert f"about {verdict.more_rows:,} more rows" in verdict.reason
-    growth = math.ceil(1 + verdict.more_rows / 1000)
+    assert f"about {verdict.more_examples:,} more examples" in verdict.reason
+    growth = math.ceil(1 + verdict.more_examples / 1000)
     assert flipped(10 * growth, 5 * growth, 1000 * growth).verdict(0.01) == "pass"
     growth -= 2
     assert flipped(10 * growth, 5 * growth, 1000 * growth).verdict(0.01) == "inconclusive"
-    assert flipped(15, 5, 1000).verdict(0.01).more_rows is None
+    assert flipped(15, 5, 1000).verdict(0.01).more_examples is None
 
 
 def test_a_loss_drops_by_rising():
@@ -259,7 +259,7 @@ def test_a_candidate_that_gives_nan_fails_and_its_json_is_strict():
 
 def test_one_example_has_no_interval():
     verdict = compare(A[:1], B[:1], Y[:1], entropy()).verdict(1)
-    assert (verdict, verdict.more_rows) == ("inconclusive", None)
+    assert (verdict, verdict.more_examples) == ("inconclusive", None)
 
 
 def test_the_models_take_turns_and_a_slower_one_is_called_slower(monkeypatch):

@@ -1,0 +1,65 @@
+"""Imports point one way, and the first one is light."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import metrix
+
+SOURCE = Path(metrix.__file__).parent
+LAYERS = ["__main__", "_cli", "testing", "__init__", "callbacks", "quant", "_scoring", "_models"]
+LAYERS += ["_plot", "_metrics", "_core", "inputs", "accumulators", "_kernels"]
+LAYERS += ["_trees", "_files", "_extras"]
+
+
+def layers_imported(source, package):
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names |= {f"{module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            names |= {f"{alias.name}." for alias in node.names}
+    found = {name.split(".")[1] for name in names if name.startswith("metrix.")}
+    return {name if name in LAYERS else "__init__" for name in found}
+
+
+@pytest.mark.parametrize(
+    ("line", "layer"),
+    [
+        ("from ..quant import Plan", "quant"),
+        ("import metrix.quant._plan", "quant"),
+        ("from metrix import score", "__init__"),
+        ("import metrix", "__init__"),
+    ],
+)
+def test_every_form_of_import_is_seen(line, layer):
+    assert layers_imported(line, "metrix._scoring") == {layer}
+
+
+def test_imports_point_down():
+    upward = {}
+    for path in SOURCE.rglob("*.py"):
+        parts = path.relative_to(SOURCE).with_suffix("").parts
+        imported = layers_imported(path.read_text(), ".".join(["metrix", *parts[:-1]]))
+        if above := imported & set(LAYERS[: LAYERS.index(parts[0])]):
+            upward["/".join(parts)] = above
+    assert upward == {}
+
+
+def test_importing_needs_only_jax_and_numpy_and_starts_no_backend():
+    code = """
+import sys, jax
+before = set(sys.modules), dict(jax.config.values)
+import metrix
+metrix.create(["acc", "auroc"])
+assert dict(jax.config.values) == before[1]
+new = {name.split(".")[0] for name in set(sys.modules) - before[0]} - sys.stdlib_module_names
+assert new <= {"metrix", "jax", "jaxlib", "numpy"}, new
+jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
