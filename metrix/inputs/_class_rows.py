@@ -10,6 +10,7 @@ from jax import Array
 
 from metrix._kernels import order, wide
 from metrix._kernels.scores import Scores
+from metrix._kernels.survey import survey
 from metrix._kernels.window import load
 from metrix.inputs._base import Rows, Traced
 from metrix.inputs._causes import Cause
@@ -92,7 +93,7 @@ class ClassRows(Rows):
         if not self._inputs.from_logits:
             return order.widen(self._kernel.pick(top)).ravel()
         live = self._shaped(self.weights.keep)
-        return jnp.exp(-self._kernel.survey(top, live, {"log_loss"})["log_loss"]).ravel()
+        return jnp.exp(-survey(self._kernel, top, live, {"log_loss"})["log_loss"]).ravel()
 
     @property
     def scores(self) -> Array:
@@ -188,7 +189,7 @@ class ClassRows(Rows):
         live = self._batch.unmasked(self._layout)
         if not any(reader.soft_labels for reader in readers):
             live &= ~self._bad_label
-        facts = self._kernel.survey(self._shaped(self._label_ids), self._shaped(live), wanted)
+        facts = survey(self._kernel, self._shaped(self._label_ids), self._shaped(live), wanted)
         return {name: fact.ravel() for name, fact in facts.items()}
 
     def _read_labels(self) -> tuple[Array, Array]:

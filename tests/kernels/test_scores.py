@@ -13,6 +13,7 @@ import metrix
 from metrix._core import programs
 from metrix._core.placement import Placement
 from metrix._kernels.scores import Scores
+from metrix._kernels.survey import survey as compute_survey
 from metrix.inputs._layout import Arrays
 
 TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
@@ -20,7 +21,7 @@ TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
 
 @functools.partial(jax.jit, static_argnums=2)
 def survey(labels, scores, wanted):
-    return Scores(scores, 1).survey(labels, jnp.ones(len(labels), bool), wanted)
+    return compute_survey(Scores(scores, 1), labels, jnp.ones(len(labels), bool), wanted)
 
 
 @pytest.fixture(params=["own", "accelerator's"])
