@@ -115,7 +115,7 @@ def test_calibration_matches_scikit_learn(rng):
         (metrix.CalibrationError(num_bins=10), hits, top),
     ):
         error = value(metric, given, preds)
-        true, claimed = calibration_curve(hits, top, n_bins=10)
+        true, claimed = calibration_curve(hits, top, n_bins=10, strategy="uniform")
         counts = np.histogram(top, 10, (0, 1))[0]
         assert_close(np.array(metric.curve()), [claimed, true, counts[counts > 0]])
         assert_close(error, np.average(abs(true - claimed), weights=counts[counts > 0]))
