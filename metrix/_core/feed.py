@@ -124,14 +124,19 @@ class Feed:
             return direct
         zeros = Arrays(*(None if x is None else np.zeros(x.shape, x.dtype) for x in batch))
         staged = self._host_route(zeros, layouts)
-        places = [place for place, x in enumerate(batch) if isinstance(x, jax.Array)]
+        # NumPy first tries the buffer protocol, which fails slowly for types such as bfloat16.
+        readers = [
+            (place, np.asarray if x.dtype.kind != "V" else operator.methodcaller("__array__"))
+            for place, x in enumerate(batch)
+            if isinstance(x, jax.Array)
+        ]
 
         def route(batch: Sequence[Any]) -> None:
             fields = list(batch)
-            for place in places:
+            for place, read in readers:
                 if not fields[place].is_ready():
                     return direct(batch)
-                fields[place] = np.asarray(fields[place])
+                fields[place] = read(fields[place])
             return staged(fields)
 
         return route

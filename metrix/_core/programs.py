@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metrix._core import chunks
 from metrix._core.placement import Placement
 from metrix._core.recipe import Leaves, Recipe, absorb
 from metrix.inputs._layout import Arrays
@@ -20,9 +21,15 @@ _cached = functools.lru_cache(maxsize=256)
 
 @_cached
 def update(recipes: tuple[Recipe, ...], placement: Placement, flat: bool) -> Any:
-    def metrix_update(windows: Sequence[Leaves], batch: Arrays) -> list[Leaves]:
+    def step(windows: list[Leaves], batch: Arrays) -> list[Leaves]:
         states = absorb(recipes, list(map(Recipe.unpack, recipes, windows)), batch, flat=flat)
         return list(map(Recipe.pack, recipes, states))
+
+    def metrix_update(windows: list[Leaves], batch: Arrays) -> list[Leaves]:
+        if not (placement.is_cpu and placement.sharding.num_devices == 1):
+            return step(windows, batch)
+        gates = [recipe.gate.flat() if flat else recipe.gate for recipe in recipes]
+        return chunks.fold(step, windows, batch, [gate.layout(batch) for gate in gates])
 
     return placement.compile(metrix_update)
 

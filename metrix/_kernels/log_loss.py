@@ -27,18 +27,18 @@ def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -
         return jobs(part) | {"odds": _odds(part, labels, terms)}
 
     def find_peak() -> Array:
-        return scores.loop(lambda part: {"peak": reduce.maximum(scores.logits(part))})["peak"]
+        return scores.sweep(lambda part: {"peak": reduce.maximum(scores.logits(part))})["peak"]
 
     def again() -> Array:
         # XLA would store the widened scores for two passes to share; a branch keeps them apart.
         peak = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_peak)
-        return jnp.where(settled, quick, _shifted(scores, labels, own, peak))
+        return _shifted(scores, labels, own, peak)
 
     facts = scores.sweep(with_odds)
     odds = facts.pop("odds")
-    settled, quick = (odds < SATURATED) & jnp.isfinite(own), jnp.log1p(odds)
+    settled = (odds < SATURATED) & jnp.isfinite(own)
     unsettled = reduce.alone(reduce.total((live & ~settled).ravel()), 0)
-    return facts | {"log_loss": lax.cond(unsettled == 0, lambda: quick, again)}
+    return facts | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}
 
 
 def _branchless(scores: Scores, jobs: Jobs, labels: Array, own: Array) -> Facts:
@@ -55,14 +55,14 @@ def _shifted(scores: Scores, labels: Array, own: Array, peak: Array) -> Array:
         terms = jnp.exp(_below(scores.logits(part), part.spread(peak)))
         return {"odds": _odds(part, labels, terms)}
 
-    odds, gap = scores.loop(jobs)["odds"], _below(own, peak)
+    odds, gap = scores.sweep(jobs)["odds"], _below(own, peak)
     loss = jnp.log1p(odds + jnp.expm1(gap)) - gap
     return jnp.where((own == -jnp.inf) & ~jnp.isnan(odds), jnp.inf, loss)
 
 
 def _odds(part: Columns, labels: Array, terms: Array) -> reduce.Reduction:
     """Without the label's own term, the sum keeps the digits of a tiny loss."""
-    return reduce.total(jnp.where(part.number == part.spread(labels + 1), 0, terms))
+    return reduce.total(jnp.where(part.number == part.number_of(labels), 0, terms))
 
 
 def _below(x: Array, peak: Array) -> Array:

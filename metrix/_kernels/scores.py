@@ -13,18 +13,24 @@ from jax import Array, lax
 from metrix._kernels import order, reduce
 from metrix._kernels.window import Source, load
 
-# A loop over so few classes fills no vector, so it is unrolled, and vectors run across rows.
-_MAX_UNROLLED = 16
-_MAX_SELECTED = 4
+_MAX_SELECTED = 4  # Among so few classes, choosing beats a gather.
 _BLOCK = 1024
 
 
 class Columns(NamedTuple):
-    """Some classes' scores, their numbers from 1, and how a per-row array lines up with them."""
+    """Some classes' scores, and how a per-row array lines up with them.
+
+    A class's id is `base + number`: a whole row of ids would crowd the scores out of the cache.
+    """
 
     scores: Array
-    number: Any
+    base: Array
+    number: Array
     spread: Callable[[Array], Array]
+
+    def number_of(self, ids: Array) -> Array:
+        """One class id for each row, in a form to compare with `number`."""
+        return self.spread(ids) - self.base
 
 
 Facts: TypeAlias = dict[str, Array]
@@ -59,29 +65,23 @@ class Scores:
         return self.source.shape[self.axis]
 
     def sweep(self, jobs: Jobs) -> Facts:
-        """Do the jobs over each row, all in one pass."""
-        if self.count > _MAX_UNROLLED:
-            return self.loop(jobs)
-        x = load(self.source)
-        each = [
-            jobs(Columns(lax.index_in_dim(x, at, self.axis, keepdims=False), at + 1, lambda a: a))
-            for at in range(self.count)
-        ]
-        return _combined(each)
+        """Do the jobs over each row, all in one pass.
 
-    def loop(self, jobs: Jobs) -> Facts:
-        """Long rows go by blocks, or one sum would round a vocabulary's long tail away."""
+        Long rows go by blocks, or one sum would round a vocabulary's long tail away.
+        """
         x, size = load(self.source), _block_size(self.count)
         whole = self.count // size * size
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
-        # XLA would count in 64 bits for an iota, and takes a constant that starts at 0 for one.
-        numbers = np.arange(1, self.count + 1, dtype=np.int32)
 
         def over(start: int, stop: int, shape: tuple[int, ...]) -> dict[str, reduce.Reduction]:
             axes = tuple(range(self.axis, self.axis + len(shape)))
             part = lax.slice_in_dim(x, start, stop, axis=self.axis).reshape(before + shape + after)
-            number = lax.broadcast_in_dim(numbers[start:stop].reshape(shape), part.shape, axes)
-            found = jobs(Columns(part, number, lambda per_row: jnp.expand_dims(per_row, axes)))
+            # XLA would count in 64 bits for an iota, and takes a constant that starts at 0 for one.
+            numbers = np.arange(1, shape[-1] + 1, dtype=np.int32)
+            bases = np.arange(start - 1, stop - 1, shape[-1], dtype=np.int32).reshape(shape[:-1])
+            base = lax.broadcast_in_dim(bases, part.shape, axes[:-1])
+            number = lax.broadcast_in_dim(numbers, part.shape, axes[-1:])
+            found = jobs(Columns(part, base, number, functools.partial(jnp.expand_dims, axis=axes)))
             for axis in reversed(axes):
                 results = zip(found.items(), reduce.fused(list(found.values()), axis), strict=True)
                 found = {name: job._replace(operand=result) for (name, job), result in results}
@@ -95,7 +95,7 @@ class Scores:
     def within_width(self, part: Columns, x: Array, padding: Any) -> Array:
         if self.width is None:
             return x
-        return jnp.where(part.number <= part.spread(self.width), x, padding)
+        return jnp.where(part.number < part.number_of(self.width), x, padding)
 
     def logits(self, part: Columns) -> Array:
         return self.within_width(part, order.widen(part.scores), -np.inf)

@@ -23,7 +23,7 @@ def survey(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) 
     own = scores.pick(labels)
 
     def jobs(part: Columns) -> dict[str, reduce.Reduction]:
-        x, label, found = part.scores, part.spread(labels + 1), {}
+        x, label, found = part.scores, part.number_of(labels), {}
         if "rank" in wanted:
             found["rank"] = reduce.total(_ahead(x, part.spread(own), part.number < label))
         if "improbable" in wanted:
@@ -66,6 +66,7 @@ def _first_with_key(scores: Scores, row_key: Array) -> Array:
             matches = order.bits(x) & either_zero == wanted
         else:
             matches = x == key.astype(x.dtype)
-        return {"first": reduce.minimum(jnp.where(matches, part.number, np.int32(scores.count)))}
+        ids = jnp.where(matches, part.base + part.number, np.int32(scores.count - 1))
+        return {"first": reduce.minimum(ids)}
 
-    return scores.sweep(jobs)["first"] - 1
+    return scores.sweep(jobs)["first"]
