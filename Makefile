@@ -28,10 +28,12 @@ versions: oldest newest
 oldest:
 	$(MAKE) VENV=.venv-oldest PIN="jax==$(OLDEST_JAX)" .venv-oldest/.test
 	.venv-oldest/bin/$(PYTEST)
+	.venv-oldest/bin/python -m benchmarks kernels
 
 newest:
 	$(MAKE) VENV=.venv-newest PYTHON=$(NEW_PYTHON) PIN="--upgrade jax" .venv-newest/.test
 	.venv-newest/bin/$(PYTEST)
+	.venv-newest/bin/python -m benchmarks kernels
 
 install-check:
 	PYTHON=$(PYTHON) .ci/install-check

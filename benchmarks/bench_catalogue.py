@@ -104,10 +104,22 @@ def regression():
     }
 
 
+def long_vectors():
+    rng, repeats = np.random.default_rng(0), 25
+    batches = [tuple(rng.standard_normal((2, 10**6), "f4")) for _ in range(4)]
+    return {
+        "metrix": with_metrix(metrix.MSE(), on_device(batches) * repeats),
+        "metrix, NumPy input": with_metrix(metrix.MSE(), batches * repeats),
+        "torcheval": with_torch([te.MeanSquaredError()], as_tensors(batches) * repeats),
+        "torchmetrics": with_torch([tm.MeanSquaredError()], as_tensors(batches) * repeats),
+    }
+
+
 WORK = {
     "accuracy, macro precision, recall and F1, confusion matrix: 48 x (4096, 1000)": classification,
     "AUROC: 10 M scores in batches of 65,536": ranking,
     "MAE, MSE, R2, Pearson: 400 x 65,536": regression,
+    "MSE alone: 100 x 1,000,000": long_vectors,
 }
 
 

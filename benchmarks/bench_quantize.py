@@ -30,7 +30,7 @@ def measure(shape, dtype):
     torch_type, zero = TYPES[dtype]
     rng = np.random.default_rng(0)
     host = [rng.standard_normal(shape, np.float32) for _ in range(ARRAYS)]
-    calls = ARRAYS * max(1, min(10, 3_000_000 // math.prod(shape)))
+    calls = ARRAYS * max(1, min(50, 20_000_000 // math.prod(shape)))
 
     def ours(x):
         return quant.quantize(x, SCALE, zero, dtype=dtype).block_until_ready()
@@ -58,19 +58,22 @@ def measure(shape, dtype):
     assert same.mean() > 0.9999
     np.testing.assert_allclose(np.asarray(values)[same], their_values.numpy()[same], atol=1e-6)
 
-    micros = [each.seconds / calls * 1e6 for each in timings.values()]
-    row = [shape, f"{math.prod(shape):,}", dtype]
-    for mine, peer in (micros[:2], micros[2:]):
-        row += [f"{mine:.0f}", f"{peer:.0f}", f"{peer / mine:.2f}x"]
-    return row
+    return [each.seconds / calls * 1e6 for each in timings.values()]
+
+
+def row(shape):
+    cells = [shape]
+    for way in zip(*(np.reshape(measure(shape, dtype), (2, 2)) for dtype in TYPES), strict=True):
+        cells += [f"{mine:,.0f} ({peer / mine:.2f}x)" for mine, peer in way]
+    return cells
 
 
 def main():
     warnings.filterwarnings("ignore", message=".*quantize_per_tensor.*")
     print_table(
-        "Quantize and dequantize, microseconds per call",
-        ["shape", "elements", "type", "quantize", "torch", "speed", "dequantize", "torch", "speed"],
-        (measure(shape, dtype) for shape in SHAPES for dtype in TYPES),
+        "Quantize and dequantize: microseconds per call, and speed against PyTorch's",
+        ["shape", *(f"{way} {dtype}" for way in ("to", "from") for dtype in TYPES)],
+        map(row, sorted(SHAPES, key=math.prod)),
     )
 
 

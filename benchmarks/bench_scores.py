@@ -5,10 +5,11 @@ from functools import partial
 
 from benchmarks import score_peers as peers
 from benchmarks.harness import print_table
-from benchmarks.streams import ON_GPU, as_tensors, make_batches, on_device, per_batch
+from benchmarks.score_runs import plain_read, with_metrix, with_numpy
+from benchmarks.streams import ON_GPU, SHAPES, as_tensors, make_batches, on_device, per_batch
 
-SHAPES = [(32, 10), (208, 1000), (4096, 1000), (512, 50257)]
 OTHER_SHAPES = [(1_000_000, 2), (100_000, 10), (1, 1000), (64, 128_000), (8, 128, 8000)]
+OTHER_SHAPES += [(16, 256, 256, 21)]
 PEERS = {"torcheval": peers.with_torcheval, "torchmetrics": peers.with_torchmetrics}
 
 
@@ -17,19 +18,19 @@ def contest(shape, work, numpy=(), extras=()):
     resident, tensors = on_device(batches), as_tensors(batches)
     numpy = () if ON_GPU else numpy
     contenders = {
-        "metrix": (partial(peers.with_metrix, work=work), resident),
-        "metrix, NumPy input": (partial(peers.with_metrix, work=work), batches),
+        "metrix": (partial(with_metrix, work=work), resident),
+        "metrix, NumPy input": (partial(with_metrix, work=work), batches),
         **{name: (partial(make, work=work), tensors) for name, make in PEERS.items()},
         "CLU": (partial(peers.with_clu, work=work), resident),
-        **{f"np.{how}": (partial(peers.with_numpy, work=work, how=how), batches) for how in numpy},
+        **{f"np.{how}": (partial(with_numpy, work=work, how=how), batches) for how in numpy},
     }
     if ON_GPU:
         contenders["metrix, CUDA tensors"] = contenders["metrix"][0], tensors
     if "bfloat16" in extras:
         contenders["metrix, bfloat16"] = contenders["metrix"][0], on_device(batches, "bfloat16")
     if "read" in extras:
-        contenders["plain read"] = peers.plain_read, resident if ON_GPU else batches
-    times = per_batch(contenders, rounds=3, unchecked=("plain read", "metrix, bfloat16"))
+        contenders["plain read"] = plain_read, resident if ON_GPU else batches
+    times = per_batch(contenders, rounds=5, unchecked=("plain read", "metrix, bfloat16"))
     lead = min(times[name] for name in (*PEERS, "CLU")) / times["metrix"]
     return {name: f"{time:,.{int(time < 100)}f}" for name, time in times.items()} | {
         "lead over the fastest peer": f"{lead:.1f}x"

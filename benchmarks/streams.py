@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.harness import race
 
+SHAPES = [(32, 10), (208, 1000), (4096, 1000), (512, 50257)]
 ROTATION = 4
 ON_GPU = jax.default_backend() == "gpu"
 TORCH_DEVICE = "cuda" if ON_GPU else "cpu"
