@@ -8,7 +8,8 @@ import torchmetrics as tm
 
 import metrix
 from benchmarks.harness import print_table, race
-from benchmarks.streams import TORCH_DEVICE, as_tensors, make_batches, on_device
+from benchmarks.streams import make_batches, on_device
+from benchmarks.tensors import TORCH_DEVICE, as_tensors
 
 BATCH = 65_536
 

@@ -6,7 +6,8 @@ from functools import partial
 from benchmarks import score_peers as peers
 from benchmarks.harness import print_table
 from benchmarks.score_runs import plain_read, with_metrix, with_numpy
-from benchmarks.streams import ON_GPU, SHAPES, as_tensors, make_batches, on_device, per_batch
+from benchmarks.streams import SHAPES, make_batches, on_device, per_batch
+from benchmarks.tensors import ON_GPU, as_tensors
 
 OTHER_SHAPES = [(1_000_000, 2), (100_000, 10), (1, 1000), (64, 128_000), (8, 128, 8000)]
 OTHER_SHAPES += [(16, 256, 256, 21)]

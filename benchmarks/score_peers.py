@@ -9,7 +9,7 @@ import torcheval.metrics
 import torchmetrics.classification
 from clu import metrics as clu
 
-from benchmarks.streams import TORCH_DEVICE
+from benchmarks.tensors import TORCH_DEVICE
 
 
 def with_torcheval(batches, work):

@@ -2,14 +2,11 @@
 
 import jax
 import numpy as np
-import torch
 
 from benchmarks.harness import race
 
 SHAPES = [(32, 10), (208, 1000), (4096, 1000), (512, 50257)]
 ROTATION = 4
-ON_GPU = jax.default_backend() == "gpu"
-TORCH_DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def at_offset(array, offset):
@@ -39,11 +36,6 @@ def on_device(batches, dtype="float32"):
     return jax.block_until_ready(
         [(jax.device_put(y), jax.device_put(x).astype(dtype)) for y, x in batches]
     )
-
-
-def as_tensors(batches):
-    """The batches for PyTorch, on the kind of device that JAX uses."""
-    return [tuple(torch.from_numpy(x).to(TORCH_DEVICE) for x in batch) for batch in batches]
 
 
 def per_batch(contenders, *, seconds=0.15, rounds=5, unchecked=()):

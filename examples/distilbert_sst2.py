@@ -17,12 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import BertWordPieceTokenizer
+from tokenizers import Tokenizer
 
 import metrix
 from metrix import quant
 
 REPOSITORY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PRETRAINED = "distilbert/distilbert-base-uncased"  # It has the same vocabulary, in one file.
 LAYERS, HEADS = 6, 12
 
 
@@ -65,7 +66,9 @@ def distilbert(params, ids):
 
 def read_examples(path):
     """Each line's token ids and label."""
-    tokenizer = BertWordPieceTokenizer(hf_hub_download(REPOSITORY, "vocab.txt"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(PRETRAINED, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
+        tokenizer = tokenizer.compile()
     examples = []
     for line in Path(path).read_text(encoding="utf-8").splitlines()[1:]:
         first, second = line.split("\t")

@@ -34,7 +34,7 @@ def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -
         peak = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_peak)
         return _shifted(scores, labels, own, peak)
 
-    facts = scores.sweep(with_odds)
+    facts = scores.sweep(with_odds, is_costly=True)
     odds = facts.pop("odds")
     settled = (odds < SATURATED) & jnp.isfinite(own)
     unsettled = reduce.alone(reduce.total((live & ~settled).ravel()), 0)

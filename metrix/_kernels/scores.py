@@ -15,6 +15,8 @@ from metrix._kernels.window import Source, load
 
 _MAX_SELECTED = 4  # Among so few classes, choosing beats a gather.
 _BLOCK = 1024
+# LLVM does the end of such a row one score at a time. Swept apart, it gets vectors across rows.
+_RAGGED = range(19, 32)
 
 
 class Columns(NamedTuple):
@@ -64,12 +66,14 @@ class Scores:
     def count(self) -> int:
         return self.source.shape[self.axis]
 
-    def sweep(self, jobs: Jobs) -> Facts:
+    def sweep(self, jobs: Jobs, *, is_costly: bool = False) -> Facts:
         """Do the jobs over each row, all in one pass.
 
         Long rows go by blocks, or one sum would round a vocabulary's long tail away.
         """
         x, size = load(self.source), _block_size(self.count)
+        if is_costly and self.count in _RAGGED:
+            size = self.count // 8 * 8
         whole = self.count // size * size
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
 

@@ -32,6 +32,8 @@ class Weights:
     _groups: totals.Segments | None = None
     # False where sums have nothing to cancel, or are judged against the size of their terms.
     _is_exact: bool = True
+    # Flags that have been counted, and their count. Counting `keep` again would be another pass.
+    _counted: tuple[Array, Array] | None = None
 
     def where(self, condition: Array) -> Self:
         """These weights, less the rows where `condition` is false."""
@@ -75,6 +77,9 @@ class Weights:
         return totals.exact_sum([self._kept(part) for part in parts], self._groups)
 
     def _total(self) -> Array:
+        is_plain = self.weight is None and self._groups is None
+        if is_plain and self._counted is not None and self._counted[0] is self.keep:
+            return limbs.from_int(self._counted[1])
         return self._count(self.keep)
 
     def _per_row(self, summary: Array) -> Array:

@@ -61,10 +61,11 @@ class Gate:
         set_aside = {}
         for cause, flags in (faults | rows._faults()).items():
             set_aside[cause], keep = keep & flags, keep & ~flags
-        rows = rows._with_weights(Weights(keep, weight))
+        tally = _tally(keep, set_aside)
+        rows = rows._with_weights(Weights(keep, weight, _counted=(keep, tally[0])))
         if group is not None:
             rows._group = group
-        return rows, _tally(keep, set_aside)
+        return rows, Count(limbs.from_int(jnp.stack(tally)))
 
 
 def admit(gates: Sequence[Gate], arrays: Arrays) -> list[tuple[Rows, Count]]:
@@ -76,8 +77,7 @@ def admit(gates: Sequence[Gate], arrays: Arrays) -> list[tuple[Rows, Count]]:
     return [admitted[gate] for gate in gates]
 
 
-def _tally(keep: Array, set_aside: dict[Cause, Array]) -> Count:
+def _tally(keep: Array, set_aside: dict[Cause, Array]) -> list[Array]:
     good, *bad = reduce.fused([reduce.total(f) for f in (keep, *set_aside.values())], axis=0)
     counts: dict[Cause | None, Array] = dict(zip(set_aside, bad, strict=True))
-    each = [good, *(counts.get(cause, jnp.int32(0)) for cause in (*Cause, None))]
-    return Count(limbs.from_int(jnp.stack(each)))
+    return [good, *(counts.get(cause, jnp.int32(0)) for cause in (*Cause, None))]

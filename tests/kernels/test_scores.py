@@ -60,7 +60,7 @@ def test_nan_of_either_sign_is_found_anywhere(wanted, classes):
     assert found.tolist() == [True] * 2 * classes + [False]
 
 
-@pytest.mark.parametrize("classes", [3, 5000])
+@pytest.mark.parametrize("classes", [3, 21, 5000])
 @pytest.mark.parametrize("spread", [1, 30, 1e4])
 @pytest.mark.usefixtures("either_form")
 def test_log_loss_keeps_its_digits(rng, spread, classes):
