@@ -32,9 +32,10 @@ def main():
             )
             ax.bar_label(bars, [f"{x:.{int(1 < x < 10)}f}" for x in ratios], fontsize=8)
         ax.set_xticks(np.arange(len(shapes)) + 0.315, shapes)
-        ax.set(title=title, xlabel="Rows and classes in a batch")
+        ax.set(title=title, xlabel="Rows and classes in a batch", yscale="log", ylim=(0.7, 600))
+        ax.yaxis.set_major_formatter("{x:g}")
         ax.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("Time, as a multiple of metrix's")
+    panels[0].set_ylabel("Time, as a multiple of metrix's (log scale)")
     panels[1].legend(frameon=False, loc="upper left")
     figure.savefig(DOCS / "images" / "speed.png", dpi=110)
 

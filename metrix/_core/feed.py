@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from metrix._core import host, programs, tensors
+from metrix._core import host, programs
 from metrix._core.convert import as_batches, is_array_list
 from metrix._core.ledger import INSIDE_JIT, Ledger, run, share_lock
 from metrix._core.placement import Placement, in_one_place
@@ -58,9 +58,7 @@ class Feed:
 
     def prepare(self, *fields: Any) -> Callable[[], None]:
         """Check a batch, or lists of them, and return the function that adds them."""
-        needed = self._needed(*fields)
-        lent = list(map(tensors.lend, needed))
-        batches, is_listed = as_batches(*lent), is_array_list(fields[1])
+        batches, is_listed = as_batches(*self._needed(*fields)), is_array_list(fields[1])
         with self._ledgers[0].lock:
             routes = [self._route(batch, is_listed) for batch in batches]
 
@@ -68,9 +66,6 @@ class Feed:
             with self._ledgers[0].lock:
                 for route, batch in zip(routes, batches, strict=True):
                     route(batch)
-                if any(map(operator.is_not, lent, needed)):
-                    # PyTorch may overwrite its memory as soon as `update` returns.
-                    jax.block_until_ready([x.window for x in self._ledgers[0].lanes.values()])
 
         return commit
 

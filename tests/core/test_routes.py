@@ -9,17 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 import metrix
-from metrix._core import host, programs, tensors
+from metrix._core import host, programs
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-
-needs_cuda = pytest.mark.skipif(
-    jax.default_backend() != "gpu" or not torch.cuda.is_available(), reason="needs a GPU"
-)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -75,24 +69,6 @@ def test_update_never_waits_for_a_jax_array():
     # An update that waits never returns first, however long the array takes.
     assert any(map(returns_first, [8, 8, 256, 1024, 4096, 8192]))
     assert metric.get_global()[1][0] == 1
-
-
-@needs_cuda
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_cuda_tensors_are_read_in_place_and_may_then_be_overwritten(rng, monkeypatch, dtype):
-    metric, wanted, copied = metrix.TopKAccuracy(5), 0, []
-    monkeypatch.setattr(tensors, "on_host", lambda x: copied.append(x.ndim) or x.numpy(force=True))
-    memory = torch.empty(100 * 999 + 1, dtype=getattr(torch, dtype), device="cuda")
-    for offset in (0, 1, 0, 1):
-        labels, values = rng.integers(999, size=100), rng.normal(size=(100, 999))
-        values[np.arange(100), labels] += 2.5
-        scores = memory[offset : offset + 100 * 999].view(100, 999).copy_(torch.tensor(values))
-        order = np.argsort(-scores.double().numpy(force=True), axis=1, kind="stable")
-        wanted += (order[:, :5] == labels[:, None]).sum()
-        slow(4096)  # JAX is busy, and reads late.
-        metric.update(torch.tensor(labels, device="cuda"), scores)
-        memory.fill_(np.nan)
-    assert (metric.sum_metric, copied) == (wanted, [1] * 4)
 
 
 def test_host_batches_of_every_size_compile_little(compilations):
