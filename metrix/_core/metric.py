@@ -139,6 +139,9 @@ class Metric(EvalMetric, abc.ABC):
             and name in {"ignore_label", *self._arguments, *vars(self.inputs)} - settings.LABELS
         ):
             raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
+        if name == "higher_is_better":
+            value = bool(value) if isinstance(value, np.bool_) else value
+            _checks.choice(name, value, (True, False, None))
         super().__setattr__(name, value)
 
     @property

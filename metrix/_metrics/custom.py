@@ -12,7 +12,6 @@ from metrix._core.metric import Metric, Options
 from metrix._core.registry import register
 from metrix._core.wide_total import widened
 from metrix._metrics.mean_of import MeanOf
-from metrix.inputs import _checks
 from metrix.inputs._function import Mapped, MappedRows
 
 
@@ -30,9 +29,7 @@ class FunctionMean(MeanOf):
     ) -> None:
         self.default_name = _name_of(function)
         self.inputs = Mapped(function)
-        self.higher_is_better = _checks.choice(
-            "higher_is_better", higher_is_better, (True, False, None)
-        )
+        self.higher_is_better = higher_is_better
         super().__init__(**options)
 
     def _per_row(self, rows: MappedRows) -> Array:

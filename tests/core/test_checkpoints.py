@@ -139,7 +139,9 @@ def test_a_refused_state_dict_changes_nothing(change, message):
 
 def test_a_direction_set_later_and_either_spelling_of_the_average_are_kept(tmp_path):
     metric = metrix.create([metrix.Mean(), metrix.F1(num_classes=3)])
-    metric.get_metric("mean").higher_is_better = True
+    with pytest.raises(ValueError, match="higher_is_better must be"):
+        metric.get_metric("mean").higher_is_better = "max"
+    metric.get_metric("mean").higher_is_better = np.True_
     metric.update([0, 1], [0, 2])
     metrix.save(metric, tmp_path / "m")
     assert metrix.load(tmp_path / "m").get_metric("mean").higher_is_better is True

@@ -18,7 +18,6 @@ from metrix._core.ledger import Holdings, Slot
 from metrix._core.metric import Metric
 from metrix._core.state import State
 from metrix.accumulators import Count
-from metrix.inputs import _checks
 from metrix.inputs._causes import Cause
 
 VERSION = 1
@@ -73,7 +72,8 @@ def capture(metric: EvalMetric, *, keep_empty: bool) -> Contents:
         if isinstance(member, Metric):
             slots = {name: s for name, s in _SLOTS.items() if keep_empty or s in held[member]}
             entry |= {"slots": list(slots), "tallies": _TALLIES}
-            entry["higher_is_better"] = member.higher_is_better
+            better = member.higher_is_better
+            entry["higher_is_better"] = None if better is None else bool(better)
             for name, slot in slots.items():
                 state = held[member].get(slot, member._ledger.recipe.empty)
                 arrays[f"{number}.{name}.tally"] = state.tally.limbs[: len(_TALLIES)]
@@ -107,9 +107,7 @@ def _with_directions(metric: EvalMetric, entries: Any) -> EvalMetric:
     """`higher_is_better` is no argument, and may have been set since the metric was made."""
     for member, entry in zip(members.members(metric), entries, strict=True):
         if isinstance(member, Metric) and entry["higher_is_better"] is not member.higher_is_better:
-            member.higher_is_better = _checks.choice(
-                "higher_is_better", entry["higher_is_better"], (True, False, None)
-            )
+            member.higher_is_better = entry["higher_is_better"]
     return metric
 
 
