@@ -18,11 +18,11 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 @partial(jax.jit, static_argnums=0)
 def slow(size):
-    """A square of equal numbers. It has no loop, whose every turn would wait for a GPU."""
+    """Two rows of equal scores, after some products of this size."""
     x = jax.random.uniform(jax.random.key(0), (size, size))
     for _ in range(8):
         x = x @ x / size
-    return jnp.ones_like(x) * (x[0, 0] >= 0)
+    return jnp.ones((2, 3)) * (x.min() >= 0)
 
 
 def hits(labels, scores, k):
@@ -60,14 +60,14 @@ def test_update_never_waits_for_a_jax_array():
     large = np.zeros(600, int), np.ones((600, 1000), "f4")
 
     def returns_first(size):
-        pending = slow(size)[:2, :3]
+        pending = slow(size)
         metric.update(np.zeros(2, int), pending)
         metric.update(*large)
         metric.reset_local()
         return not pending.is_ready()
 
     # An update that waits never returns first, however long the array takes.
-    assert any(map(returns_first, [8, 8, 256, 1024, 4096, 8192]))
+    assert any(map(returns_first, [8, 8, 512, 512, 1024, 2048]))
     assert metric.get_global()[1][0] == 1
 
 

@@ -19,9 +19,16 @@ from metrix.inputs._layout import Arrays
 TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def survey(labels, scores, wanted):
-    return compute_survey(Scores(scores, 1), labels, jnp.ones(len(labels), bool), wanted)
+def jitted_survey():
+    @functools.partial(jax.jit, static_argnums=2)
+    def run(labels, scores, wanted):
+        return compute_survey(Scores(scores, 1), labels, jnp.ones(len(labels), bool), wanted)
+
+    return run
+
+
+# Each keeps the programs of one form of the loss.
+survey, survey_elsewhere = jitted_survey(), jitted_survey()
 
 
 @pytest.fixture(params=["own", "accelerator's"])
@@ -29,9 +36,7 @@ def either_form(request, monkeypatch):
     """Runs a test on this backend's form of the loss, and on an accelerator's."""
     if request.param != "own":
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *_, default, **__: default())
-    survey.clear_cache()
-    yield
-    survey.clear_cache()
+        monkeypatch.setitem(globals(), "survey", survey_elsewhere)
 
 
 @pytest.mark.parametrize("classes", [3, 37])
