@@ -48,6 +48,7 @@ class Ranking(Metric):
 
     inputs: Classes
     default_name: str
+    _curve_type: type[RocCurve | PrecisionRecallCurve]
     higher_is_better = True
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
@@ -90,8 +91,8 @@ class Ranking(Metric):
         """How far the order within bins could move that value."""
 
     @abc.abstractmethod
-    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> Any:
-        """The curve, from the positives and the negatives at or above each threshold."""
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        """The curve's x and y, from the positives and the negatives at or above each threshold."""
 
     def empty(self) -> dict[str, Any]:
         return {"weights": Histogram.empty(self._columns * self._bins * 2)}
@@ -163,8 +164,8 @@ class Ranking(Metric):
             edges = score_bins.lower_edges(self.resolution)[bins % self._bins]
             with np.errstate(all="ignore"):
                 edges = 1 / (1 + np.exp(-edges)) if self.inputs.from_logits else edges
-                true, false = (np.append(0, w.cumsum()) * scale for w in (positives, negatives))
-                curves.append(self._curve(true, false, np.append(np.inf, edges)))
+                x, y = self._points(*(np.append(0, w.cumsum()) for w in (positives, negatives)))
+            curves.append(self._curve_type(x * scale, y * scale, np.append(np.inf, edges)))
         return curves[0] if self.average in ("binary", "micro") else curves
 
 
@@ -195,14 +196,15 @@ class AUROC(Ranking):
     """
 
     default_name = "auroc"
+    _curve_type = RocCurve
 
     def _area(self, ranked: Ranked, state: dict[str, Any]) -> float:
         _, positives, negatives = ranked
         ahead = positives.cumsum() - positives / 2
         return float(ahead @ negatives / (positives.sum() * negatives.sum()))
 
-    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> RocCurve:
-        return RocCurve(false / false[-1], true / true[-1], thresholds)
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        return false / false[-1], true / true[-1]
 
     def error_bound(self, *, local: bool = False) -> Any:
         """How far the value since `reset()`, or the window's, can be from the exact one."""
@@ -230,6 +232,7 @@ class AveragePrecision(Ranking):
     """
 
     default_name = "average_precision"
+    _curve_type = PrecisionRecallCurve
 
     def empty(self) -> dict[str, Any]:
         return super().empty() | {"spans": Spans.empty(self._columns * self._bins)}
@@ -265,6 +268,5 @@ class AveragePrecision(Ranking):
         spread = found / (seen - negatives) - found / seen
         return float(np.where(is_tie | (positives == 0), 0, spread) @ positives / positives.sum())
 
-    def _curve(self, true: Floats, false: Floats, thresholds: Floats) -> PrecisionRecallCurve:
-        precision = np.append(1, true[1:] / (true + false)[1:])
-        return PrecisionRecallCurve(true / true[-1], precision, thresholds)
+    def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
+        return true / true[-1], np.append(1, true[1:] / (true + false)[1:])

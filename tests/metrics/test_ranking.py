@@ -110,3 +110,11 @@ def test_average_precision_warns_when_probabilities_round_to_one(rng):
     labels = rng.integers(2, size=1000)
     with pytest.warns(RuntimeWarning, match="logits in place of probabilities"):
         value(metrix.AveragePrecision(), labels, expit(rng.normal(labels) + 17))
+
+
+def test_a_nan_score_blanks_every_point_of_the_curve():
+    metric = metrix.AveragePrecision()
+    metric.update([0, 1, 1], [0.25, 0.75, np.nan])
+    with pytest.warns(RuntimeWarning, match="reads NaN"):
+        curve = metric.curve()
+    np.testing.assert_array_equal([curve.recall, curve.precision], np.full((2, 3), np.nan))
