@@ -8,20 +8,19 @@ import torchmetrics as tm
 
 import metrix
 from benchmarks.harness import print_table, race
-from benchmarks.streams import make_batches, on_device
+from benchmarks.streams import make_batches, on_device, streaming
 from benchmarks.tensors import TORCH_DEVICE, as_tensors
 
 BATCH = 65_536
 
 
-def with_metrix(metric, batches):
-    def run():
-        metric.reset()
-        for batch in batches:
-            metric.update(*batch)
-        return [value for _, value in metric.get_name_value()]
-
-    return run
+def contenders(ours, torcheval, torchmetrics, batches, repeats):
+    return {
+        "metrix": streaming(ours, on_device(batches) * repeats),
+        "metrix, NumPy input": streaming(ours, batches * repeats),
+        "torcheval": with_torch(torcheval, as_tensors(batches) * repeats),
+        "torchmetrics": with_torch(torchmetrics, as_tensors(batches) * repeats),
+    }
 
 
 def with_torch(members, tensors):
@@ -60,13 +59,7 @@ def classification():
         *(c(**macro) for c in theirs),
         te.MulticlassConfusionMatrix(count),
     ]
-    repeats = 12
-    return {
-        "metrix": with_metrix(ours, on_device(batches) * repeats),
-        "metrix, NumPy input": with_metrix(ours, batches * repeats),
-        "torcheval": with_torch(apart, as_tensors(batches) * repeats),
-        "torchmetrics": with_torch([tm.MetricCollection(grouped)], as_tensors(batches) * repeats),
-    }
+    return contenders(ours, apart, [tm.MetricCollection(grouped)], batches, 12)
 
 
 def ranking():
@@ -74,14 +67,8 @@ def ranking():
     labels = rng.integers(2, size=10**7)
     scores = (1 / (1 + np.exp(-rng.normal(labels, 1)))).astype("f4")
     batches = [(labels[i : i + BATCH], scores[i : i + BATCH]) for i in range(0, 10**7, BATCH)]
-    return {
-        "metrix": with_metrix(metrix.AUROC(), on_device(batches)),
-        "metrix, NumPy input": with_metrix(metrix.AUROC(), batches),
-        "torcheval": with_torch([te.BinaryAUROC()], as_tensors(batches)),
-        "torchmetrics": with_torch(
-            [tm.classification.BinaryAUROC(validate_args=False)], as_tensors(batches)
-        ),
-    }
+    exact = tm.classification.BinaryAUROC(validate_args=False)
+    return contenders(metrix.AUROC(), [te.BinaryAUROC()], [exact], batches, 1)
 
 
 def regression():
@@ -90,30 +77,18 @@ def regression():
         (y, y + 0.5 * rng.standard_normal(BATCH, "f4"))
         for y in rng.standard_normal((4, BATCH), "f4")
     ]
-    ours, repeats = metrix.create(["mae", "mse", "r2", "pearsonr"]), 100
+    ours = metrix.create(["mae", "mse", "r2", "pearsonr"])
     mae, pearson = tm.MeanAbsoluteError, tm.PearsonCorrCoef
-    return {
-        "metrix": with_metrix(ours, on_device(batches) * repeats),
-        "metrix, NumPy input": with_metrix(ours, batches * repeats),
-        # torcheval has no MAE and no Pearson, so it borrows those.
-        "torcheval": with_torch(
-            [mae(), te.MeanSquaredError(), te.R2Score(), pearson()], as_tensors(batches) * repeats
-        ),
-        "torchmetrics": with_torch(
-            [mae(), tm.MeanSquaredError(), tm.R2Score(), pearson()], as_tensors(batches) * repeats
-        ),
-    }
+    # torcheval has no MAE and no Pearson, so it borrows those.
+    torcheval = [mae(), te.MeanSquaredError(), te.R2Score(), pearson()]
+    torchmetrics = [mae(), tm.MeanSquaredError(), tm.R2Score(), pearson()]
+    return contenders(ours, torcheval, torchmetrics, batches, 100)
 
 
 def long_vectors():
-    rng, repeats = np.random.default_rng(0), 25
+    rng = np.random.default_rng(0)
     batches = [tuple(rng.standard_normal((2, 10**6), "f4")) for _ in range(4)]
-    return {
-        "metrix": with_metrix(metrix.MSE(), on_device(batches) * repeats),
-        "metrix, NumPy input": with_metrix(metrix.MSE(), batches * repeats),
-        "torcheval": with_torch([te.MeanSquaredError()], as_tensors(batches) * repeats),
-        "torchmetrics": with_torch([tm.MeanSquaredError()], as_tensors(batches) * repeats),
-    }
+    return contenders(metrix.MSE(), [te.MeanSquaredError()], [tm.MeanSquaredError()], batches, 25)
 
 
 WORK = {

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import metrix
+from benchmarks.streams import streaming
 
 
 def with_metrix(batches, work, axis=-1):
@@ -20,15 +21,7 @@ def with_metrix(batches, work, axis=-1):
         else metrix.TopKAccuracy(k, axis=axis)
         for k in work
     ]
-    metric = metrix.create(members) if len(members) > 1 else members[0]
-
-    def run():
-        metric.reset()
-        for labels, scores in batches:
-            metric.update(labels, scores)
-        return [value for _, value in metric.get_name_value()]
-
-    return run
+    return streaming(metrix.create(members) if len(members) > 1 else members[0], batches)
 
 
 def with_numpy(batches, work, how):

@@ -38,6 +38,18 @@ def on_device(batches, dtype="float32"):
     )
 
 
+def streaming(metric, batches):
+    """A function that feeds a metric of metrix's all the batches, and reads its values."""
+
+    def run():
+        metric.reset()
+        for labels, preds in batches:
+            metric.update(labels, preds)
+        return [value for _, value in metric.get_name_value()]
+
+    return run
+
+
 def per_batch(contenders, *, seconds=0.15, rounds=5, unchecked=()):
     """Microseconds for each batch, the final read included, once all agree on the values.
 

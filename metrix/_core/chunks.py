@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from metrix._kernels.window import Window
-from metrix.inputs._layout import Arrays, Layout
+from metrix.inputs._layout import Arrays, Layout, narrowed
 
 T = TypeVar("T")
 
@@ -42,7 +42,8 @@ def fold(step: Callable[[T, Arrays], T], start: T, batch: Arrays, layouts: Seque
         window = Window(scores.buffer, scores.offset + first * math.prod(within), (size, *within))
         chunk = jax.tree.map(cut, batch._replace(preds=None))._replace(preds=window)
         if length % size:  # The last chunk reaches back into the one before it.
-            chunk = _only(chunk, first + jnp.arange(size, dtype=index.dtype) >= index * size)
+            is_new = first + jnp.arange(size, dtype=index.dtype) >= index * size
+            chunk = chunk._replace(mask=narrowed(chunk.mask, is_new, jnp))
         return step(carried, chunk)
 
     result: T = lax.fori_loop(0, -(-length // size), one, start)
@@ -56,13 +57,7 @@ def _can_cut(batch: Arrays, layout: Layout) -> bool:
         and bool(layout.pred_axes)
         and layout.num_rows >= MIN_ROWS
         and math.prod(batch.preds.shape) <= min(_MAX_WIDTH * layout.num_rows, 2**30)
-        and 0 not in (*layout.pred_axes, *(layout.label_axes or ()), *layout.mask_axes)
+        and layout.rows_come_first
+        and 0 not in layout.mask_axes
         and all(x.shape[0] == layout.rows[0] > 1 for x in paired)
     )
-
-
-def _only(chunk: Arrays, kept: Array) -> Arrays:
-    if chunk.mask is None:
-        return chunk._replace(mask=kept)
-    mask = jnp.atleast_1d(chunk.mask).astype(bool)
-    return chunk._replace(mask=mask & kept.reshape(-1, *[1] * (mask.ndim - 1)))

@@ -1,6 +1,7 @@
 """Turns whatever `update` is given into batches of NumPy or JAX arrays."""
 
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._core import tensors
 from metrix.inputs._layout import Arrays
 
 _NAMES = ("labels", "preds", "mask", "weight", "group")
@@ -74,14 +74,22 @@ def as_array(value: Any, name: str) -> Any:
     return value
 
 
+def from_torch(leaf: Any, name: str = "a model's input") -> Any:
+    """A PyTorch tensor as a NumPy array, and anything else as it is."""
+    return as_array(leaf, name) if hasattr(leaf, "detach") else leaf
+
+
 @functools.cache
 def _is_real(dtype: np.dtype[Any]) -> bool:
     return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
 
 
 def _on_host(value: Any, name: str) -> NDArray[Any]:
-    if tensors.is_tensor(value):
-        return tensors.on_host(value)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        if value.dtype != torch.bfloat16:
+            return np.asarray(value.numpy(force=True))
+        return np.asarray(value.detach().view(torch.int16).numpy(force=True).view(jnp.bfloat16))
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass its .data, and mask=~array.mask")
     if isinstance(value, dict):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._core import tensors
+from metrix._core.convert import from_torch
 from metrix._trees import map_in_order
 from metrix.inputs import _checks
 
@@ -38,7 +38,7 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
 
     def pad(leaf: Any) -> Any:
         xp: Any = jnp if isinstance(leaf, jax.Array) else np
-        leaf = tensors.on_host(leaf) if tensors.is_tensor(leaf) else leaf
+        leaf = from_torch(leaf, "a batch")
         return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (np.ndim(leaf) - 1), mode="edge")
 
     return map_in_order(pad, batch) if extra else batch, np.arange(rows + extra) < rows

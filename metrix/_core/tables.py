@@ -63,8 +63,7 @@ class TableRoute:
                 self._padded_width = 16 << (max(width - 1, 15) // 16).bit_length()
 
         table = self._flatten(example)
-        is_in_order = 0 not in (*layout.pred_axes, *(layout.label_axes or ()))
-        self._is_table = is_in_order and all(map(_alike, example, table))
+        self._is_table = layout.rows_come_first and all(map(_alike, example, table))
         within_row = tuple(layout.rows[axis] for axis in layout.mask_axes)
         columns = [None if x is None else (x.shape[1:], x.dtype) for x in table]
         columns[MASK] = within_row, np.dtype(bool)

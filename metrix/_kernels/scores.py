@@ -71,9 +71,7 @@ class Scores:
 
         Long rows go by blocks, or one sum would round a vocabulary's long tail away.
         """
-        x, size = load(self.source), _block_size(self.count)
-        if is_costly and self.count in _RAGGED:
-            size = self.count // 8 * 8
+        x, size = load(self.source), _block_size(self.count, is_costly)
         whole = self.count // size * size
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
 
@@ -112,8 +110,10 @@ def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> Facts:
     }
 
 
-def _block_size(count: int) -> int:
+def _block_size(count: int, is_costly: bool) -> int:
     """If it can, one that divides the classes among any usual number of devices."""
+    if is_costly and count in _RAGGED:
+        return count // 8 * 8
     if count <= 2 * _BLOCK:
         return count
     fitting = [size for size in range(_BLOCK // 8, 2 * _BLOCK) if count % size == 0]

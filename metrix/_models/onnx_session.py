@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._core.convert import from_torch
 from metrix._extras import MissingExtraError, require
-from metrix._models.tensors import from_torch
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from metrix._models.tensors import from_torch
+from metrix._core.convert import from_torch
 from metrix._trees import is_array, ordered
 
 

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from metrix._core.convert import from_torch
 from metrix._core.padding import pad_batch
-from metrix._models.tensors import from_torch
 from metrix._scoring._batch import Batch, num_rows, take_rows
 from metrix._trees import is_array, map_in_order
+from metrix.inputs._layout import narrowed
 
 Devices: TypeAlias = int | Sequence[Any]
 
@@ -58,5 +59,4 @@ def _padded(batch: Batch, multiple: int) -> Batch:
     if is_real.all():
         return batch
     batch = take_rows(batch, rows)
-    mask = np.atleast_1d(np.asarray(True if batch.mask is None else batch.mask)) != 0
-    return dataclasses.replace(batch, mask=mask & is_real.reshape(-1, *[1] * (mask.ndim - 1)))
+    return dataclasses.replace(batch, mask=narrowed(batch.mask, is_real, np))

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._core.convert import as_array
+from metrix._core.convert import as_array, from_torch
 from metrix._core.plain import as_keep, covers
-from metrix._models.tensors import from_torch
 from metrix._trees import map_in_order
 
 

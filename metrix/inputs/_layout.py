@@ -42,6 +42,11 @@ class Layout:
     def num_rows(self) -> int:
         return math.prod(without(self.rows, self.mask_axes))
 
+    @property
+    def rows_come_first(self) -> bool:
+        """Whether the first axis of the labels and of the predictions counts rows."""
+        return 0 not in (*self.pred_axes, *(self.label_axes or ()))
+
     def check_fits(self, name: str, shape: Shape) -> None:
         """Raise unless a mask, weights or group ids of this shape fit the rows."""
         leading = squeezed(shape)
@@ -62,6 +67,12 @@ class Layout:
             return flatten(xp.broadcast_to(leaf, self.rows + words), self.mask_axes, xp, words)
 
         return jax.tree.map(broadcast, x)
+
+
+def narrowed(mask: Any, kept: Any, xp: Any) -> Any:
+    """A mask, which may be None, less what `kept` leaves out along the first axis."""
+    mask = xp.atleast_1d(xp.asarray(True if mask is None else mask)).astype(bool)
+    return mask & kept.reshape(-1, *[1] * (mask.ndim - 1))
 
 
 def flatten(x: Any, axes: Shape, xp: Any, words: Shape = ()) -> Any:
