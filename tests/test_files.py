@@ -1,6 +1,6 @@
 import pytest
 
-from metrix._files import replacing, write_atomically
+from metrix._util.files import replacing, write_atomically
 
 
 def test_a_failed_write_leaves_the_last_good_file_and_no_draft(tmp_path):

@@ -13,7 +13,7 @@ import metrix
 SOURCE = Path(metrix.__file__).parent
 LAYERS = ["__main__", "_cli", "testing", "__init__", "callbacks", "quant", "_scoring", "_models"]
 LAYERS += ["_plot", "_metrics", "_core", "inputs", "accumulators", "_kernels"]
-LAYERS += ["_trees", "_files", "_extras"]
+LAYERS += ["_util"]
 
 
 def layers_imported(source, package):

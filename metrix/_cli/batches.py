@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._cli.messages import InputError, note
-from metrix._extras import MissingExtraError, require
 from metrix._scoring import Batch
+from metrix._util.extras import MissingExtraError, require
 
 Rows: TypeAlias = NDArray[np.intp]
 Item = TypeVar("Item")

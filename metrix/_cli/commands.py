@@ -21,9 +21,10 @@ from metrix._cli.metric_list import read_metrics
 from metrix._cli.models import Opened, open_model
 from metrix._cli.outputs import check_outputs
 from metrix._models import Layer, as_model
-from metrix._scoring._format import number, printable
+from metrix._scoring._format import number
 from metrix._scoring._outputs import main_output
 from metrix._scoring._report import jsonable
+from metrix._util.text import printable
 from metrix.quant._matching import select
 
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}

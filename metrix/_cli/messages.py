@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable
 from itertools import islice
 
-from metrix._extras import MissingExtraError
-from metrix._scoring._format import printable
+from metrix._util.extras import MissingExtraError
+from metrix._util.text import printable
 
 
 class InputError(ValueError):

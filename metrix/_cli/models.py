@@ -9,10 +9,10 @@ from pathlib import Path
 
 from metrix._cli import values
 from metrix._cli.messages import InputError
-from metrix._extras import require
 from metrix._models import Model, as_model
 from metrix._models.onnx_file import OnnxModel
 from metrix._models.onnx_session import Input
+from metrix._util.extras import require
 
 _IMPORTABLE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 

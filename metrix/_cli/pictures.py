@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._cli.messages import InputError
-from metrix._extras import require
+from metrix._util.extras import require
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 8192  # Of what a picture is scaled to.

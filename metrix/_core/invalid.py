@@ -1,13 +1,10 @@
 """What reading says about rows that were set aside."""
 
-import sys
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 
+from metrix._util.messages import warn
 from metrix.inputs._causes import Cause
 
-_PACKAGE = Path(__file__).parents[1]
 _SKIP = 'To read the value over the other rows, set on_invalid = "skip".'
 
 
@@ -24,11 +21,3 @@ def report(name: str, set_aside: Mapping[Cause, int]) -> None:
     if set(set_aside) != {Cause.NAN_PREDICTION}:
         raise InvalidInputError(f"{name}: {' '.join(sentences)} {_SKIP}")
     warn(f"{name} reads NaN: {sentences[0]} {_SKIP}")
-
-
-def warn(message: str) -> None:
-    """Issue a `RuntimeWarning` at the line that called into metrix."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and _PACKAGE in Path(frame.f_code.co_filename).parents:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)

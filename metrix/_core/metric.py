@@ -16,8 +16,9 @@ from metrix._core.placement import in_one_place
 from metrix._core.recipe import Recipe
 from metrix._core.state import State
 from metrix._kernels import limbs
+from metrix._util import checks
+from metrix._util.messages import warn
 from metrix.accumulators import Average, Count, Sum, merge
-from metrix.inputs import _checks
 from metrix.inputs._base import Inputs
 from metrix.inputs._gate import Gate
 
@@ -141,7 +142,7 @@ class Metric(EvalMetric, abc.ABC):
             raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
         if name == "higher_is_better":
             value = bool(value) if isinstance(value, np.bool_) else value
-            _checks.choice(name, value, (True, False, None))
+            checks.choice(name, value, (True, False, None))
         super().__setattr__(name, value)
 
     @property
@@ -150,7 +151,7 @@ class Metric(EvalMetric, abc.ABC):
 
     @on_invalid.setter
     def on_invalid(self, value: OnInvalid) -> None:
-        self._on_invalid = _checks.choice("on_invalid", value, ("raise", "skip"))
+        self._on_invalid = checks.choice("on_invalid", value, ("raise", "skip"))
 
     def update(
         self, labels: Any, preds: Any, mask: Any = None, weight: Any = None, group: Any = None
@@ -204,7 +205,7 @@ class Metric(EvalMetric, abc.ABC):
         if not is_readable:
             values = [np.full(value.shape, np.nan) for value in values]
         elif doubt := self._doubt(state.totals):
-            invalid.warn(f"{self.name} {doubt}")
+            warn(f"{self.name} {doubt}")
         plain = [value if value.ndim else float(value) for value in values]
         return list(zip(self._names(), plain, strict=True))
 

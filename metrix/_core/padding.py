@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import from_torch
-from metrix._trees import map_in_order
-from metrix.inputs import _checks
+from metrix._util import checks
+from metrix._util.trees import map_in_order
 
 Tree = TypeVar("Tree")
 
@@ -28,7 +28,7 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
         multiple: by default, this process's device count. Pass the batch size to keep one shape.
     """
     multiple = jax.local_device_count() if multiple is None else multiple
-    _checks.whole("multiple", multiple, least=1)
+    checks.whole("multiple", multiple, least=1)
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
     if len(sizes) != 1 or sizes == {()}:
         shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch)][:8]

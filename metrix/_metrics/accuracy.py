@@ -8,7 +8,8 @@ from metrix._core.base import Names
 from metrix._core.metric import Options, RowOptions
 from metrix._core.registry import alias, register
 from metrix._metrics.mean_of import MeanOf
-from metrix.inputs import Classes, _checks
+from metrix._util import checks
+from metrix.inputs import Classes
 from metrix.inputs._class_rows import ClassRows
 
 
@@ -139,7 +140,7 @@ class TopKAccuracy(MeanOf):
         one_hot: bool = False,
         **options: Unpack[RowOptions],
     ) -> None:
-        self.top_k = _checks.whole("top_k", top_k, least=1)
+        self.top_k = checks.whole("top_k", top_k, least=1)
         self.default_name = f"top_k_accuracy_{self.top_k}"
         self.inputs = Classes(
             uses=("rank",),

@@ -17,8 +17,9 @@ from metrix._metrics.outcomes import (
     Outcomes,
     ratio_or_zero,
 )
+from metrix._util import checks
 from metrix.accumulators import Histogram, Sum
-from metrix.inputs import Classes, _checks
+from metrix.inputs import Classes
 from metrix.inputs._class_rows import ClassRows
 from metrix.inputs._layout import Shape
 
@@ -155,7 +156,7 @@ class CohenKappa(FromOutcomes):
         weights: Literal["linear", "quadratic"] | None = None,
         **options: Unpack[ClassOptions],
     ) -> None:
-        self.weights = _checks.choice("weights", weights, (None, "linear", "quadratic"))
+        self.weights = checks.choice("weights", weights, (None, "linear", "quadratic"))
         self.default_name = f"cohen_kappa_{weights}" if weights else "cohen_kappa"
         super().__init__(num_classes, **options)
 

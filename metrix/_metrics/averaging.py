@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix.inputs import _checks
+from metrix._util import checks
 
 Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted"] | None
 
@@ -17,7 +17,7 @@ _PER_BATCH = (
 
 def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Averaging:
     """What `average` comes to. Without `num_classes`, only class 1 is scored."""
-    _checks.choice("average", average, ("auto", "binary", "micro", "macro", "weighted", None))
+    checks.choice("average", average, ("auto", "binary", "micro", "macro", "weighted", None))
     if num_classes is None:
         if average in ("auto", "binary", "micro"):
             return "binary"
@@ -34,7 +34,7 @@ def check_pooled(average: str) -> None:
     """For metrics that take `average` only because MXNet's do."""
     if average == "macro":
         raise ValueError(f"{_PER_BATCH} scikit-learn's mean over classes has no meaning here.")
-    _checks.choice("average", average, ("micro",))
+    checks.choice("average", average, ("micro",))
 
 
 def variant_name(stem: str, average: Averaging) -> str:

@@ -13,8 +13,8 @@ from metrix._core.metric import Options
 from metrix._core.registry import register
 from metrix._kernels import limbs
 from metrix._metrics.wrapper import Wrapper, entry
+from metrix._util import checks
 from metrix.accumulators import Accumulator, Count
-from metrix.inputs import _checks
 from metrix.inputs._base import Rows
 
 # Poisson(1) as cut-offs on a uniform 32-bit integer; the tail past 12 is under 2**-32.
@@ -66,8 +66,8 @@ class Bootstrap(Wrapper):
     def __init__(
         self, metric: Any, replicates: int = 200, seed: int = 0, **options: Unpack[Options]
     ) -> None:
-        self.replicates = _checks.whole("replicates", replicates, least=2)
-        self.seed = _checks.whole("seed", seed, least=0, most=2**32 - 1)
+        self.replicates = checks.whole("replicates", replicates, least=2)
+        self.seed = checks.whole("seed", seed, least=0, most=2**32 - 1)
         super().__init__(metric, **options)
         self._num_groups = self._inner._num_groups
         if isinstance(self._inner, Bootstrap):
@@ -133,7 +133,7 @@ class Bootstrap(Wrapper):
         Each end is shaped like the value that `get` gives. Replicates that have no value, such
         as an AUROC that drew no positive, are left out.
         """
-        if not 0 < _checks.number("level", level) < 1:
+        if not 0 < checks.number("level", level) < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}")
         state = self._read(local=local)
         scale = 1 if self._is_readable(state) else np.nan

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import alias, register
 from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
 from metrix.accumulators import Histogram
-from metrix.inputs import Classes, _checks
+from metrix.inputs import Classes
 from metrix.inputs._class_rows import ClassRows
 
 
@@ -59,7 +60,7 @@ class CalibrationError(Metric):
         one_hot: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        self.num_bins = _checks.whole("num_bins", num_bins, least=1)
+        self.num_bins = checks.whole("num_bins", num_bins, least=1)
         self.inputs = Classes(
             uses=("confidence", "hit"), from_logits=from_logits, axis=axis, one_hot=one_hot
         )

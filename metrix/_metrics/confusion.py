@@ -4,8 +4,8 @@ from typing import Any, Literal, Unpack
 
 from metrix._core.registry import register
 from metrix._metrics.outcomes import ClassOptions, FromOutcomes, ratio_or_zero
+from metrix._util import checks
 from metrix.accumulators import Histogram
-from metrix.inputs import _checks
 from metrix.inputs._class_rows import ClassRows
 
 _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
@@ -40,7 +40,7 @@ class ConfusionMatrix(FromOutcomes):
         multilabel: bool = False,
         **options: Unpack[ClassOptions],
     ) -> None:
-        self.normalize = _checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
+        self.normalize = checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
         self.default_name = f"confusion_matrix_{normalize}" if normalize else "confusion_matrix"
         self.is_total = normalize is None
         super().__init__(num_classes, multilabel, **options)

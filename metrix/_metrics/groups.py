@@ -9,9 +9,9 @@ import numpy as np
 from metrix._core.metric import Options
 from metrix._core.registry import register
 from metrix._metrics.wrapper import Wrapper, entry
+from metrix._util import checks
 from metrix.accumulators import Count, merge
 from metrix.accumulators._base import is_accumulator
-from metrix.inputs import _checks
 from metrix.inputs._base import Rows
 
 
@@ -39,7 +39,7 @@ class PerGroup(Wrapper):
     _ways_to_shrink = "use fewer groups"
 
     def __init__(self, metric: Any, num_groups: int, **options: Unpack[Options]) -> None:
-        self.num_groups = self._num_groups = _checks.whole("num_groups", num_groups, least=1)
+        self.num_groups = self._num_groups = checks.whole("num_groups", num_groups, least=1)
         super().__init__(metric, **options)
         if isinstance(self._inner, Wrapper):
             raise TypeError(

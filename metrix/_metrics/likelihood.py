@@ -11,8 +11,9 @@ from metrix._core.base import Names
 from metrix._core.metric import OnInvalid, RowOptions
 from metrix._core.registry import alias, register
 from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
 from metrix.accumulators import Average
-from metrix.inputs import Classes, _checks
+from metrix.inputs import Classes
 from metrix.inputs._class_rows import ClassRows
 
 
@@ -51,7 +52,7 @@ class CrossEntropy(MeanOf):
         soft_labels: bool = False,
         **options: Unpack[RowOptions],
     ) -> None:
-        self.eps = _checks.number("eps", eps, least=0, most=1)
+        self.eps = checks.number("eps", eps, least=0, most=1)
         if soft_labels and options.get("ignore_label") is not None:
             raise ValueError("soft labels have no class to ignore; leave rows out with mask=")
         self.inputs: Classes = Classes(

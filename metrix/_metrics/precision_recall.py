@@ -16,8 +16,8 @@ from metrix._metrics.outcomes import (
     Outcomes,
     ratio_or_zero,
 )
+from metrix._util import checks
 from metrix.accumulators import Histogram
-from metrix.inputs import _checks
 
 
 class ClassScore(FromOutcomes):
@@ -159,7 +159,7 @@ class FBeta(ClassScore):
         multilabel: bool = False,
         **options: Unpack[ClassOptions],
     ) -> None:
-        self.beta = _checks.number("beta", beta, least=0, most=1e100)
+        self.beta = checks.number("beta", beta, least=0, most=1e100)
         self.default_name = f"fbeta_{self.beta:g}"
         super().__init__(num_classes=num_classes, average=average, multilabel=multilabel, **options)
 

@@ -13,9 +13,10 @@ from metrix._core.registry import alias, register
 from metrix._kernels import score_bins
 from metrix._metrics import averaging
 from metrix._metrics.averaging import Averaging
+from metrix._util import checks
 from metrix.accumulators import Histogram
 from metrix.accumulators._spans import Spans
-from metrix.inputs import Classes, _checks
+from metrix.inputs import Classes
 from metrix.inputs._class_rows import ClassRows
 
 Floats = NDArray[np.float64]
@@ -65,7 +66,7 @@ class Ranking(Metric):
         one_hot: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        self.resolution = _checks.whole(
+        self.resolution = checks.whole(
             "resolution", resolution, least=score_bins.MIN_BITS, most=score_bins.MAX_BITS
         )
         self.inputs = Classes(

@@ -11,8 +11,9 @@ from metrix._core.metric import Metric, Options, RowOptions
 from metrix._core.registry import alias, register
 from metrix._metrics import averaging
 from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
 from metrix.accumulators import Average, Comoments, Moments, Sum
-from metrix.inputs import Pairs, _checks
+from metrix.inputs import Pairs
 from metrix.inputs._numbers import PairRows
 
 
@@ -103,7 +104,7 @@ class R2(Metric):
 
     def __init__(self, *, num_outputs: int | None = None, **options: Unpack[Options]) -> None:
         is_pooled = num_outputs is None
-        self._shape = () if is_pooled else (_checks.whole("num_outputs", num_outputs, least=1),)
+        self._shape = () if is_pooled else (checks.whole("num_outputs", num_outputs, least=1),)
         self.inputs = Pairs() if is_pooled else Pairs(axis=-1, _length=num_outputs)
         super().__init__(**options)
 
@@ -176,7 +177,7 @@ class CosineSimilarity(MeanOf):
     higher_is_better = True
 
     def __init__(self, *, axis: int = -1, **options: Unpack[Options]) -> None:
-        self.inputs = Pairs(axis=_checks.whole("axis", axis))
+        self.inputs = Pairs(axis=checks.whole("axis", axis))
         super().__init__(**options)
 
     def _per_row(self, rows: PairRows) -> Array:

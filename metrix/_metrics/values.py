@@ -10,9 +10,10 @@ from metrix._core.metric import Metric, Options
 from metrix._core.registry import register
 from metrix._kernels import bins, wide
 from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
 from metrix.accumulators import Extremes, Histogram, Moments
 from metrix.accumulators._spans import Spans
-from metrix.inputs import Values, _checks
+from metrix.inputs import Values
 from metrix.inputs._numbers import ValueRows
 
 
@@ -121,7 +122,7 @@ class Std(Metric):
     _variant_options = ("ddof",)
 
     def __init__(self, *, ddof: int = 0, **options: Unpack[Options]) -> None:
-        self.ddof = _checks.whole("ddof", ddof, least=0)
+        self.ddof = checks.whole("ddof", ddof, least=0)
         self.default_name = f"std_{ddof}" if ddof else "std"
         super().__init__(**options)
 
@@ -161,11 +162,11 @@ class Quantile(Metric):
     def __init__(
         self, *, q: float | Sequence[float] = 0.5, resolution: int = 7, **options: Unpack[Options]
     ) -> None:
-        shares = [_checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
+        shares = [checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
         if not shares:
             raise ValueError("q is empty; pass one or more shares from 0 to 1")
         self.q = tuple(shares) if np.ndim(q) else shares[0]
-        self.resolution = _checks.whole("resolution", resolution, least=0, most=14)
+        self.resolution = checks.whole("resolution", resolution, least=0, most=14)
         self.default_name = "quantile_" + "_".join(f"{share:.12g}" for share in shares)
         super().__init__(**options)
 

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from metrix._core.invalid import warn
-from metrix._files import PathLike
 from metrix._models import onnx_proto, onnx_qdq, onnx_saturation
 from metrix._models.activations import Activations
 from metrix._models.base import Layer, Model, Ranges
 from metrix._models.onnx_graph import FloatGraph
 from metrix._models.onnx_region import Region
 from metrix._models.onnx_session import Session, explaining
+from metrix._util.files import PathLike
+from metrix._util.messages import warn
 from metrix.accumulators import Extremes, Histogram
 
 

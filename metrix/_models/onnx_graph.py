@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._extras import require
 from metrix._models import onnx_proto
 from metrix._models.base import Layer
 from metrix._models.onnx_proto import attribute, inner_nodes, onnx
 from metrix._models.onnx_session import explaining
+from metrix._util.extras import require
 
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv", "Gemm": "linear", "MatMul": "linear"}
 _OTHER_PRODUCTS = {"Attention", "Einsum", "FusedConv", "FusedGemm", "GRU", "LSTM", "RNN"}

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from metrix._extras import require
-from metrix._files import replacing, write_atomically
 from metrix._models.base import Range, Ranges
 from metrix._models.onnx_session import Input, Session, explaining
+from metrix._util.extras import require
+from metrix._util.files import replacing, write_atomically
 
 # A protocol buffer holds 2 GiB. Past this many bytes, weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from metrix._extras import require
 from metrix._models import onnx_saturation
 from metrix._models.base import Range, Ranges
 from metrix._models.onnx_graph import FloatGraph, output_axis, root_logger_kept, unused_name
 from metrix._models.onnx_proto import note_ranges, onnx, reads
 from metrix._models.onnx_region import Region, data_inputs
 from metrix._models.onnx_session import explaining
+from metrix._util.extras import require
 
 
 def quantize(graph: FloatGraph, ranges: Ranges) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.convert import from_torch
-from metrix._extras import MissingExtraError, require
+from metrix._util.extras import MissingExtraError, require
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 

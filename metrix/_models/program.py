@@ -16,7 +16,7 @@ from metrix._models.graph import Frame, Seen, Site, Value, ancestors, constant
 from metrix._models.names import name_sites
 from metrix._models.signature import Signature
 from metrix._models.tracing import to_graph
-from metrix._trees import ordered
+from metrix._util.trees import ordered
 
 
 class Int8(NamedTuple):

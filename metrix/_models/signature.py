@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from metrix._core.convert import from_torch
-from metrix._trees import is_array, ordered
+from metrix._util.trees import is_array, ordered
 
 
 class Signature(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._trees import is_array, map_in_order, ordered
+from metrix._util.trees import is_array, map_in_order, ordered
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"

@@ -17,8 +17,3 @@ def number(value: Any, sign: str = "", scale: float = math.nan) -> str:
 
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
-
-
-def printable(text: object) -> str:
-    """`text` with line breaks, terminal codes and lone surrogates spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

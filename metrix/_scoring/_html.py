@@ -6,9 +6,9 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from metrix._scoring import _charts, _text
-from metrix._scoring._format import printable
 from metrix._scoring._layers import Inputs, LayerProbe
 from metrix._scoring._verdict import Verdict
+from metrix._util.text import printable
 
 if TYPE_CHECKING:
     from metrix._scoring._report import Report

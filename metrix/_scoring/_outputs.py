@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from metrix._core.convert import as_array, from_torch
 from metrix._core.plain import as_keep, covers
-from metrix._trees import map_in_order
+from metrix._util.trees import map_in_order
 
 
 def main_output(outputs: Any) -> Any:

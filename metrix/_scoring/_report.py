@@ -7,11 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from metrix._files import PathLike, written
 from metrix._scoring import _html, _text
 from metrix._scoring._intervals import LEVEL
 from metrix._scoring._layers import LayerProbe
 from metrix._scoring._verdict import Difference, Verdict, judge
+from metrix._util.files import PathLike, written
 
 FORMAT, VERSION = "metrix.report", 1
 DEFAULT_MAX_DROP = 0.01

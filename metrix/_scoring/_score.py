@@ -8,9 +8,10 @@ from typing import Any
 from metrix._models import as_model
 from metrix._scoring._batch import NO_EXAMPLES, kept_rows, read_batches
 from metrix._scoring._devices import Devices, mesh_of, spread
-from metrix._scoring._format import number, printable, rate
+from metrix._scoring._format import number, rate
 from metrix._scoring._scorer import Scorer
 from metrix._scoring._stopwatch import Stopwatch
+from metrix._util.text import printable
 
 
 @dataclasses.dataclass(frozen=True)

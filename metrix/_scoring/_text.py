@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from metrix._scoring._format import number, printable, rate
+from metrix._scoring._format import number, rate
 from metrix._scoring._verdict import Difference, Verdict
+from metrix._util.text import printable
 
 if TYPE_CHECKING:
     from metrix._scoring._report import Report

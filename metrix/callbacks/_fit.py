@@ -8,12 +8,12 @@ from metrix._core.base import EvalMetric
 from metrix._core.convert import is_array_list
 from metrix._core.create import create
 from metrix._scoring._batch import is_iterable
+from metrix._util import checks
 from metrix.callbacks._lines import log, log_epoch
 from metrix.callbacks._loggers import LogValidationMetricsCallback
 from metrix.callbacks._param import BatchEndParam
 from metrix.callbacks._progress import ProgressBar
 from metrix.callbacks._values import Values, epoch_values
-from metrix.inputs import _checks
 
 Step: TypeAlias = Callable[[Any], Sequence[Any]]
 Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -53,7 +53,7 @@ def fit(
     Returns:
         For each epoch, `{"train": {name: value}}`, and likewise "validation" if there is any.
     """
-    epochs = _checks.whole("epochs", epochs, least=0)
+    epochs = checks.whole("epochs", epochs, least=0)
     _check_pass("", step, batches, epochs)
     if eval_step is not None or eval_batches is not None:
         _check_pass("eval_", eval_step, eval_batches, epochs)

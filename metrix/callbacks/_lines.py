@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from metrix._scoring._format import printable
+from metrix._util.text import printable
 from metrix.callbacks._values import Values, scalars
 
 _MAX_ELEMENTS = 100

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from time import perf_counter
 
+from metrix._util import checks
 from metrix.callbacks._lines import entries, log, log_epoch
 from metrix.callbacks._param import BatchEndParam
 from metrix.callbacks._values import epoch_values, window_values
-from metrix.inputs import _checks
 
 
 class Speedometer:
@@ -23,8 +23,8 @@ class Speedometer:
     """
 
     def __init__(self, batch_size: int, frequent: int = 50, auto_reset: bool = True) -> None:
-        self.batch_size = _checks.whole("batch_size", batch_size, least=1)
-        self.frequent = _checks.whole("frequent", frequent, least=1)
+        self.batch_size = checks.whole("batch_size", batch_size, least=1)
+        self.frequent = checks.whole("frequent", frequent, least=1)
         self.auto_reset = auto_reset
         self._epoch: int | None = None
         self._last_batch = 0
@@ -72,7 +72,7 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
         period: it logs whenever `nbatch` is a multiple of this, 0 included.
         auto_reset: whether it then starts a new window.
     """
-    period = _checks.whole("period", period, least=1)
+    period = checks.whole("period", period, least=1)
 
     def callback(param: BatchEndParam) -> None:
         if param.nbatch % period == 0:

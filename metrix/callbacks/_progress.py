@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from metrix._extras import require
+from metrix._util import checks
+from metrix._util.extras import require
 from metrix.callbacks._lines import entries
 from metrix.callbacks._param import BatchEndParam
 from metrix.callbacks._values import epoch_values
-from metrix.inputs import _checks
 
 _SECONDS_BETWEEN_DRAWS = 0.5
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar:WIDTH}| {n_fmt}/{total_fmt} {remaining}{postfix}"
@@ -30,8 +30,8 @@ class ProgressBar:
     """
 
     def __init__(self, total: int, length: int = 80) -> None:
-        self.total = _checks.whole("total", total, least=1)
-        self.length = _checks.whole("length", length, least=1)
+        self.total = checks.whole("total", total, least=1)
+        self.length = checks.whole("length", length, least=1)
         self._tqdm = require("tqdm", extra="progress").tqdm
         self._bar: Any = None
         self._last = (-1, -1)

@@ -11,17 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from metrix._files import PathLike
+from metrix._util import checks
+from metrix._util.files import PathLike
 from metrix.callbacks._param import BatchEndParam
 from metrix.callbacks._values import Values, epoch_values, scalars, window_values
-from metrix.inputs import _checks
 
 _FORMAT_VERSION = 1
 
 
 class Writer(abc.ABC):
     def __init__(self, period: int, auto_reset: bool) -> None:
-        self.period = _checks.whole("period", period, least=1)
+        self.period = checks.whole("period", period, least=1)
         self.auto_reset = auto_reset
 
     def __call__(self, param: BatchEndParam) -> None:
@@ -104,7 +104,7 @@ class LogTo(Writer):
             )
         super().__init__(period, auto_reset)
         self.function = function
-        self._step = _checks.whole("initial_step", initial_step, least=0)
+        self._step = checks.whole("initial_step", initial_step, least=0)
         self._last_batch = -1
 
     def __call__(self, param: BatchEndParam) -> None:

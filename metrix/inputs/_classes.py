@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Self
 
-from metrix.inputs import _checks
+from metrix._util import checks
 from metrix.inputs._base import Inputs, Traced
 from metrix.inputs._class_rows import FEATURES, ClassRows
 from metrix.inputs._layout import Arrays, Layout, Shape, find_axis, same_rows, without
@@ -52,18 +52,18 @@ class Classes(Inputs):
 
     def __post_init__(self) -> None:
         uses = (self.uses,) if isinstance(self.uses, str) else self.uses
-        object.__setattr__(self, "uses", tuple(_checks.choice("uses", u, FEATURES) for u in uses))
-        _checks.whole("axis", self.axis)
+        object.__setattr__(self, "uses", tuple(checks.choice("uses", u, FEATURES) for u in uses))
+        checks.whole("axis", self.axis)
         for name in ("from_logits", "one_hot", "soft_labels", "multilabel"):
-            _checks.flag(name, getattr(self, name))
+            checks.flag(name, getattr(self, name))
         if self.num_classes is not None:
-            _checks.whole("num_classes", self.num_classes, least=1)
+            checks.whole("num_classes", self.num_classes, least=1)
         elif self.multilabel:
             raise ValueError("multilabel=True needs num_classes, the number of labels")
         if self.one_hot + self.soft_labels + self.multilabel > 1:
             raise ValueError("pass only one of one_hot, soft_labels and multilabel")
         if self.threshold is not None:
-            _checks.number("threshold, a probability,", self.threshold, least=0, most=1)
+            checks.number("threshold, a probability,", self.threshold, least=0, most=1)
             if not self.multilabel and self.num_classes not in (None, 2):
                 raise ValueError(
                     f"a threshold decides between two classes, not {self.num_classes}; leave it "

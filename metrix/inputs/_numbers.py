@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import wide
-from metrix.inputs import _checks
+from metrix._util import checks
 from metrix.inputs._base import Inputs, Rows, Traced
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, Shape, by_row, find_axis, same_rows, without
@@ -49,7 +49,7 @@ class Pairs(Inputs):
 
     def __post_init__(self) -> None:
         if self.axis is not None:
-            _checks.whole("axis", self.axis)
+            checks.whole("axis", self.axis)
 
     def _layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape

@@ -9,10 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._core.invalid import InvalidInputError, warn
+from metrix._core.invalid import InvalidInputError
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
 from metrix._scoring._folds import can_merge
+from metrix._util.messages import warn
 from metrix.quant._matching import listing
 from metrix.quant._stored import check, field, real, whole
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
 from metrix._scoring._outputs import on_host
-from metrix._trees import is_array, map_in_order, ordered
+from metrix._util.trees import is_array, map_in_order, ordered
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from metrix._files import PathLike, write_atomically
 from metrix._models import Layer, Range, Ranges
+from metrix._util.files import PathLike, write_atomically
+from metrix._util.text import table
 from metrix.quant import _stored
 from metrix.quant._stored import check, decode_range, field
-from metrix.quant._table import table
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from metrix._files import PathLike
 from metrix._models import InputsNeededError, Layer, Model, as_model
 from metrix._models.base import ALREADY_QUANTIZED, QuantizedCopy
 from metrix._models.signature import shapes_of
+from metrix._util.files import PathLike
 from metrix.quant._matching import difference, select
 from metrix.quant._plan import LayerPlan, Plan
 from metrix.quant._quantized_model import QuantizedModel

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from metrix._files import PathLike
 from metrix._models import InputsNeededError, Layer, Model, Ranges
 from metrix._models.base import Handle, QuantizedCopy
+from metrix._util.files import PathLike
 from metrix.quant._plan import Plan
 
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from metrix._files import PathLike, write_atomically, written
 from metrix._models import Layer, Range
 from metrix._models.activations import MANTISSA_BITS
-from metrix._scoring._format import number, printable
+from metrix._scoring._format import number
+from metrix._util.files import PathLike, write_atomically, written
+from metrix._util.text import printable, table
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import difference, suggestion
 from metrix.quant._ranges import PERCENTILE, check_method, choose_range
 from metrix.quant._stored import check, field
-from metrix.quant._table import table
 
 
 class Counts(NamedTuple):

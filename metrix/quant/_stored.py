@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._files import PathLike
 from metrix._models import Layer
+from metrix._util.files import PathLike
 
 T = TypeVar("T")
 

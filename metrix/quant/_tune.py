@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from metrix._files import PathLike
 from metrix._models import as_model
 from metrix._scoring import Report, Scorer, compare
 from metrix._scoring._batch import Batch
-from metrix._scoring._format import printable
 from metrix._scoring._layers import LayerProbe, Sample
 from metrix._scoring._verdict import check_budget, choose_metric
+from metrix._util.files import PathLike
+from metrix._util.text import printable
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
 from metrix.quant._quantize import make_plan, quantize_model

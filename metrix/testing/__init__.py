@@ -1,6 +1,6 @@
 """Holds any metric to the rules that the built-in ones keep. It needs the `testing` extra."""
 
-from metrix._extras import require as _require
+from metrix._util.extras import require as _require
 
 _require("hypothesis", extra="testing")
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
 from metrix._core.members import members
-from metrix.inputs import Classes, Pairs, Values, _checks
+from metrix._util import checks
+from metrix.inputs import Classes, Pairs, Values
 
 Batches: TypeAlias = st.SearchStrategy[tuple[Any, Any]]
 
@@ -28,13 +29,13 @@ def class_batches(
     max_rows: int = 16,
 ) -> Batches:
     """Class labels, with a score for each class or a predicted class id."""
-    ids = st.integers(0, _checks.whole("num_classes", num_classes, least=1) - 1)
+    ids = st.integers(0, checks.whole("num_classes", num_classes, least=1) - 1)
     rows = {
         "probabilities": _distributions(num_classes),
         "logits": _vectors(_EIGHTHS, num_classes),
         "ids": ids,
     }
-    return _batches(ids, rows[_checks.choice("preds", preds, rows)], max_rows)
+    return _batches(ids, rows[checks.choice("preds", preds, rows)], max_rows)
 
 
 def regression_batches(shape: tuple[int, ...] = (), *, max_rows: int = 16) -> Batches:

@@ -6,7 +6,7 @@ from metrix._core import members
 from metrix._core.base import EvalMetric
 from metrix._core.checkpoints import contents, file, tree
 from metrix._core.checkpoints.contents import CheckpointError
-from metrix._files import PathLike
+from metrix._util.files import PathLike
 
 __all__ = ["CheckpointError", "load", "load_state_dict", "save", "state_dict"]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from metrix._core.checkpoints.contents import VERSION, CheckpointError, Contents, check_version
-from metrix._files import PathLike, replacing
+from metrix._util.files import PathLike, replacing
 
 MAX_FILE_BYTES = 2**31
 MAX_HEADER_BYTES = 2**26

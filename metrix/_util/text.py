@@ -1,8 +1,11 @@
-"""Plain-text tables of layers."""
+"""Plain text for a terminal or a log."""
 
 from collections.abc import Sequence
 
-from metrix._scoring._format import printable
+
+def printable(text: object) -> str:
+    """`text` with line breaks, terminal codes and lone surrogates spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
