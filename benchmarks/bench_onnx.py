@@ -69,7 +69,7 @@ SETTINGS = [
 
 
 def for_this_processor(jobs: list[Job]) -> list[Job]:
-    from metrix._models.onnx_saturation import kernels_saturate
+    from metrix._models.onnx.saturation import kernels_saturate
 
     return [job._replace(reduce_range=kernels_saturate()) for job in jobs]
 

@@ -15,7 +15,7 @@ from metrix._cli.batches import Batches, Examples, Rows, decoded_ahead, take
 from metrix._cli.folders import find_pictures
 from metrix._cli.messages import InputError, first_few, note
 from metrix._cli.pictures import Decoder
-from metrix._models.onnx_session import Input
+from metrix._models import Input
 from metrix._util.extras import require
 
 _NOISE_BATCHES = 10

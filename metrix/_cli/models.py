@@ -9,9 +9,7 @@ from pathlib import Path
 
 from metrix._cli import values
 from metrix._cli.messages import InputError
-from metrix._models import Model, as_model
-from metrix._models.onnx_file import OnnxModel
-from metrix._models.onnx_session import Input
+from metrix._models import Input, Model, as_model
 from metrix._util.extras import require
 
 _IMPORTABLE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
@@ -28,7 +26,7 @@ class Opened:
 
     @property
     def is_onnx(self) -> bool:
-        return isinstance(self.model, OnnxModel)
+        return self.model.provider is not None
 
     def beside(self, ending: str) -> Path:
         """The default path of an output: by an ONNX file, or else in the current folder."""
@@ -40,8 +38,8 @@ def open_model(text: str) -> Opened:
     if path.suffix.lower() == ".onnx":
         # Its warnings about a graph would go straight to the terminal.
         require("onnxruntime", extra="onnx").set_default_logger_severity(3)
-        model = OnnxModel(path)
-        return Opened(model, model.files, path.with_suffix(""), model.inputs)
+        model = as_model(path)
+        return Opened(model, list(model.files), path.with_suffix(""), model.inputs)
     if (match := _IMPORTABLE.fullmatch(text)) is None or match[1].endswith(".py"):
         raise InputError(
             f"{text!r} is not a model: give file.onnx, or package.module:name for the callable "

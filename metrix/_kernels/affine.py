@@ -16,13 +16,13 @@ def quantize(x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any]) ->
     """`saturate(round_half_even(x / scale) + zero_point)`, with NaN at the zero point."""
     x = x.astype(jnp.float32)
     if dtype == np.int32:
-        return _add_saturating(jnp.round(_divide(jnp.where(jnp.isnan(x), 0, x), scale)), zero_point)
+        return _add_saturating(jnp.round(divide(jnp.where(jnp.isnan(x), 0, x), scale)), zero_point)
     # Bounded first, so that the quotient has one use: XLA writes one with several to memory.
     bound = scale * _SATURATED
     below = jnp.where(x < bound, x, bound)
     bounded = jnp.where(jnp.isnan(x), 0, jnp.where(below > -bound, below, -bound))
     limits = np.iinfo(dtype)
-    codes = rounding.nearest_int(_divide(bounded, scale)) + zero_point
+    codes = rounding.nearest_int(divide(bounded, scale)) + zero_point
     return jnp.clip(codes, limits.min, limits.max).astype(dtype)
 
 
@@ -35,8 +35,8 @@ def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
     return distance.astype(jnp.float32) * jnp.where(q < zero_point, -scale, scale)
 
 
-def _divide(x: Array, scale: Array) -> Array:
-    # XLA would multiply by the reciprocal of a broadcast, which moves near-ties.
+def divide(x: Array, scale: Array) -> Array:
+    """Exact float32 division. Left alone, XLA multiplies by the reciprocal of a broadcast."""
     scale = lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))
     quotient: Array = lax.platform_dependent(
         x, scale, cpu=lax.div, default=lambda x, scale: refine_quotient(x / scale, x, scale)

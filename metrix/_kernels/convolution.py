@@ -10,15 +10,13 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpy.typing import NDArray
 
 from metrix._kernels import integer
-from metrix._kernels.integer import Codes, Grid
+from metrix._kernels.integer import Codes, Grid, Matrices
 from metrix._kernels.integer_dot import multiply
 
 # Each tap of a window is an operation to compile. Past these counts, other forms take over.
@@ -48,7 +46,7 @@ class Convolution:
         """All that `matrices` depends on."""
         return self.weight_shape, self.axes.rhs_spec, self.groups
 
-    def matrices(self, weight: NDArray[Any]) -> NDArray[Any]:
+    def matrices(self, weight: Matrices) -> Matrices:
         """The weight as `(groups, terms, channels)`."""
         outputs, inputs, *window = self.axes.rhs_spec
         by_term = weight.transpose(*window, inputs, outputs).reshape(self.terms, self.groups, -1)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from metrix._kernels import affine, limbs, reduce
 from metrix._kernels.integer_dot import multiply
+
+Matrices: TypeAlias = NDArray[Any] | Array
 
 # An input is at most 255 steps from its zero point and a weight 127: this many products fit int32.
 MAX_TERMS = (2**31 - 1) // (255 * 127)
@@ -41,10 +43,13 @@ class Codes(NamedTuple):
     sums: Any
 
     @classmethod
-    def of(cls, matrices: NDArray[Any]) -> Self:
-        matrices = np.ascontiguousarray(matrices, np.float32)
-        scale = np.maximum(np.abs(matrices).max(axis=1) / 127, _SMALLEST_SCALE)
-        values = np.rint(matrices / scale[:, None]).astype(np.int8)
+    def of(cls, matrices: Matrices) -> Self:
+        """Quantize symmetrically. Host matrices give host codes, and traced ones the same codes."""
+        xp = limbs.namespace(matrices)
+        matrices = xp.asarray(matrices, np.float32)
+        divide: Any = np.divide if xp is np else affine.divide
+        scale = xp.maximum(divide(abs(matrices).max(axis=1), np.float32(127)), _SMALLEST_SCALE)
+        values = xp.rint(divide(matrices, scale[:, None])).astype(np.int8)
         return cls(values, scale, values.sum(axis=1, dtype=np.int32))
 
 
@@ -88,11 +93,12 @@ class Dot:
         """All that `matrices` depends on."""
         return self.weight_shape, self.weight_batch, self.weight_summed
 
-    def matrices(self, weight: NDArray[Any]) -> NDArray[Any]:
+    def matrices(self, weight: Matrices) -> Matrices:
         """The weight as `(groups, terms, channels)`."""
         leading = self.weight_batch + self.weight_summed
         groups = math.prod(self.weight_shape[axis] for axis in self.weight_batch)
-        return np.moveaxis(weight, leading, range(len(leading))).reshape(groups, self.terms, -1)
+        by_term = weight.transpose(leading + _others(weight.ndim, leading))
+        return by_term.reshape(groups, self.terms, -1)
 
     def channels_last(self, x: Array) -> Array:
         """The input with the axes that are summed over as one, at the end."""

@@ -1,28 +1,84 @@
-"""One interface over JAX callables and ONNX files."""
+"""One interface, `Model`, over Python callables and ONNX files. The backend is chosen here."""
 
 import os
-from typing import Any
 
 from metrix._models.activations import Activations
-from metrix._models.base import Handle, InputsNeededError, Layer, Model, Range, Ranges
-from metrix._models.function import FunctionModel
+from metrix._models.base import (
+    Handle,
+    Input,
+    Inputs,
+    InputsNeededError,
+    Layer,
+    Model,
+    ModelLike,
+    Outputs,
+    Range,
+    Ranges,
+)
+from metrix._models.frameworks import wait_for
+from metrix._models.jax.model import FunctionModel
+from metrix._models.jax.program import shapes_of
+from metrix._util.extras import require
+from metrix._util.messages import Message, Option
 
-__all__ = ["Activations", "InputsNeededError", "Layer", "Model", "Range", "Ranges", "as_model"]
+__all__ = [
+    "Activations",
+    "Handle",
+    "Input",
+    "Inputs",
+    "InputsNeededError",
+    "Layer",
+    "Model",
+    "ModelLike",
+    "Outputs",
+    "Range",
+    "Ranges",
+    "as_float_model",
+    "as_model",
+    "as_models",
+    "shapes_of",
+    "wait_for",
+]
 
 
-def as_model(model: Any) -> Model:
-    """Wrap a callable, or open the path of an ONNX file. A `Model` is returned as it is."""
-    if isinstance(model, Model):
-        return model
-    if isinstance(model, Handle):
-        return model._model
-    if isinstance(model, str | os.PathLike):
-        from metrix._models.onnx_file import OnnxModel
+def as_models(*given: ModelLike, provider: str | None = None) -> list[Model]:
+    """Wrap callables and open ONNX files, which then run on the execution provider `provider`."""
+    models = [_opened(each) for each in given]
+    if provider is None:
+        return models
+    if not any(model.provider for model in models):
+        remedy = " is for ONNX files, and a callable runs where its own library puts it; drop it"
+        raise ValueError(Message(Option("provider", provider), remedy))
+    return [model.on(provider) for model in models]
 
-        return OnnxModel(model)
-    if not callable(model):
+
+def as_model(given: ModelLike, provider: str | None = None) -> Model:
+    """`as_models` for one model."""
+    return as_models(given, provider=provider)[0]
+
+
+def as_float_model(given: ModelLike, provider: str | None = None) -> Model:
+    """`as_model` for a model that is about to be calibrated or quantized."""
+    model = as_model(given, provider)
+    if model.obstacle:
+        raise TypeError(model.obstacle)
+    return model
+
+
+def _opened(given: ModelLike) -> Model:
+    if isinstance(given, Model):
+        return given
+    if isinstance(given, Handle):
+        return given._model
+    if isinstance(given, str | os.PathLike):
+        require("onnx", extra="onnx")
+        require("onnxruntime", extra="onnx")
+        from metrix._models.onnx.model import OnnxModel
+
+        return OnnxModel(given)
+    if not callable(given):
         raise TypeError(
             "a model is a callable from one batch of inputs to outputs, or the path of an ONNX "
-            f"file; got {type(model).__name__}"
+            f"file; got {type(given).__name__}"
         )
-    return FunctionModel(model)
+    return FunctionModel(given)

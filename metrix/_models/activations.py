@@ -2,25 +2,29 @@
 
 import functools
 import math
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from metrix._kernels import bins, reduce, totals
 from metrix.accumulators import Accumulator, Extremes, Histogram
 
-MANTISSA_BITS = 7  # A bin is under 1% as wide as its values are large.
+Mask: TypeAlias = NDArray[np.bool_] | None
+
+MANTISSA_BITS = 7  # A bin's width is then under 1% of the values in it.
 BINS = bins.num_bins(MANTISSA_BITS)
 ZEROS, NON_FINITE, CELLS = BINS, BINS + 1, BINS + 2
 
 
 class Activations(Accumulator):
-    """Each channel's finite extremes, and a histogram that ends with two cells of its own: one for
-    exact zeros and one for values that are not finite.
+    """Each channel's finite extremes, and a histogram of all the values.
+
+    The histogram's last two cells count the exact zeros and the values that are not finite.
     """
 
     channels: Extremes
@@ -31,13 +35,13 @@ class Activations(Accumulator):
         return cls(Extremes.empty((channels,)), Histogram.empty(CELLS))
 
     @classmethod
-    def of(cls, x: Any, channel_axis: int, mask: Any = None) -> "Activations":
+    def of(cls, x: ArrayLike, channel_axis: int, mask: Mask = None) -> "Activations":
         """Summarize `x` in one compiled call.
 
         `mask` leaves positions out, such as padding tokens. It applies only where it has the
         shape of `x` less the channel axis.
         """
-        summary: Activations = _summarize(x, channel_axis % x.ndim, mask)
+        summary: Activations = _summarize(x, channel_axis % np.ndim(x), mask)
         return summary
 
     def merge(self, other: Self) -> Self:

@@ -1,41 +1,59 @@
-"""What scoring and quantization ask of a model, whatever runs it."""
+"""What scoring and quantization ask of a model, whichever backend runs it."""
 
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from metrix._models.activations import Activations
+from metrix._models.activations import Activations, Mask
+from metrix._util.files import PathLike
+
+# One batch as a user's model takes it and returns it: an array, or any nesting of arrays.
+Inputs: TypeAlias = Any
+Outputs: TypeAlias = Any
+Forward: TypeAlias = Callable[[Inputs], Outputs]
+ModelLike: TypeAlias = Forward | PathLike
 
 Range: TypeAlias = tuple[float, float]
-# The layers to run in int8, each with the range of its input. None finds it anew for each row.
+# The layers to run in int8, each with the range of its input. None means a dynamic range.
 Ranges: TypeAlias = Mapping[str, Range | None]
 
-ALREADY_QUANTIZED = "this model is already quantized; start from the float model"
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """An input that a model declares. None stands for any size, or for an undeclared shape."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else [str(size or "any") for size in self.shape]
+        return f"{self.name!r} ({self.dtype}, {' x '.join(sizes) or 'a scalar'})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """A matrix product ("linear") or a convolution ("conv") with a weight.
 
-    `checksum` tells this weight from a retrained one. `obstacle` says why the layer cannot run in
-    int8, if it can't.
+    `checksum` is the sum of the weight's magnitudes, which tells it from a retrained one. If the
+    layer cannot run in int8, `obstacle` says why.
     """
 
     name: str
     kind: str
     shape: tuple[int, ...]
     checksum: float
-    obstacle: str | None = None
+    obstacle: str | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
         values = np.asarray(weight)
-        # A norm and not a hash: a derived weight's last bits may differ between machines.
         sizes = np.abs(values.ravel()).astype(np.float32, copy=False)
         checksum = float(np.sum(sizes, dtype=np.float64))
         if not math.isfinite(checksum):
@@ -43,10 +61,15 @@ class Layer:
         return cls(name, kind, values.shape, checksum, obstacle)
 
     def matches(self, other: "Layer") -> bool:
-        """Whether both have the same weight."""
-        return self.shape == other.shape and math.isclose(
-            self.checksum, other.checksum, rel_tol=1e-6
-        )
+        """Whether both have the same weight, but for the way that two devices round.
+
+        Rounding n values to bfloat16 moves the checksum by about 2^-9 / sqrt(n) of itself, and
+        replacing them moves it by about 1 / sqrt(n). The tolerance lies between the two. Its floor
+        allows for an error that all values share, such as a rounded factor.
+        """
+        tolerance = max(2**-6 / math.sqrt(math.prod(self.shape) or 1), 2e-4)
+        close = math.isclose(self.checksum, other.checksum, rel_tol=tolerance)
+        return self.shape == other.shape and close
 
 
 class InputsNeededError(ValueError):
@@ -54,41 +77,61 @@ class InputsNeededError(ValueError):
 
 
 class Model(abc.ABC):
-    """A function of one batch, whose layers can be listed, watched and run in int8."""
+    """A function of one batch. Unless it has an `obstacle`, it can be calibrated and quantized.
+
+    Attributes:
+        obstacle: why this model cannot be calibrated or quantized, with the remedy.
+        files: the files that it was read from.
+        inputs: the inputs that it declares, if it declares any.
+        provider: the execution provider that runs it, if onnxruntime does.
+        takes_devices: whether it runs where its inputs lie, so that they can be split over devices.
+    """
+
+    obstacle: str | None = None
+    files: Sequence[Path] = ()
+    inputs: tuple[Input, ...] = ()
+    provider: str | None = None
+    takes_devices = False
 
     @abc.abstractmethod
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: Inputs) -> Outputs:
         """The outputs for one batch."""
 
     @abc.abstractmethod
-    def layers(self, inputs: Any = None) -> tuple[Layer, ...]:
+    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+        """The size of all the weights that the model runs on, or None if that can't be known."""
+
+    def layers(self, inputs: Inputs = None) -> tuple[Layer, ...]:
         """The layers, in order of execution.
 
         Only the shapes and types of `inputs` matter. A model that needs them and has had none
         raises `InputsNeededError`.
         """
+        raise TypeError(self.obstacle)
 
-    @abc.abstractmethod
-    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
+    def observe(self, inputs: Inputs, mask: Mask = None) -> tuple[Outputs, dict[str, Activations]]:
         """The outputs for one batch, and a summary of the input of each layer without an obstacle.
 
-        Every example counts. `mask` marks positions within examples, for `Activations.of`. A model
-        that needs the ranges of other tensors too adds those, under names that no layer has;
-        `quantized` then gets them all, whichever layers are in int8.
+        `mask` marks the positions within examples that count, as for `Activations.of`. A backend
+        that needs the ranges of other tensors adds their summaries, under names that no layer has.
         """
+        raise TypeError(self.obstacle)
 
-    @abc.abstractmethod
-    def weight_bytes(self, inputs: Any = None) -> int | None:
-        """The size of all the weights that the model runs on; None if that can't be known."""
-
-    @abc.abstractmethod
     def quantized(self, ranges: Ranges) -> "Model":
-        """This model with the layers in `ranges` in int8."""
+        """A copy with the layers in `ranges` in int8. Those other tensors' ranges come too."""
+        raise TypeError(self.obstacle)
 
-    @property
-    def takes_devices(self) -> bool:
-        """Whether it runs where its inputs lie, so that they may be split over devices."""
-        return False
+    def trial(self, ranges: Ranges) -> Forward:
+        """The same function as `quantized(ranges)`, perhaps quicker to build and slower to run."""
+        return self.quantized(ranges)
+
+    def compiled(self) -> Forward:
+        """This model, compiled as its quantized copies are, so that their times are comparable."""
+        return self
+
+    def on(self, provider: str) -> "Model":
+        """This model on another execution provider, if onnxruntime runs it."""
+        return self
 
     @property
     def source(self) -> "Model | None":
@@ -97,22 +140,14 @@ class Model(abc.ABC):
 
     @property
     def ranges(self) -> Ranges | None:
-        """What `quantized` was given to make this model; None if it didn't make it."""
+        """The ranges that this model was quantized with, if metrix quantized it."""
         return None
 
-    def trial(self, ranges: Ranges) -> Callable[[Any], Any]:
-        """Computes what `quantized(ranges)` does, but may be quicker to build and slower to run."""
-        return self.quantized(ranges)
-
-    def compiled(self) -> Callable[[Any], Any]:
-        """This model, compiled as its quantized copies are: the fair one to time them against."""
-        return self
-
-    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
-        """What else a reader of the list of layers should know."""
+    def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:
+        """Sentences to print below the table of layers, such as what else stays in float."""
         return ()
 
-    def save(self, path: Any) -> None:
+    def save(self, path: PathLike) -> None:
         """Write the model to a file."""
         raise TypeError(
             "a JAX model is code, and has no file format; save its plan with "
@@ -120,22 +155,7 @@ class Model(abc.ABC):
         )
 
 
-class QuantizedCopy(Model):
-    """A model made from a float one, which alone can be calibrated and quantized."""
-
-    _source: Model
-
-    def remarks(self, inputs: Any = None) -> tuple[str, ...]:
-        return self._source.remarks(inputs)
-
-    def observe(self, inputs: Any, mask: Any = None) -> tuple[Any, dict[str, Activations]]:
-        raise TypeError("this model is quantized; collect statistics on the float model")
-
-    def quantized(self, ranges: Ranges) -> Model:
-        raise TypeError(ALREADY_QUANTIZED)
-
-
 class Handle:
-    """What a user holds in place of a `Model`, whose members are not public."""
+    """The base of public classes that wrap a `Model`, whose own members are not public."""
 
     _model: Model

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from metrix._core.base import EvalMetric
-from metrix._models import Model, as_model
+from metrix._models import Model, as_models
 from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, read_batches
 from metrix._scoring._differences import Differences
 from metrix._scoring._fidelity import Fidelity
@@ -27,6 +27,7 @@ def compare(
     *,
     max_examples: int | None = None,
     from_logits: bool | None = None,
+    provider: str | None = None,
 ) -> Report:
     """Run both models over `batches` in one pass, and report how the candidate differs.
 
@@ -44,8 +45,9 @@ def compare(
         max_examples: stop after exactly this many unmasked rows.
         from_logits: whether the outputs are logits, for the KL divergence. By default they are,
             unless one of `metrics` reads them as probabilities.
+        provider: the execution provider on which ONNX models run, such as "cuda".
     """
-    models = as_model(baseline), as_model(candidate)
+    models = as_models(baseline, candidate, provider=provider)
     # A quantized JAX model is always compiled, so the model that it is timed against must be too.
     has_int8 = any(model.source is not None for model in models)
     clocks = [Stopwatch(model.compiled() if has_int8 else model) for model in models]
@@ -82,7 +84,7 @@ def compare(
         warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
         weight_bytes=Pair(*(model.weight_bytes(inputs) for model in models)),
         notes=fidelity.notes,
-        _layers=_probe(*models, sample),
+        _layers=_probe(models[0], models[1], sample),
     )
 
 

@@ -44,6 +44,7 @@ def score(
     *,
     max_examples: int | None = None,
     devices: Devices | None = None,
+    provider: str | None = None,
 ) -> Score:
     """Run `model` over `batches`, and judge its outputs by `metrics`.
 
@@ -60,11 +61,12 @@ def score(
             default top-1 and, with more than five classes, top-5.
         max_examples: stop after exactly this many unmasked rows.
         devices: split each batch's rows over these devices, or over this many local ones.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
     """
-    source, scorer = as_model(model), Scorer(metrics)
+    source, scorer = as_model(model, provider), Scorer(metrics)
     mesh = None if devices is None else mesh_of(devices)
     if mesh is not None and not source.takes_devices:
-        raise ValueError("devices= is for JAX models; onnxruntime runs an ONNX file on the CPU")
+        raise ValueError("devices= is for JAX models; an ONNX file runs where provider= says")
     run, num_examples = Stopwatch(source), 0
     for batch in read_batches(batches, max_examples):
         if examples := int(kept_rows(batch).sum()):

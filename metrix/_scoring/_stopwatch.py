@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from metrix._models import wait_for
+
 
 class Stopwatch:
     """Calls a model. Its first call on each shape of inputs may compile, and is timed apart."""
@@ -21,9 +23,9 @@ class Stopwatch:
     def __call__(self, inputs: Any, examples: int) -> Any:
         leaves, structure = jax.tree.flatten(inputs)
         shape = (structure, *map(_signature, leaves))
-        jax.block_until_ready(inputs)  # The loader's work is not the model's.
+        wait_for(inputs)  # The loader's work is not the model's.
         start = time.perf_counter()
-        outputs = jax.block_until_ready(self._model(inputs))
+        outputs = wait_for(self._model(inputs))
         seconds = time.perf_counter() - start
         if shape in self._shapes:
             self._seconds, self._examples = self._seconds + seconds, self._examples + examples

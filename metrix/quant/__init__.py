@@ -3,8 +3,7 @@
 from metrix.quant._affine import dequantize, qparams, quantize
 from metrix.quant._collect import collect_statistics
 from metrix.quant._plan import LayerPlan, Plan
-from metrix.quant._quantize import quantize_model
-from metrix.quant._quantized_model import QuantizedModel
+from metrix.quant._quantize import QuantizedModel, quantize_model
 from metrix.quant._statistics import Statistics
 from metrix.quant._tune import tune
 

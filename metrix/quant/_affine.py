@@ -16,7 +16,7 @@ from metrix._kernels import affine
 _CODE_TYPES = {
     np.dtype(name): np.iinfo(name) for name in ("int8", "uint8", "int16", "uint16", "int32")
 }
-# XLA reads smaller floats as zero.
+# XLA reads floats below the smallest normal one as zero.
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
 
@@ -24,11 +24,29 @@ _LARGEST_SCALE = float(np.finfo(np.float32).max)
 def quantize(
     x: Any, scale: Any, zero_point: Any = 0, *, dtype: DTypeLike = "int8", axis: int | None = None
 ) -> Array:
-    """`saturate(round_half_even(x / scale) + zero_point)`, as a plain integer array.
+    """Quantize an array: `saturate(round_half_even(x / scale) + zero_point)`.
 
-    The division is exact float32 division, so codes match onnxruntime's bit for bit. NaN gives the
-    zero point. `dtype` is int8, uint8, int16, uint16 or int32. `scale` and `zero_point` are single
-    numbers or, with `axis`, one for each index of that axis. They are checked unless traced.
+    This is ONNX's QuantizeLinear. The division is exact float32 division, so 8- and 16-bit codes
+    match onnxruntime's bit for bit. NaN gives the zero point. It works under `jax.jit`.
+
+    Args:
+        x: real numbers.
+        scale: the step between two codes: one number or, with `axis`, one for each index.
+        zero_point: the code that stands for 0.0: one number or, with `axis`, one for each index.
+        dtype: "int8", "uint8", "int16", "uint16" or "int32".
+        axis: the axis of `x` along which `scale` and `zero_point` vary.
+
+    Returns:
+        The codes, as a JAX array of `dtype` in the shape of `x`.
+
+    Raises:
+        TypeError: if `x` or `scale` doesn't hold real numbers.
+        ValueError: if `dtype`, `axis` or a shape doesn't fit, if a scale is not positive and
+            finite, or if a zero point is not a code. Traced values are not checked.
+
+    Example:
+        >>> quantize([-1.0, 0.25, 0.75, 500.0], 0.5).tolist()
+        [-2, 0, 2, 127]
     """
     code_type = _code_type(dtype)
     x = _real(x, "x")
@@ -40,7 +58,25 @@ def quantize(
 
 
 def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = None) -> Array:
-    """`(q - zero_point) * scale`, in float32. The arguments are those of `quantize`."""
+    """Turn codes back into real numbers: `(q - zero_point) * scale`, as ONNX's DequantizeLinear.
+
+    Args:
+        q: integer codes.
+        scale: as for `quantize`.
+        zero_point: as for `quantize`.
+        axis: as for `quantize`.
+
+    Returns:
+        A float32 JAX array in the shape of `q`.
+
+    Raises:
+        TypeError: if `q` doesn't hold integers.
+        ValueError: if a code doesn't fit int32, or as for `quantize`.
+
+    Example:
+        >>> dequantize([0, 128, 255], 0.5, 128).tolist()
+        [-64.0, 0.0, 63.5]
+    """
     q = _array(q)
     if q.dtype.kind not in "iu":
         raise TypeError(f"q must hold integer codes, but it is {q.dtype}")
@@ -56,11 +92,30 @@ def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = No
 def qparams(
     low: Any, high: Any, *, dtype: DTypeLike = "int8", symmetric: bool = False
 ) -> tuple[Any, Any]:
-    """The float32 scale and the zero point, of type `dtype`, whose codes span `[low, high]`.
+    """Find the scale and the zero point whose codes span `[low, high]`.
 
-    The range is first widened to hold zero, so that zero has an exact code. With `symmetric`, it is
-    centred on zero, and the zero point is 0 (unsigned: the middle code). An empty range gets a
-    scale of 1. Arrays of bounds give arrays. Results are NumPy's, or JAX's where a bound is traced.
+    The range is first widened to hold zero, so that zero has an exact code. With codes from `first`
+    to `last`, `scale = (high - low) / (last - first)` and `zero_point = first + round(-low /
+    scale)`. An empty range gets a scale of 1.
+
+    Args:
+        low: the least value, or an array of them.
+        high: the greatest value, or an array of them.
+        dtype: the type of the codes, as for `quantize`.
+        symmetric: whether to centre the range on zero. The zero point is then 0, or the middle
+            code of an unsigned type, and for int8 `scale = max(-low, high) / 127`.
+
+    Returns:
+        The float32 scale, and the zero point of type `dtype`. They are NumPy values, unless a bound
+        is traced.
+
+    Raises:
+        TypeError: if a bound doesn't hold real numbers.
+        ValueError: if `dtype` is not supported, or if a range is not finite or has `low > high`.
+
+    Example:
+        >>> qparams(-10, 500, dtype="uint8")
+        (np.float32(2.0), np.uint8(5))
     """
     code_type = _code_type(dtype)
     first, last = _CODE_TYPES[code_type].min, _CODE_TYPES[code_type].max
@@ -132,7 +187,7 @@ def _parameters(
 
 @functools.lru_cache(maxsize=1024)
 def _scalars_on_device(scale: Any, zero_point: Any, code_type: np.dtype[Any]) -> tuple[Any, Any]:
-    """Checking and moving two numbers takes as long as quantizing 300,000."""
+    """This is cached, since checking and moving two numbers takes as long as a large kernel."""
     checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", code_type)
     with jax.ensure_compile_time_eval():
         return jnp.asarray(checked[0]), jnp.asarray(checked[1])

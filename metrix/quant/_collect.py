@@ -1,40 +1,69 @@
 """The calibration pass."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from metrix._models import Activations, Layer, as_model
-from metrix._models.signature import shapes_of
+from metrix._models import Activations, Layer, ModelLike, as_float_model, shapes_of
+from metrix._models.activations import Mask
 from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring._layers import Sample
 from metrix._scoring._scorer import Scorer, default_metrics
+from metrix._util.messages import warn
 from metrix.quant._distribution import Distribution
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import listing
 from metrix.quant._statistics import Statistics, larger_inputs
 
-# Each batch size compiles the model anew. Masks may add this many, and then only powers of two.
+# Each batch size compiles the model anew. Masks may cause this many sizes, then only powers of two.
 _MAX_SIZES = 3
+_EXAMPLES_TO_CHECK = 16
 
 
 def collect_statistics(
-    model: Any, batches: Iterable[Any], metrics: Any = None, *, max_examples: int | None = None
+    model: ModelLike,
+    batches: Iterable[Any],
+    metrics: Any = None,
+    *,
+    max_examples: int | None = None,
+    provider: str | None = None,
 ) -> Statistics:
     """Run the float model once over `batches`, and summarize the input of each layer.
 
-    `model` is a JAX callable or the path of an ONNX file. Batches with labels are also scored, by
-    `metrics` or, for a classifier, by top-1 and top-5. Memory does not grow with the number of
-    batches, their order does not matter, and masked rows are left out. `max_examples` stops after
-    exactly that many.
+    A summary is each channel's extremes and a histogram. Memory does not grow with the number of
+    batches, their order does not matter, and masked rows are left out.
+
+    Args:
+        model: a JAX callable or the path of an ONNX file.
+        batches: each `(inputs, labels)`, a `metrix.Batch`, or inputs alone.
+        metrics: what to score batches with labels by, as for `metrix.score`. A classifier gets
+            top-1 and top-5 by default.
+        max_examples: stop after exactly this many unmasked rows.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
+
+    Returns:
+        The statistics, for `quantize_model` or `tune`.
+
+    Raises:
+        TypeError: if `model` is a PyTorch module, is already quantized, or can't be traced by JAX.
+        ValueError: if there are no examples, or if `provider` is not available.
+
+    Example:
+        >>> import numpy as np
+        >>> weight = np.eye(2, dtype="float32")
+        >>> stats = collect_statistics(lambda x: x @ weight, [(np.float32([[-1, 3]]), [1])])
+        >>> stats.range("weight", "minmax"), stats.metrics
+        ((-1.0, 3.0), {'accuracy': 1.0})
     """
-    source, scorer = as_model(model), Scorer(metrics)
+    source, scorer = as_float_model(model, provider), Scorer(metrics)
+    sample = Sample(_EXAMPLES_TO_CHECK)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
     for batch in _without_masked_rows(read_batches(batches, max_examples)):
+        sample.offer(batch)
         outputs, seen = source.observe(batch.inputs, _position_mask(batch))
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
         if metrics is not None or can_score:
@@ -51,7 +80,8 @@ def collect_statistics(
         raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
-    return Statistics(layers, distributions, num_examples, FloatScores.of(scorer), shapes)
+    scores = FloatScores.of(scorer)
+    return Statistics(layers, distributions, num_examples, scores, shapes, sample.batches)
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -70,7 +100,7 @@ def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
             kept = kept[size:]
 
 
-def _position_mask(batch: Batch) -> Any:
+def _position_mask(batch: Batch) -> Mask:
     """The mask, if it tells positions within examples apart."""
     if np.ndim(batch.mask) < 2:
         return None
@@ -96,9 +126,7 @@ def _add(name: str, total: Activations, seen: Activations | None) -> Activations
 def _warn_of_non_finite(distributions: dict[str, Distribution]) -> None:
     if names := [name for name, seen in distributions.items() if seen.non_finite]:
         count = sum(seen.non_finite for seen in distributions.values())
-        warnings.warn(
+        warn(
             f"{count} non-finite values reached {listing(names)}; they are left out of the "
-            "ranges, and `statistics.counts(layer)` counts them",
-            RuntimeWarning,
-            stacklevel=3,
+            "ranges, and `statistics.counts(layer)` counts them"
         )

@@ -60,7 +60,7 @@ def _sides(batch: Batch) -> NDArray[np.int_]:
 
 
 def _layout(batch: Batch) -> Any:
-    """Equal for batches that can be joined; None if the rows share something."""
+    """A key that is equal for batches that can be joined, or None if the rows share an array."""
     leaves, structure = jax.tree.flatten(ordered(vars(batch)))
     if any(np.shape(leaf)[:1] != (num_rows(batch),) for leaf in leaves):
         return None

@@ -7,7 +7,12 @@ from collections.abc import Iterable, Sequence
 from metrix._models import Layer
 
 
+class OtherModelError(ValueError):
+    """Statistics or a plan were made for a model with other layers or other weights."""
+
+
 def listing(names: Sequence[str], most: int = 5) -> str:
+    """The first few names, quoted, for a message."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from metrix._models import Layer, Range, Ranges
+from metrix._models import Inputs, Layer, Range, Ranges
 from metrix._util.files import PathLike, write_atomically
 from metrix._util.text import table
 from metrix.quant import _stored
@@ -14,9 +14,21 @@ from metrix.quant._stored import check, decode_range, field
 
 @dataclasses.dataclass(frozen=True)
 class LayerPlan:
-    """A layer's `precision`, and either the `range` of its input or the `reason` it is in float.
+    """How one layer is quantized. `Plan.layers` holds these.
 
-    An int8 layer without a range finds one for each row as it runs.
+    Attributes:
+        range: the `(low, high)` that the codes of its input span. It is None for a float layer,
+            and for an int8 layer that finds a range for each row as it runs.
+        reason: why the layer is in float, or None if it is in int8.
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> weight = np.eye(2, dtype="float32")
+        >>> int8 = quant.quantize_model(lambda x: x @ weight)
+        >>> _ = int8(np.ones((1, 2), "float32"))
+        >>> [(layer.name, layer.kind, layer.precision, layer.range) for layer in int8.plan.layers]
+        [('weight', 'linear', 'int8', None)]
     """
 
     _layer: Layer = dataclasses.field(repr=False)
@@ -25,26 +37,44 @@ class LayerPlan:
 
     @property
     def name(self) -> str:
+        """The path of the layer's weight in a JAX model, or its node's name in an ONNX one."""
         return self._layer.name
 
     @property
     def kind(self) -> str:
+        """Either "linear" or "conv"."""
         return self._layer.kind
 
     @property
     def precision(self) -> str:
+        """Either "int8" or "float32"."""
         return "int8" if self.reason is None else "float32"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """How a model is quantized. `quantize_model(model, plan=plan)` replays it."""
+    """How a model is quantized. `quantize_model(model, plan=plan)` rebuilds the model from it.
+
+    Attributes:
+        layers: a `LayerPlan` for each layer, in order of execution.
+        method: how the ranges were chosen: a method of `Statistics.range`, or "dynamic".
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> weight = np.eye(2, dtype="float32")
+        >>> int8 = quant.quantize_model(lambda x: x @ weight)
+        >>> _ = int8(np.ones((1, 2), "float32"))
+        >>> print(quant.quantize_model(lambda x: x @ weight, plan=int8.plan).plan)
+        layer   type    precision  input range, or why in float
+        weight  linear  int8       dynamic
+    """
 
     layers: tuple[LayerPlan, ...]
     method: str
     # The ranges of tensors other than layers' inputs, which ONNX models need.
     _tensors: Mapping[str, Range] = dataclasses.field(default_factory=dict)
-    _inputs: Any = dataclasses.field(default=None, compare=False)
+    _inputs: Inputs = dataclasses.field(default=None, compare=False)
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -67,7 +97,11 @@ class Plan:
         return dataclasses.replace(self, layers=tuple(layers))
 
     def save(self, path: PathLike) -> None:
-        """Write a versioned JSON file with a line for each layer, atomically."""
+        """Write a versioned JSON file, atomically. It has a line for each layer, to edit by hand.
+
+        Args:
+            path: the file to write.
+        """
         head = _stored.header("plan") | {
             "method": self.method,
             "inputs": _stored.encode_inputs(self._inputs),
@@ -79,7 +113,17 @@ class Plan:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read what `save` wrote. A damaged, foreign or newer file raises `ValueError`."""
+        """Read a file that `save` wrote.
+
+        Args:
+            path: the file to read.
+
+        Returns:
+            The plan.
+
+        Raises:
+            ValueError: if the file is damaged, of another kind, or from a newer metrix.
+        """
         return _stored.read(path, "plan", cls._decode)
 
     @classmethod

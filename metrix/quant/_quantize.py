@@ -1,32 +1,161 @@
-"""Plans which layers run in int8, and builds the model that follows the plan."""
+"""`quantize_model`, and the model that it returns."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
-from metrix._models import InputsNeededError, Layer, Model, as_model
-from metrix._models.base import ALREADY_QUANTIZED, QuantizedCopy
-from metrix._models.signature import shapes_of
+from metrix._models import (
+    Handle,
+    Inputs,
+    InputsNeededError,
+    Model,
+    ModelLike,
+    Outputs,
+    Ranges,
+    as_float_model,
+)
 from metrix._util.files import PathLike
-from metrix.quant._matching import difference, select
-from metrix.quant._plan import LayerPlan, Plan
-from metrix.quant._quantized_model import QuantizedModel
+from metrix.quant._check import check_outputs
+from metrix.quant._plan import Plan
+from metrix.quant._planning import make_plan, replay_plan
 from metrix.quant._ranges import check_method
 from metrix.quant._statistics import Statistics
 
+Stored = TypeVar("Stored", Statistics, Plan)
+
+
+class _Planned(Model):
+    """Plans and quantizes on first use, since a JAX model's layers may take a batch to find."""
+
+    obstacle = "this model is already quantized; start from the float model"
+
+    def __init__(self, source: Model, planner: Callable[[Inputs], Plan]) -> None:
+        self._source, self._planner = source, planner
+        self.provider, self.takes_devices = source.provider, source.takes_devices
+        self._built: tuple[Plan, Model] | None = None
+
+    def build(self, inputs: Inputs = None) -> tuple[Plan, Model]:
+        if self._built is None:
+            plan = self._planner(inputs)
+            self._built = plan, self._source.quantized(plan._ranges)
+        return self._built
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        return self.build(inputs)[1](inputs)
+
+    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+        return self.build(inputs)[1].weight_bytes(inputs)
+
+    def on(self, provider: str) -> Model:
+        moved = _Planned(self._source.on(provider), self._planner)
+        if self._built:
+            moved._built = self._built[0], self._built[1].on(provider)
+        return moved
+
+    @property
+    def source(self) -> Model:
+        return self._source
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.build()[0]._ranges
+
+
+class QuantizedModel(Handle):
+    """A model with some of its layers in int8, as `quantize_model` and `tune` return it.
+
+    Call it as you would the float model, at any batch size. Print it for a table of its layers.
+    A JAX model that was quantized without statistics finds its layers on its first call, and until
+    then its properties raise `ValueError`.
+
+    Example:
+        >>> import numpy as np
+        >>> weight = np.float32([[1, 0], [0, 2]])
+        >>> int8 = quantize_model(lambda x: x @ weight)
+        >>> int8(np.float32([[255, 100]])).round().tolist()
+        [[255.0, 200.0]]
+        >>> int8.precisions, int8.float_layers
+        ({'weight': 'int8'}, {})
+    """
+
+    _model: _Planned
+
+    def __init__(self, model: _Planned, remarks: Iterable[str] = ()) -> None:
+        self._model, self._remarks = model, tuple(remarks)
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        """Return the outputs for one batch of `inputs`, in the float model's form."""
+        return self._model(inputs)
+
+    @property
+    def plan(self) -> Plan:
+        """Each layer's range and precision, which `quantize_model(model, plan=...)` replays."""
+        return self._model.build()[0]
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """`{layer: "int8" | "float32"}`, in order of execution."""
+        return self.plan.precisions
+
+    @property
+    def float_layers(self) -> dict[str, str]:
+        """`{layer: reason}` for each layer that is left in float."""
+        return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
+
+    def save(self, path: PathLike) -> None:
+        """Write an ONNX model as a standard QDQ file, atomically.
+
+        Args:
+            path: the file to write.
+
+        Raises:
+            TypeError: if this is a JAX model, which has no file format. Save its `plan` instead.
+            FileExistsError: if `path` holds the float model.
+        """
+        self._model.build()[1].save(path)
+
+    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+        """Measure all the arrays that the model runs on, those in float included.
+
+        Args:
+            inputs: one batch, for a JAX model whose layers are not known yet.
+
+        Returns:
+            Their size in bytes.
+        """
+        return self._model.weight_bytes(inputs)
+
+    def __repr__(self) -> str:
+        try:
+            precisions = list(self.precisions.values())
+        except InputsNeededError:
+            return "<QuantizedModel: its layers are found on the first call>"
+        return f"<QuantizedModel: {precisions.count('int8')} of {len(precisions)} layers in int8>"
+
+    def __str__(self) -> str:
+        try:
+            return "\n".join([str(self.plan), *self._model.source.remarks(), *self._remarks])
+        except InputsNeededError:
+            return repr(self)
+
 
 def quantize_model(
-    model: Any,
+    model: ModelLike,
     stats: Statistics | PathLike | None = None,
     *,
     method: str = "percentile",
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
+    provider: str | None = None,
 ) -> QuantizedModel:
-    """`model`, with its matrix products and convolutions as int8 x int8 -> int32.
+    """Make a copy of `model` whose matrix products and convolutions are int8 x int8 -> int32.
+
+    A weight's codes are `round(w / s)`, where `s = max|w| / 127` for each output channel. An
+    input's 256 codes span its range. The result is checked against `model` on a few calibration
+    examples, and a `RuntimeWarning` names any layer that ruins the outputs. Statistics from a file
+    hold no examples, so with those there is no check.
 
     Args:
         model: a JAX callable or the path of an ONNX file. It is not changed.
@@ -35,109 +164,47 @@ def quantize_model(
         method: how `Statistics.range` chooses the ranges.
         ignore: layers to leave in float, by name, glob, or type ("linear" or "conv").
         plan: an earlier result's `plan`, or its file. It sets the ranges and precisions.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
+
+    Returns:
+        The quantized model.
+
+    Raises:
+        TypeError: if `model` is a PyTorch module, is already quantized, or can't be traced by JAX.
+        ValueError: if `stats` or `plan` is of another model, if `ignore` matches no layer, if no
+            layer is left to quantize, or if `provider` is not available.
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> params = {"hidden": np.eye(2, dtype="float32"), "head": np.ones((2, 1), "float32")}
+        >>> def model(x):
+        ...     return x @ params["hidden"] @ params["head"]
+        >>> stats = quant.collect_statistics(model, [np.float32([[0, 1], [2, 3]])])
+        >>> quant.quantize_model(model, stats, ignore="head").precisions
+        {'hidden': 'int8', 'head': 'float32'}
     """
-    source = as_model(model)
+    source = as_float_model(model, provider)
     check_method(method)
-    stats, plan = _loaded(stats, Statistics, "stats"), _loaded(plan, Plan, "plan")
+    stats, plan = loaded(stats, Statistics, "stats"), loaded(plan, Plan, "plan")
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    if isinstance(source, QuantizedCopy):
-        raise TypeError(ALREADY_QUANTIZED)
     if method not in ("percentile", plan and plan.method) and (plan or stats is None):
         cause = "the plan already has its ranges" if plan else "there are no stats to choose from"
         raise ValueError(f"method={method!r} would do nothing, since {cause}; leave it out")
-    planner: Callable[..., Plan]
     if plan is None:
-        planner = functools.partial(make_plan, source, stats, method=method, ignore=ignore)
+        planned = _Planned(source, functools.partial(make_plan, source, stats, method, ignore))
     else:
-        planner = functools.partial(_replay, source, plan, ignore)
-    quantized = QuantizedModel(source, planner)
-    with contextlib.suppress(InputsNeededError):
-        quantized._model.plan()  # What can be checked without a batch is checked now.
-    return quantized
+        planned = _Planned(source, functools.partial(replay_plan, source, plan, ignore))
+    remarks = []
+    with contextlib.suppress(InputsNeededError):  # What needs no batch is checked at once.
+        plan, int8 = planned.build()
+        remarks = [check_outputs(source, int8, plan, stats._sample)] if stats else []
+    return QuantizedModel(planned, remarks)
 
 
-def make_plan(
-    model: Model,
-    stats: Statistics | None,
-    *,
-    method: str = "percentile",
-    ignore: str | Iterable[str] = (),
-    inputs: Any = None,
-) -> Plan:
-    """The plan with every layer in int8 that can be, less those in `ignore`."""
-    if stats is None:
-        layers = model.layers(inputs)
-        choices = tuple(LayerPlan(_weight_of(it), None, it.obstacle) for it in layers)
-        plan = Plan(choices, "dynamic", {}, shapes_of(inputs))
-        return _finished(plan, layers, ignore)
-    layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
-    names = {layer.name for layer in layers}
-    others = {name: stats._range_or_none(name, method) for name in stats._seen if name not in names}
-    tensors = {name: bounds for name, bounds in others.items() if bounds}
-    choices = tuple(_calibrated(layer, stats, method) for layer in layers)
-    return _finished(Plan(choices, method, tensors, stats._inputs), layers, ignore)
-
-
-def _calibrated(layer: Layer, stats: Statistics, method: str) -> LayerPlan:
-    if layer.obstacle or layer.name not in stats._seen:
-        return LayerPlan(_weight_of(layer), None, layer.obstacle or "it has no statistics")
-    total, zeros, non_finite = stats.counts(layer.name)
-    if not total:
-        return LayerPlan(layer, None, "calibration never reached it")
-    if zeros + non_finite == total:
-        return LayerPlan(layer, None, "in calibration, its input was always zero or not finite")
-    return LayerPlan(layer, stats.range(layer.name, method))
-
-
-def _replay(model: Model, plan: Plan, ignore: str | Iterable[str], *, inputs: Any) -> Plan:
-    recorded = [each._layer for each in plan.layers]
-    layers = _same_layers(model, inputs, recorded, plan._inputs, "plan is")
-    for layer in layers:
-        if layer.obstacle and plan.precisions[layer.name] == "int8":
-            raise ValueError(f"the plan has {layer.name!r} in int8, but {layer.obstacle}")
-    return _finished(plan, layers, ignore)
-
-
-def _same_layers(
-    model: Model, inputs: Any, recorded: Iterable[Layer], recorded_inputs: Any, subject: str
-) -> tuple[Layer, ...]:
-    """The model's layers, once they are known to be those on record."""
-    problem = f"the {subject} of another model: {{}}. Calibrate this model, with these weights"
-    try:
-        layers = model.layers(inputs)
-    except InputsNeededError:
-        if recorded_inputs is None:
-            raise
-        try:
-            layers = model.layers(recorded_inputs)
-        except Exception as error:
-            cause = f"this one fails on inputs like that one's ({type(error).__name__}: {error})"
-            raise ValueError(problem.format(cause)) from error
-    if mismatch := difference(tuple(recorded), layers):
-        raise ValueError(problem.format(mismatch))
-    return layers
-
-
-def _finished(plan: Plan, layers: tuple[Layer, ...], ignore: str | Iterable[str]) -> Plan:
-    if not layers:
-        raise ValueError(
-            "there is no layer to quantize: the model has no matrix product or convolution with a "
-            "weight. It must hold its weights, as in functools.partial(apply, params), and not "
-            "take them among its inputs"
-        )
-    for name, pattern in select(layers, ignore).items():
-        plan = plan._in_float([name], f"ignored by {pattern!r}")
-    if "int8" not in plan.precisions.values():
-        raise ValueError(f"no layer is left to quantize:\n{plan}")
-    return plan
-
-
-def _weight_of(layer: Layer) -> Layer:
-    return dataclasses.replace(layer, obstacle=None)
-
-
-def _loaded(given: Any, kind: Any, name: str) -> Any:
+def loaded(given: Stored | PathLike | None, kind: type[Stored], name: str) -> Stored | None:
+    """The argument `name` as an object of this `kind`, read from its file if it is a path."""
     if isinstance(given, str | os.PathLike):
         return kind.load(given)
     if given is None or isinstance(given, kind):

@@ -14,7 +14,7 @@ PERCENTILE = 99.999
 _STEPS = 255
 _ENTROPY_BINS = 4096
 _CANDIDATES = 128
-# The divergence alone would clip most of a spiky histogram, since a spike survives clipping whole.
+# The KL divergence alone would clip most of a spiky histogram, so at most this share is clipped.
 _MAX_CLIPPED = 1e-3
 
 
@@ -66,7 +66,8 @@ def _least_squares(seen: Distribution) -> Range:
     clipped_below = np.maximum(lows[:, None] - values, 0) ** 2 @ counts
     clipped_above = np.maximum(values - highs[:, None], 0) ** 2 @ counts
 
-    # A value within half a step of zero loses itself; any other, a twelfth of a step squared.
+    # A value within half a step of zero is rounded to zero, so its squared error is its square.
+    # Any other value has a mean squared error of step**2 / 12.
     step = (highs - lows[:, None]) / _STEPS
     by_size = np.argsort(abs(values))
     small = np.searchsorted(abs(values[by_size]), step / 2)
@@ -79,7 +80,7 @@ def _least_squares(seen: Distribution) -> Range:
 
 
 def _entropy(seen: Distribution) -> Range:
-    """Clip magnitudes where quantizing changes their histogram least. Zeros lose nothing."""
+    """The range at which quantizing changes the histogram of the nonzero magnitudes least."""
     below, above = max(-seen.extremes[0], 0), max(seen.extremes[1], 0)
     sizes = np.maximum(*np.abs(seen.spans()))
     by_size = np.argsort(sizes)

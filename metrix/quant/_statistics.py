@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from metrix._models import Layer, Range
+from metrix._models import Inputs, Layer, Range
 from metrix._models.activations import MANTISSA_BITS
+from metrix._scoring._batch import Batch
 from metrix._scoring._format import number
 from metrix._util.files import PathLike, write_atomically, written
 from metrix._util.text import printable, table
@@ -22,13 +23,33 @@ from metrix.quant._stored import check, field
 
 
 class Counts(NamedTuple):
+    """How many values a layer's input had, and how many of them were zero or not finite."""
+
     total: int
     zeros: int
     non_finite: int
 
 
 class Statistics:
-    """The inputs of a model's layers, summarized. `collect_statistics` and `load` make these."""
+    """A summary of the input of each layer of a model. `collect_statistics` and `load` make these.
+
+    A method that takes a `layer` raises an error that is both a `KeyError` and a `ValueError` if
+    the name is not among `layers`.
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> weight = np.eye(2, dtype="float32")
+        >>> stats = quant.collect_statistics(lambda x: x @ weight, [np.float32([[-1, 0], [2, 4]])])
+        >>> stats.layers, stats.num_examples, stats.range("weight", "minmax")
+        (('weight',), 2, (-1.0, 4.0))
+        >>> [ends.tolist() for ends in stats.channel_ranges("weight")]
+        [[-1.0, 0.0], [2.0, 4.0]]
+        >>> stats.merge(stats).counts("weight")
+        Counts(total=8, zeros=2, non_finite=0)
+    """
+
+    _sample: Sequence[Batch] = ()
 
     def __init__(
         self,
@@ -36,7 +57,8 @@ class Statistics:
         seen: Mapping[str, Distribution],
         num_examples: int,
         scores: FloatScores,
-        inputs: Any,
+        inputs: Inputs,
+        sample: Sequence[Batch] = (),
     ) -> None:
         self._layers = tuple(layers)
         # Beside the layers' inputs, it holds any other tensors that the model asked to have ranges.
@@ -45,6 +67,8 @@ class Statistics:
         self._scores = scores
         # The shapes of one batch, with which a JAX model's layers can be found without data.
         self._inputs = inputs
+        # The first few examples, on which a quantized model is checked. They are never saved.
+        self._sample = sample
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -61,28 +85,55 @@ class Statistics:
 
     @property
     def num_examples(self) -> int:
+        """How many examples were summarized. Masked ones don't count."""
         return self._num_examples
 
     def range(
         self, layer: str, method: str = "percentile", *, percentile: float = PERCENTILE
     ) -> Range:
-        """The `(low, high)` that a layer's input codes should cover.
+        """Choose the range that the 256 codes of a layer's input should span.
 
-        `method` is "minmax", "percentile" (`percentile` at the top, and as much off the bottom),
-        "entropy" (the least KL divergence) or "mse" (the least squared error).
+        Args:
+            layer: the layer's name.
+            method: "minmax" holds every finite value. "percentile" leaves the same share out at
+                each end. "entropy" has the least KL divergence between the histograms before and
+                after quantizing, and "mse" the least squared error from clipping and rounding.
+            percentile: the top of the range for "percentile". The bottom is `100 - percentile`.
+
+        Returns:
+            `(low, high)`, within the input's extremes.
+
+        Raises:
+            ValueError: if `method` or `percentile` is invalid, or the input had no finite value.
         """
         return choose_range(self._with_values(layer), method, percentile)
 
     def channel_ranges(self, layer: str) -> tuple[Floats, Floats]:
-        """The least and the greatest finite value of each input channel; NaN where it had none."""
+        """Find the least and the greatest finite value of each channel of a layer's input.
+
+        Args:
+            layer: the layer's name.
+
+        Returns:
+            Two arrays, `(lows, highs)`, with NaN for a channel that had no finite value.
+        """
         seen = self._of(layer)
         has_values = seen.lows <= seen.highs
         return np.where(has_values, seen.lows, np.nan), np.where(has_values, seen.highs, np.nan)
 
     def histogram(self, layer: str) -> tuple[Integers, Floats]:
-        """Counts and edges, as from `numpy.histogram`, of the finite values other than zero.
+        """Give the histogram of the finite values other than zero in a layer's input.
 
-        Bins are under 1% as wide as their values are large, and a run of empty ones is one bin.
+        A bin's width is under 1% of the values in it, and a run of empty bins is one bin.
+
+        Args:
+            layer: the layer's name.
+
+        Returns:
+            `(counts, edges)`, as from `numpy.histogram`.
+
+        Raises:
+            ValueError: if the input had no finite value.
         """
         seen = self._with_values(layer)
         if not len(seen.bins):
@@ -94,12 +145,29 @@ class Statistics:
         return counts[keep], np.append(edges[:-1][keep], edges[-1])
 
     def counts(self, layer: str) -> Counts:
-        """How many values a layer's input had: `total`, and of those `zeros` and `non_finite`."""
+        """Count the values in a layer's input.
+
+        Args:
+            layer: the layer's name.
+
+        Returns:
+            A named tuple of the `total`, and of those the `zeros` and the `non_finite`.
+        """
         seen = self._of(layer)
         return Counts(seen.finite + seen.non_finite, seen.zeros, seen.non_finite)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        """The statistics of both sets of batches, such as two workers' shares."""
+        """Combine these statistics with those of other batches, such as another worker's.
+
+        Args:
+            other: statistics of the same model.
+
+        Returns:
+            New statistics, of both sets of batches.
+
+        Raises:
+            ValueError: if `other` is of another model.
+        """
         if not isinstance(other, Statistics):
             raise TypeError(f"statistics merge with statistics, not a {type(other).__name__}")
         if mismatch := difference(self._layers, other._layers):
@@ -112,6 +180,7 @@ class Statistics:
             self._num_examples + other._num_examples,
             self._scores.merge(other._scores),
             larger_inputs(self._inputs, other._inputs),
+            self._sample or other._sample,
         )
 
     def to_json(
@@ -121,9 +190,18 @@ class Statistics:
         method: str = "percentile",
         percentile: float = PERCENTILE,
     ) -> str:
-        """Each layer's `range`, or null if it has none, also written to `path` if given.
+        """Export each layer's `range`, for reading. For a file that `load` opens, use `save`.
 
-        It is for reading. For a file that `load` opens, use `save`.
+        Args:
+            path: a file to write the text to as well.
+            method: as for `range`.
+            percentile: as for `range`.
+
+        Returns:
+            JSON text, with null for a layer that has no range.
+
+        Raises:
+            ValueError: if `method` or `percentile` is invalid.
         """
         check_method(method)
         ranges = {name: self._range_or_none(name, method, percentile) for name in self.layers}
@@ -131,7 +209,11 @@ class Statistics:
         return written(json.dumps(document, indent=2) + "\n", path)
 
     def save(self, path: PathLike) -> None:
-        """Write a versioned JSON file, atomically."""
+        """Write a versioned JSON file, atomically. It holds summaries, and no examples.
+
+        Args:
+            path: the file to write.
+        """
         document = _stored.header("statistics") | {
             "num_examples": self._num_examples,
             "inputs": _stored.encode_inputs(self._inputs),
@@ -143,7 +225,17 @@ class Statistics:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read what `save` wrote. A damaged, foreign or newer file raises `ValueError`."""
+        """Read a file that `save` wrote.
+
+        Args:
+            path: the file to read.
+
+        Returns:
+            The statistics.
+
+        Raises:
+            ValueError: if the file is damaged, of another kind, or from a newer metrix.
+        """
         return _stored.read(path, "statistics", cls._decode)
 
     @classmethod
@@ -203,15 +295,15 @@ class UnknownLayerError(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
-def larger_inputs(a: Any, b: Any) -> Any:
-    """One of two batches' shapes, whichever way round they are given."""
+def larger_inputs(a: Inputs, b: Inputs) -> Inputs:
+    """The larger of two batches' shapes. The answer doesn't depend on their order."""
 
-    def rank(inputs: Any) -> tuple[int, str]:
+    def rank(inputs: Inputs) -> tuple[int, str]:
         return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(inputs)), repr(inputs)
 
     return max(a, b, key=rank)
 
 
-def _decode_layer(record: Any) -> Layer:
+def _decode_layer(record: object) -> Layer:
     has_obstacle = isinstance(record, dict) and record.get("obstacle") is not None
     return _stored.decode_layer(record, field(record, "obstacle", str) if has_obstacle else None)

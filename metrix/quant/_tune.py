@@ -5,32 +5,32 @@ import functools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from metrix._models import as_model
+from metrix._models import ModelLike, as_float_model
+from metrix._models.base import Forward
 from metrix._scoring import Report, Scorer, compare
-from metrix._scoring._batch import Batch
 from metrix._scoring._layers import LayerProbe, Sample
 from metrix._scoring._verdict import check_budget, choose_metric
 from metrix._util.files import PathLike
+from metrix._util.messages import warn
 from metrix._util.text import printable
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
-from metrix.quant._quantize import make_plan, quantize_model
-from metrix.quant._quantized_model import QuantizedModel
+from metrix.quant._planning import make_plan
+from metrix.quant._quantize import QuantizedModel, loaded, quantize_model
 from metrix.quant._ranges import METHODS
-from metrix.quant._search import fewest
 from metrix.quant._statistics import Statistics
 
-_SAMPLE = 128  # Examples on which output error is measured.
+_SAMPLE = 128  # The error of the outputs is measured on this many examples.
 
 
 def tune(
-    model: Any,
+    model: ModelLike,
     stats: Statistics | PathLike,
     batches: Iterable[Any],
     metrics: Any = None,
@@ -39,17 +39,43 @@ def tune(
     metric: str | None = None,
     ignore: str | Iterable[str] = (),
     progress: bool = True,
+    provider: str | None = None,
 ) -> tuple[QuantizedModel, Report]:
     """Pick a range method, and return few layers to float, until the drop is within `max_drop`.
 
-    It tunes on half of the examples. The report compares the result with `model` on the other half,
-    and its `verdict()` is for this budget. A `RuntimeWarning` says if the budget was not met.
+    The drop is how much worse `metric` is for the quantized model than for `model`. Half of the
+    examples are used to tune, and the other half to judge the result. A `RuntimeWarning` says if
+    the budget was not met.
 
     Args:
+        model: a JAX callable or the path of an ONNX file. It is not changed.
+        stats: its statistics, or their file.
         batches: labelled batches that can be read several times, such as a list or a loader.
-        max_drop: in the units and the worse direction of `metric`, by default the first.
+        metrics: as for `metrix.score`.
+        max_drop: the budget, in the units of `metric`.
+        metric: the name of the metric that the budget is for. By default it is the first.
         ignore: layers to leave in float in any case, as for `quantize_model`.
         progress: whether to print each step to standard error.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
+
+    Returns:
+        The quantized model, and a report that compares it with `model` on the second half of the
+        examples. The report's `verdict()` is for this budget.
+
+    Raises:
+        TypeError: if `batches` can be read only once, or as for `quantize_model`.
+        ValueError: if the examples are too few or have no labels, or as for `quantize_model`.
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> weight = np.eye(2, dtype="float32")
+        >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+        >>> model, batches = lambda x: x @ weight, [(x, x.argmax(axis=1))]
+        >>> stats = quant.collect_statistics(model, batches)
+        >>> int8, report = quant.tune(model, stats, batches, max_drop=0.1, progress=False)
+        >>> int8.precisions, report.verdict()
+        ({'weight': 'int8'}, 'pass')
     """
     check_budget(max_drop)
     if isinstance(batches, Iterator):
@@ -57,20 +83,25 @@ def tune(
             "tune reads its batches several times, and an iterator or a generator can be read only "
             "once; pass a list, or an object whose __iter__ starts again"
         )
-    if stats is None:
+    source = as_float_model(model, provider)
+    if (statistics := loaded(stats, Statistics, "stats")) is None:
         raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
-    source, tuning, judging = as_model(model), Half(batches, 0), Half(batches, 1)
-    stats = stats if isinstance(stats, Statistics) else Statistics.load(stats)
+    tuning, judging = Half(batches, 0), Half(batches, 1)
+    if next(iter(judging), None) is None or next(iter(tuning), None) is None:
+        raise ValueError(
+            "there are too few distinct examples to tune on some and judge on others, or batches "
+            "can be read only once; pass a list of more"
+        )
     ignore = ignore if isinstance(ignore, str) else tuple(ignore)
     say = _say if progress else lambda _: None
 
     sample = Sample(_SAMPLE)
-    for batch in _first_of(tuning, judging):
+    for batch in tuning:
         sample.offer(batch)
         if sample.is_full:
             break
     inputs = sample.batches[0].inputs
-    plans = {m: make_plan(source, stats, method=m, ignore=ignore, inputs=inputs) for m in METHODS}
+    plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
     judge = _Judge(source.compiled(), tuning, metrics, metric)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
@@ -115,7 +146,7 @@ def tune(
     elif verdict == "fail":
         notes.append(f"The budget was met in tuning, but not on the rest: {verdict.reason}")
     for note in notes[1:]:
-        warnings.warn(printable(note), RuntimeWarning, stacklevel=2)
+        warn(printable(note))
     notes += report.notes
     found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
     return quantized, found
@@ -124,9 +155,7 @@ def tune(
 class _Judge:
     """Measures how much worse than `baseline` a model is on `batches`."""
 
-    def __init__(
-        self, baseline: Callable[[Any], Any], batches: Half, metrics: Any, metric: str | None
-    ) -> None:
+    def __init__(self, baseline: Forward, batches: Half, metrics: Any, metric: str | None) -> None:
         self._batches, self._metrics = batches, metrics
         scorer = self._score(baseline)
         values, directions = scorer.values(), scorer.directions()
@@ -136,7 +165,7 @@ class _Judge:
         if not math.isfinite(self.baseline):
             raise ValueError(f"the float model's {self.name} is {self.baseline}, so it cannot drop")
 
-    def drop(self, model: Callable[[Any], Any]) -> float:
+    def drop(self, model: Forward) -> float:
         scorer = self._score(model)
         with warnings.catch_warnings(action="ignore"):  # NaN is just a trial that went badly.
             value = scorer.values()[self.name]
@@ -144,25 +173,47 @@ class _Judge:
         drop = float(f"{self._sign * (value - self.baseline) + 0.0:.10g}")
         return math.inf if math.isnan(drop) else drop
 
-    def _score(self, model: Callable[[Any], Any]) -> Scorer:
+    def _score(self, model: Forward) -> Scorer:
         scorer = Scorer(self._metrics)
         for batch in self._batches:
             scorer.update(batch, jax.block_until_ready(model(batch.inputs)))
         return scorer
 
 
-def _first_of(tuning: Half, judging: Half) -> Iterator[Batch]:
-    """The tuning batches, once both halves are known to hold something."""
-    if next(iter(judging), None) is None or next(iter(tuning), None) is None:
-        raise ValueError(
-            "there are too few distinct examples to tune on some and judge on others, or batches "
-            "can be read only once; pass a list of more"
+def fewest(
+    ranked: Sequence[str], drop: Callable[[frozenset[str]], float], max_drop: float
+) -> frozenset[str]:
+    """Find few layers that bring the `drop` within `max_drop` when they are returned to float.
+
+    `ranked` has the most harmful first. One layer always stays in int8. If the budget can't be met,
+    this gives the choice with the least drop. `drop` should remember its answers.
+    """
+
+    def drop_of_first(count: int) -> float:
+        return drop(frozenset(ranked[:count]))
+
+    tried = [0]
+    while drop_of_first(tried[-1]) > max_drop:
+        if tried[-1] == len(ranked) - 1:
+            return frozenset(ranked[: min(tried, key=drop_of_first)])
+        tried.append(min(max(2 * tried[-1], 1), len(ranked) - 1))
+    too_few, enough = [-1, *tried][-2:]
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (
+            (middle, enough) if drop_of_first(middle) > max_drop else (too_few, middle)
         )
-    return iter(tuning)
+
+    # A layer can disturb the outputs much and the metric little, so each is tried in int8 again.
+    chosen = frozenset(ranked[:enough])
+    for name in reversed(ranked[:enough]):
+        if drop(chosen - {name}) <= max_drop:
+            chosen -= {name}
+    return chosen
 
 
 def _ranked(snr_db: dict[str, float]) -> list[str]:
-    """The noisiest first."""
+    """The names in order of signal-to-noise ratio, with the noisiest first."""
     return sorted(snr_db, key=lambda name: np.nan_to_num(snr_db[name], nan=-math.inf))
 
 

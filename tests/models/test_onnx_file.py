@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metrix._models import as_model, onnx_proto, onnx_session
+from metrix._models import as_model
 from metrix._models.activations import ZEROS
+from metrix._models.onnx import file, session
 from tests.models.onnx_graphs import Builder, images, linear_net, residual_net, run_plainly
 
 
@@ -91,7 +92,7 @@ def test_a_fixed_batch_size_changes_neither_outputs_nor_statistics(net, tmp_path
 
 def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
     expected, whole = as_model(net).observe(images(8))
-    monkeypatch.setattr(onnx_session, "MAX_INNER_BYTES", 10_000)
+    monkeypatch.setattr(session, "MAX_INNER_BYTES", 10_000)
     model = as_model(net)
     assert [rows for rows, _ in model._observer.slices(images(8), ["head"])] == [
         slice(0, 4),
@@ -105,7 +106,7 @@ def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
 
 
 def test_a_batch_stays_whole_if_the_output_is_not_by_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_session, "MAX_INNER_BYTES", 1)
+    monkeypatch.setattr(session, "MAX_INNER_BYTES", 1)
     net = Builder(x=["N", 4])
     net.add("ReduceMax", "y", net.add("MatMul", "dense", "x", np.eye(4, dtype="f4")), keepdims=0)
     x = net.random(4, 4)
@@ -178,5 +179,5 @@ _JSON = st.recursive(
 def test_a_damaged_note_of_ranges_counts_as_none(value):
     model = onnx.ModelProto()
     model.metadata_props.add(key="metrix.ranges.v1", value=json.dumps(value))
-    for low, high in (onnx_proto.noted_ranges(model) or {}).values():
+    for low, high in (file.noted_ranges(model) or {}).values():
         assert -np.inf < low <= high < np.inf

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper
 
-from metrix._models import as_model, onnx_proto, onnx_saturation
+from metrix._models import as_model
+from metrix._models.onnx import file, saturation
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -63,7 +64,7 @@ def test_exactly_the_chosen_layers_run_in_int8(tmp_path):
 
 @pytest.mark.parametrize("top", [64, 127])
 def test_a_product_matches_a_numpy_simulation_with_our_range(tmp_path, monkeypatch, top):
-    monkeypatch.setattr(onnx_saturation, "kernels_saturate", lambda: top == 64)
+    monkeypatch.setattr(saturation, "kernels_saturate", lambda: top == 64)
     rng = np.random.default_rng(0)
     # Small enough weights beside the largest that no CPU's 16-bit pair sums saturate.
     weight = np.vstack([[127, 254, 63.5], np.zeros(3), rng.uniform(-30, 30, (4, 3))])
@@ -84,7 +85,7 @@ def test_the_largest_products_do_not_overflow_on_this_processor(tmp_path):
 def test_a_file_from_another_processor_warns_exactly_where_it_overflows(tmp_path, monkeypatch):
     x = np.ones((8, 64), np.float32)
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_saturation, "kernels_saturate", lambda: False)
+        patch.setattr(saturation, "kernels_saturate", lambda: False)
         int8 = quantize(linear_net(tmp_path / "net.onnx", np.ones((64, 16))), x)
     with warnings.catch_warnings(record=True, action="always") as caught:
         is_wrong = not np.allclose(as_model(int8)(x), 64)
@@ -188,10 +189,10 @@ def test_an_old_export_with_weights_among_its_inputs(tmp_path):
 
 
 def test_a_model_too_large_for_one_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_proto, "MAX_INLINE_BYTES", 0)
+    monkeypatch.setattr(file, "MAX_INLINE_BYTES", 0)
     weight, x = images(16).reshape(48, 64), images(1).reshape(4, 48)
     int8 = quantize(linear_net(tmp_path / "net.onnx", weight), x)
-    assert [file.stat().st_size for file in tmp_path.glob("int8.onnx.*.data")] == [weight.size]
+    assert [each.stat().st_size for each in tmp_path.glob("int8.onnx.*.data")] == [weight.size]
     assert decibels(x @ weight, run_plainly(int8, x=x)[0]) > 20
 
 

@@ -9,7 +9,7 @@ import metrix
 from metrix import quant
 from metrix._models import as_model
 from metrix.quant._halves import Half
-from metrix.quant._search import fewest
+from metrix.quant._tune import fewest
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -6,14 +6,15 @@ additions and poolings between convolutions run in 8 bits too, and need ranges o
 
 import math
 from collections.abc import Collection
-from typing import Any
+
+from onnx import NodeProto
 
 from metrix._models.base import Range, Ranges
-from metrix._models.onnx_graph import FloatGraph
+from metrix._models.onnx.graph import FloatGraph
 
-# These lose nothing when their input is given the range of their output.
-_MOVES = {"Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-# These round their result again, which only pays on the way to another int8 layer.
+# These only move or pick values, so their input can share the range of their output.
+_RANGE_PRESERVING = {"Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+# These round their result again, so they run in 8 bits only on the way to another int8 layer.
 _ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
 
 
@@ -23,12 +24,14 @@ class Region:
     def __init__(self, graph: FloatGraph, layers: Collection[str]) -> None:
         self._graph = graph
         self.layers = [node for name, node in graph.nodes.items() if name in layers]
-        self.nodes = self._grown(layers)
-        self.made = [node.output[0] for node in self.nodes.values() if _gives_8_bits(node)]
+        self.nodes = self._select_nodes(layers)
+        self.outputs_in_8_bits = [
+            node.output[0] for node in self.nodes.values() if _gives_8_bits(node)
+        ]
 
     def sources(self) -> dict[str, str]:
         """The tensors, besides the layers' inputs, that need a range: by their key in `Ranges`."""
-        return {_key(source): source for source in map(self._source, self.made)}
+        return {_key(source): source for source in map(self._source, self.outputs_in_8_bits)}
 
     def tensor_ranges(self, ranges: Ranges) -> dict[str, Range]:
         """The range of each 8-bit tensor."""
@@ -39,12 +42,12 @@ class Region:
             found[layer.input[0]] = min(low, other[0]), max(high, other[1])
         for key, source in self.sources().items():
             found[source] = found.get(source) or self._range(ranges, key)
-        # The quantizer drops a ReLU and leaves its work to the range.
+        # The quantizer removes a ReLU or a Clip, so the range must do the clipping.
         for node in self.nodes.values():
             if (ceiling := self._ceiling(node)) is not None:
                 source = self._source(node.output[0])
                 found[source] = 0.0, min(max(found[source][1], 0.0), ceiling)
-        return found | {tensor: found[self._source(tensor)] for tensor in self.made}
+        return found | {tensor: found[self._source(tensor)] for tensor in self.outputs_in_8_bits}
 
     def _range(self, ranges: Ranges, key: str) -> Range:
         if (found := ranges.get(key)) is None:
@@ -54,7 +57,8 @@ class Region:
             )
         return found
 
-    def _grown(self, layers: Collection[str]) -> dict[str, Any]:
+    def _select_nodes(self, layers: Collection[str]) -> dict[str, NodeProto]:
+        """Follow 8-bit values forwards, then drop the arithmetic that leads to no int8 layer."""
         fed = {layer.input[0] for layer in self.layers if layer.op_type == "Conv"}
         made: set[str] = set()
         nodes = {}
@@ -78,14 +82,14 @@ class Region:
                 del nodes[name]
         return nodes
 
-    def _keeps_range(self, node: Any) -> bool:
+    def _keeps_range(self, node: NodeProto) -> bool:
         if node.domain or len(node.output) > 1:
             return False
         if self._ceiling(node) is not None:
             return len(self._graph.readers[node.input[0]]) == 1
-        return node.op_type in _MOVES
+        return node.op_type in _RANGE_PRESERVING
 
-    def _ceiling(self, node: Any) -> float | None:
+    def _ceiling(self, node: NodeProto) -> float | None:
         """The greatest output of a node that clips at zero from below; None for other nodes."""
         if node.op_type == "Relu":
             return math.inf
@@ -99,7 +103,7 @@ class Region:
         return ceiling if isinstance(ceiling, float) else float(ceiling.item())
 
     def _source(self, tensor: str) -> str:
-        """The tensor whose range `tensor` takes. What a ReLU or a pooling drops needs no codes."""
+        """The tensor whose range `tensor` takes: the last of the ReLUs and poolings after it."""
         while len(readers := self._graph.readers[tensor]) == 1:
             node = self.nodes.get(readers[0] or "")
             if node is None or not self._keeps_range(node):
@@ -108,12 +112,12 @@ class Region:
         return tensor
 
 
-def data_inputs(node: Any) -> list[str]:
+def data_inputs(node: NodeProto) -> list[str]:
     """The inputs that are activations, and not weights, shapes or bounds."""
     return list(node.input if node.op_type in _ARITHMETIC else node.input[:1])
 
 
-def _gives_8_bits(node: Any) -> bool:
+def _gives_8_bits(node: NodeProto) -> bool:
     return node.op_type not in ("Gemm", "MatMul")
 
 

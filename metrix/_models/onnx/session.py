@@ -1,66 +1,79 @@
 """Runs an ONNX graph in onnxruntime, on batches of any size."""
 
-import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
+from onnx import ModelProto
 
 from metrix._core.convert import from_torch
-from metrix._util.extras import MissingExtraError, require
+from metrix._models.base import Input, Inputs
+from metrix._models.onnx import file
+from metrix._models.onnx.file import explaining
+from metrix._util.messages import Message, Option
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 
+CPU = "CPUExecutionProvider"
 MAX_INNER_BYTES = 2**27
+_SUFFIX = "ExecutionProvider"
 
 
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """One of a graph's inputs. None stands for any size, or for a shape that is not declared."""
+def find_provider(name: str) -> str:
+    """The full name of an installed execution provider, which may be given as "cuda" or "cpu"."""
+    available: list[str] = onnxruntime.get_available_providers()
+    for provider in available:
+        if str(name).lower() in (provider.lower(), provider.removesuffix(_SUFFIX).lower()):
+            return provider
+    remedy = (
+        f" is not available: this onnxruntime has {', '.join(available)}. Name one of those, or "
+        "install a build that has it in this one's place, such as onnxruntime-gpu for CUDA"
+    )
+    raise ValueError(Message(Option("provider", name), remedy))
 
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...] | None
 
-    def __str__(self) -> str:
-        sizes = ["..."] if self.shape is None else [str(size or "any") for size in self.shape]
-        return f"{self.name!r} ({self.dtype}, {' x '.join(sizes) or 'a scalar'})"
-
-
-@contextlib.contextmanager
-def explaining(what: str) -> Iterator[None]:
-    """Turns the errors of onnx and onnxruntime, which share no base class, into `ValueError`."""
-    try:
-        yield
-    except (MissingExtraError, MemoryError):
-        raise
-    except Exception as error:
-        raise ValueError(f"{what}: {' '.join(str(error).split())}") from error
+def load(
+    source: ModelProto | Path, title: str, provider: str, options: onnxruntime.SessionOptions
+) -> onnxruntime.InferenceSession:
+    """Load a model on `provider`, or raise where onnxruntime would fall back to the CPU."""
+    if isinstance(source, ModelProto) and file.is_large(source):
+        with file.scratch_folder() as folder:
+            file.write(source, folder / "model.onnx")
+            return load(folder / "model.onnx", title, provider, options)
+    options.log_severity_level = 4  # Errors are raised as well as logged.
+    content = str(source) if isinstance(source, Path) else source.SerializeToString()
+    with explaining(f"onnxruntime can't load {title} on {provider}"):
+        session = onnxruntime.InferenceSession(content, options, [provider], enable_fallback=False)
+        if provider not in session.get_providers():
+            raise ValueError("it did not start; check its device, its driver and its libraries")
+    session.disable_fallback()
+    return session
 
 
 class Session:
-    """A loaded graph. `source` is a file's path or a serialized model."""
+    """A loaded model, which takes these `inputs`."""
 
-    def __init__(self, source: str | bytes, inputs: Sequence[Input], title: str) -> None:
-        runtime = require("onnxruntime", extra="onnx")
-        options = runtime.SessionOptions()
-        options.log_severity_level = 4  # Errors are raised as well as logged.
+    def __init__(
+        self, source: ModelProto | Path, inputs: Sequence[Input], title: str, provider: str
+    ) -> None:
+        options = onnxruntime.SessionOptions()
         # Idle threads would spin, and slow whatever runs next: metrics, decoding, the other model.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        with explaining(f"onnxruntime can't load {title}"):
-            self._session = runtime.InferenceSession(
-                source, options, providers=["CPUExecutionProvider"], enable_fallback=False
-            )
+        self._session = load(source, title, provider, options)
         self._names = [output.name for output in self._session.get_outputs()]
         self._inputs, self._title = inputs, title
         first = next((each for each in inputs if each.shape), None)
-        self._fixed = first.shape[0] if first and first.shape else None
-        self._batched = [each.name for each in inputs if (each.shape or ())[:1] == (self._fixed,)]
-        self._step: tuple[object, int | None] = (None, None)  # For the last shapes seen.
+        self._batch_size = first.shape[0] if first and first.shape else None
+        self._batched = [
+            each.name for each in inputs if (each.shape or ())[:1] == (self._batch_size,)
+        ]
+        # The last shapes of one example that were seen, and how many of those fit in a slice.
+        self._step: tuple[object, int | None] = (None, None)
 
-    def run(self, inputs: Any, outputs: Sequence[str]) -> dict[str, Any]:
+    def run(self, inputs: Inputs, outputs: Sequence[str]) -> dict[str, Any]:
         """The `outputs` for a batch, which is split or padded if the graph's batch size is fixed.
 
         Other outputs of the graph are inner tensors, which need not have one row per example.
@@ -73,10 +86,10 @@ class Session:
             if name in outputs:
                 results[name] = self._joined(name, values)
             else:
-                results[name] = [_unpadded(value, rows, self._fixed) for rows, value in values]
+                results[name] = [_unpadded(value, rows, self._batch_size) for rows, value in values]
         return results
 
-    def slices(self, inputs: Any, outputs: Sequence[str]) -> Iterator[tuple[slice, Feeds]]:
+    def slices(self, inputs: Inputs, outputs: Sequence[str]) -> Iterator[tuple[slice, Feeds]]:
         """The batch in slices whose inner tensors stay within `MAX_INNER_BYTES`."""
         feeds = self._feeds(inputs)
         rows = next((len(value) for value in feeds.values() if value.ndim), 0)
@@ -84,7 +97,7 @@ class Session:
         def cut(part: slice) -> Feeds:
             return {n: x[part] if x.shape[:1] == (rows,) else x for n, x in feeds.items()}
 
-        unit, shapes = self._fixed or 1, [value.shape[1:] for value in feeds.values()]
+        unit, shapes = self._batch_size or 1, [value.shape[1:] for value in feeds.values()]
         if rows > unit and shapes != self._step[0]:
             self._step = shapes, self._rows_that_fit(cut(slice(unit)), unit, outputs)
         step = self._step[1] or rows
@@ -92,7 +105,7 @@ class Session:
             yield part, cut(part)
 
     def _rows_that_fit(self, sample: Feeds, rows: int, outputs: Sequence[str]) -> int | None:
-        """None if the graph doesn't answer row by row, so that a batch must stay whole."""
+        """How many rows fit in a slice, or None if the outputs don't have a row per example."""
         try:
             values = dict(zip(self._names, self._run(sample), strict=True))
         except ValueError:
@@ -103,11 +116,11 @@ class Session:
         # A power of two divides most batches evenly, and each new shape costs a compilation.
         return rows << max(0, int(MAX_INNER_BYTES // max(size, 1)).bit_length() - 1)
 
-    def _run(self, feeds: Feeds) -> Any:
+    def _run(self, feeds: Feeds) -> Sequence[Any]:
         with explaining(f"{self._title} failed on a batch"):
-            return self._session.run(None, feeds)
+            return list(self._session.run(None, feeds))
 
-    def _feeds(self, inputs: Any) -> Feeds:
+    def _feeds(self, inputs: Inputs) -> Feeds:
         if isinstance(inputs, Mapping):
             values = [inputs[each.name] for each in self._inputs if each.name in inputs]
             given = f"the names {', '.join(map(repr, inputs))}"
@@ -136,34 +149,35 @@ class Session:
 
     def _parts(self, feeds: Feeds) -> Iterator[tuple[int | None, Feeds]]:
         """Each run's count of real rows, and its feeds. Padding repeats the last row."""
-        if self._fixed is None or (rows := len(feeds[self._batched[0]])) == self._fixed:
-            yield self._fixed, feeds
+        if self._batch_size is None or (rows := len(feeds[self._batched[0]])) == self._batch_size:
+            yield self._batch_size, feeds
             return
         if not rows:
-            raise ValueError(f"{self._title} takes batches of {self._fixed}, but got no rows")
+            raise ValueError(f"{self._title} takes batches of {self._batch_size}, but got no rows")
         names = [name for name in self._batched if len(feeds[name]) == rows]
-        for start in range(0, rows, self._fixed):
-            picked = np.minimum(np.arange(start, start + self._fixed), rows - 1)
-            yield min(self._fixed, rows - start), feeds | {n: feeds[n][picked] for n in names}
+        for start in range(0, rows, self._batch_size):
+            picked = np.minimum(np.arange(start, start + self._batch_size), rows - 1)
+            yield min(self._batch_size, rows - start), feeds | {n: feeds[n][picked] for n in names}
 
     def _joined(self, name: str, parts: list[tuple[int | None, Any]]) -> Any:
         first = parts[0][1]
-        if len(parts) == 1 and parts[0][0] == self._fixed != 1:
+        if len(parts) == 1 and parts[0][0] == self._batch_size != 1:
             return first
-        if np.shape(first)[:1] == (self._fixed,):
+        if np.shape(first)[:1] == (self._batch_size,):
             return np.concatenate([value[:rows] for rows, value in parts])
-        if self._fixed == 1:  # The graph has squeezed its batch axis away.
+        if self._batch_size == 1:  # The graph has squeezed its batch axis away.
             return np.stack([value for _, value in parts])
         raise ValueError(
             f"{self._title}: output {name!r} has shape {np.shape(first)}, which is not one row per "
-            f"example, so every batch must have exactly {self._fixed} examples"
+            f"example, so every batch must have exactly {self._batch_size} examples"
         )
 
 
 def _unpadded(x: NDArray[Any], rows: int | None, size: int | None) -> NDArray[Any]:
-    """An inner tensor less its padding, whose copies show which axis holds the examples.
+    """An inner tensor without the rows that padding added.
 
-    If none does, the copies stay: they can't widen a range.
+    Padding repeats the last example, so the axis of the examples is the one that ends in copies.
+    If no axis does, the padding stays, which cannot widen a range.
     """
     if rows is None or size is None or rows == size:
         return x

@@ -1,20 +1,18 @@
 """A float ONNX graph, made ready for quantization: its layers, and who reads each tensor."""
 
 import collections
-import contextlib
-import logging
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from metrix._models import onnx_proto
 from metrix._models.base import Layer
-from metrix._models.onnx_proto import attribute, inner_nodes, onnx
-from metrix._models.onnx_session import explaining
-from metrix._util.extras import require
+from metrix._models.onnx import file, session
+from metrix._models.onnx.file import attribute, explaining
 
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv", "Gemm": "linear", "MatMul": "linear"}
 _OTHER_PRODUCTS = {"Attention", "Einsum", "FusedConv", "FusedGemm", "GRU", "LSTM", "RNN"}
@@ -24,9 +22,9 @@ _OPSET, _IR_VERSION = 13, 7
 
 
 class FloatGraph:
-    """`model` after onnxruntime's pre-processing, which folds constants and batch norms."""
+    """`model` in float32, after onnxruntime has folded its constants and batch norms."""
 
-    def __init__(self, model: Any, title: str) -> None:
+    def __init__(self, model: ModelProto, title: str) -> None:
         if found := [node.op_type for node in model.graph.node if _QUANTIZED.search(node.op_type)]:
             raise ValueError(
                 f"{title} is already quantized (it has a {found[0]} node); it can be scored and "
@@ -34,7 +32,9 @@ class FloatGraph:
             )
         _name_nodes(model.graph)
         order = {node.name: index for index, node in enumerate(model.graph.node)}
-        self.model = _preprocessed(model, title)
+        _modernize(model, title)
+        self.was_float16 = _widen(model)
+        self.model = _optimized(model, title)
         self.title = title
         graph = self.model.graph
         for node in graph.node:
@@ -49,7 +49,7 @@ class FloatGraph:
 
     def constant(self, name: str) -> NDArray[Any] | None:
         tensor = self.constants.get(name)
-        return None if tensor is None else np.asarray(onnx().numpy_helper.to_array(tensor))
+        return None if tensor is None else numpy_helper.to_array(tensor)
 
     def remarks(self) -> tuple[str, ...]:
         layers = {layer.name for layer in self.layers}
@@ -59,12 +59,12 @@ class FloatGraph:
                 left[f"{node.op_type} nodes"] += 1
             elif node.op_type in _KINDS and node.name not in layers:
                 left[f"{node.op_type} nodes without a constant weight"] += 1
-            for inner in inner_nodes(node):
+            for inner in (inner for body in file.subgraphs(node) for inner in body.node):
                 if inner.op_type in _KINDS:
                     left[f"{inner.op_type} nodes inside {node.op_type}"] += 1
         return tuple(f"{what} stay in float ({count})" for what, count in left.items())
 
-    def _layer(self, node: Any) -> Layer | None:
+    def _layer(self, node: NodeProto) -> Layer | None:
         if node.op_type not in _KINDS or node.domain:
             return None
         left, right = (self.constant(name) for name in node.input[:2])
@@ -73,7 +73,7 @@ class FloatGraph:
         obstacle = "its weight is on the left" if right is None else self._obstacle(node, weight)
         return Layer.of(node.name, _KINDS[node.op_type], weight, obstacle)
 
-    def _obstacle(self, node: Any, weight: NDArray[Any]) -> str | None:
+    def _obstacle(self, node: NodeProto, weight: NDArray[Any]) -> str | None:
         if weight.dtype != np.float32:
             return f"its weight is {weight.dtype}"
         if node.op_type == "ConvTranspose":
@@ -86,26 +86,28 @@ class FloatGraph:
             bias, outputs = self.constant(node.input[2]), weight.shape[output_axis(node)]
             if bias is None or bias.shape not in [(outputs,), (1, outputs)]:
                 return "its bias is not one constant per channel"
+            if not np.isfinite(bias).all():
+                return "its bias is not finite"
         return None
 
 
-def output_axis(layer: Any) -> int:
+def output_axis(layer: NodeProto) -> int:
     """The axis of a layer's weight that has one entry per output channel."""
     return 0 if layer.op_type == "Conv" or attribute(layer, "transB", 0) else 1
 
 
-def _readers(graph: Any) -> dict[str, list[str | None]]:
-    """For each tensor, the names of the nodes that read it; None for being an output."""
+def _readers(graph: GraphProto) -> dict[str, list[str | None]]:
+    """For each tensor, the names of the nodes that read it, and None if it is an output."""
     readers: dict[str, list[str | None]] = collections.defaultdict(list)
     for node in graph.node:
-        for name in onnx_proto.reads(node):
+        for name in file.reads(node):
             readers[name].append(node.name)
     for value in graph.output:
         readers[value.name].append(None)
     return readers
 
 
-def _name_nodes(graph: Any) -> None:
+def _name_nodes(graph: GraphProto) -> None:
     """Give each node a name of its own. ONNX asks for none, so a node may go by its output."""
     taken = {node.name for node in graph.node}
     seen = {""}
@@ -123,8 +125,8 @@ def unused_name(name: str, taken: set[str]) -> str:
     return name
 
 
-def _preprocessed(model: Any, title: str) -> Any:
-    quantization = require("onnxruntime.quantization", extra="onnx")
+def _modernize(model: ModelProto, title: str) -> None:
+    """Bring a model from an old exporter up to what per-channel quantization needs."""
     # A weight that is also listed as an input could be fed, so it would never be folded.
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
@@ -133,36 +135,63 @@ def _preprocessed(model: Any, title: str) -> Any:
     opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
     if opsets and opsets[0] < _OPSET:
         with explaining(f"{title} can't be converted from opset {opsets[0]} to {_OPSET}"):
-            model = onnx().version_converter.convert_version(model, _OPSET)
-    with (
-        onnx_proto.scratch_folder() as folder,
-        explaining(f"onnxruntime can't prepare {title} for quantization"),
-        root_logger_kept(),
-    ):
-        onnx_proto.write(model, folder / "float.onnx")
-        large = onnx_proto.is_large(model)
-        quantization.quant_pre_process(
-            str(folder / "float.onnx"),
-            str(folder / "prepared.onnx"),
-            skip_symbolic_shape=True,  # It needs SymPy, and the quantizer needs only types.
-            save_as_external_data=large,
-            all_tensors_to_one_file=large,
+            model.CopyFrom(onnx.version_converter.convert_version(model, _OPSET))
+
+
+def _widen(model: ModelProto) -> bool:
+    """Turn float16 into float32 inside a model, and return whether there was any.
+
+    onnxruntime's int8 kernels take only float32 scales. The inputs and outputs keep their type.
+    """
+    half, single, graph = TensorProto.FLOAT16, TensorProto.FLOAT, model.graph
+    if not (tensors := [tensor for tensor in file.tensors(model) if tensor.data_type == half]):
+        return False
+    for tensor in tensors:
+        values = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    inner = [value for body in file.graphs(model)[1:] for value in (*body.input, *body.output)]
+    for value in inner:
+        if value.type.tensor_type.elem_type == half:
+            value.type.tensor_type.elem_type = single
+    for body in file.graphs(model):
+        body.ClearField("value_info")
+    nodes = file.nodes(model)
+    for each in (each for node in nodes for each in node.attribute):
+        if each.name in ("to", "dtype") and each.i == half:
+            each.i = single
+
+    taken = {name for node in nodes for name in (*node.input, *node.output)}
+    edges = (it for it in (*graph.input, *graph.output) if it.type.tensor_type.elem_type == half)
+    wide = {value.name: unused_name(f"{value.name}_float32", taken) for value in edges}
+    for names in (names for node in nodes for names in (node.input, node.output)):
+        names[:] = [wide.get(name, name) for name in names]
+    fed = {value.name for value in graph.input}
+    for name, inside in wide.items():
+        if name in fed:
+            graph.node.insert(0, helper.make_node("Cast", [name], [inside], to=single))
+        else:
+            graph.node.append(helper.make_node("Cast", [inside], [name], to=half))
+    return True
+
+
+def _optimized(model: ModelProto, title: str) -> ModelProto:
+    """The model after the optimizations that hold for every provider, with its types inferred.
+
+    onnxruntime's `quant_pre_process` does the same, but some releases of it discard the result.
+    """
+    with file.scratch_folder() as folder:
+        options, path = onnxruntime.SessionOptions(), folder / "optimized.onnx"
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(path)
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
         )
-        prepared = onnx().load(folder / "prepared.onnx")
+        session.load(model, title, session.CPU, options)
+        with explaining(f"onnx can't infer the types in {title}"):
+            onnx.shape_inference.infer_shapes_path(path)
+        model = file.read(path, weights=True)
     # onnxruntime declares every domain that it knows, and other runtimes refuse some of them.
-    used = {node.domain for top in prepared.graph.node for node in [top, *inner_nodes(top)]}
-    for each in [each for each in prepared.opset_import if each.domain not in used | {""}]:
-        if not prepared.functions:
-            prepared.opset_import.remove(each)
-    return prepared
-
-
-@contextlib.contextmanager
-def root_logger_kept() -> Iterator[None]:
-    """onnxruntime logs to the root logger, which configures itself if it has no handler."""
-    handler = logging.NullHandler()
-    logging.root.addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.root.removeHandler(handler)
+    used = {"", *(node.domain for node in file.nodes(model))}
+    for each in [each for each in model.opset_import if each.domain not in used]:
+        model.opset_import.remove(each)
+    return model

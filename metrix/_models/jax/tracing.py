@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
-from metrix._models import control
-from metrix._models.graph import Body, Step, Value
-from metrix._models.sites import find_site, is_product
+from metrix._models.jax.graph import Body, Step, Value, run_cond, run_scan, run_while
+from metrix._models.jax.sites import find_site, is_product
 
 # These only wrap a function for compilation or differentiation, so its steps can stand in for them.
 _CALLS = {
@@ -65,7 +64,7 @@ class _Builder:
         value.source = value
         return self.stored.setdefault(id(array), value)
 
-    def _add(self, equation: Any, inputs: list[Value]) -> Sequence[Value]:
+    def _add(self, equation: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         name = equation.primitive.name
         if name in _CALLS:
             return self.inline(_inner(equation)[0], inputs)
@@ -79,7 +78,7 @@ class _Builder:
             self._while(equation, inputs, outputs)
         elif name == "cond":
             branches = [self.body(each, inputs[1:], []) for each in equation.params["branches"]]
-            run = functools.partial(control.cond, branches)
+            run = functools.partial(run_cond, branches)
             self._nested(equation, Step(run, inputs[:1], outputs, branches))
         elif not is_product(equation):
             remark = f"uses of {name}, with all the products inside"
@@ -108,20 +107,22 @@ class _Builder:
             for value in outputs:
                 value.fixed, value.step, value.source = True, step, source
 
-    def _nested(self, equation: Any, step: Step) -> None:
+    def _nested(self, equation: JaxprEqn, step: Step) -> None:
         step.has_effects = bool(equation.effects)
         self.steps.append(step)
 
-    def _while(self, equation: Any, inputs: list[Value], outputs: list[Value]) -> None:
+    def _while(self, equation: JaxprEqn, inputs: list[Value], outputs: list[Value]) -> None:
         options = equation.params
         split, end = options["cond_nconsts"], options["cond_nconsts"] + options["body_nconsts"]
         carried = [_like(var) for var in equation.outvars]
         test = self.body(options["cond_jaxpr"], inputs[:split], carried)
         body = self.body(options["body_jaxpr"], inputs[split:end], carried)
-        run = functools.partial(control.while_loop, test, body)
+        run = functools.partial(run_while, test, body)
         self._nested(equation, Step(run, inputs[end:], outputs, [test, body]))
 
-    def _scan(self, equation: Any, inputs: list[Value], outputs: list[Value]) -> Sequence[Value]:
+    def _scan(
+        self, equation: JaxprEqn, inputs: list[Value], outputs: list[Value]
+    ) -> Sequence[Value]:
         """A scan over time stays a loop. One over stacked layers is unrolled, so that each of them
         has its own name, range and precision.
         """
@@ -133,7 +134,7 @@ class _Builder:
                 loop, equation.params["length"], equation.params["reverse"], outputs
             )
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-        run = functools.partial(control.scan, body, len(loop.carried), options)
+        run = functools.partial(run_scan, body, len(loop.carried), options)
         self._nested(equation, Step(run, loop.carried + loop.stacks, outputs, [body]))
         return outputs
 
@@ -178,7 +179,7 @@ class _Scan:
     stacks: list[Value]
 
     @staticmethod
-    def of(equation: Any, inputs: list[Value]) -> "_Scan":
+    def of(equation: JaxprEqn, inputs: list[Value]) -> "_Scan":
         # Stacks have an axis more outside the loop than inside. That holds in every JAX version,
         # while the parameters that count them do not.
         def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -190,7 +191,7 @@ class _Scan:
         return _Scan(jaxpr, inputs[:start], inputs[start:end], inputs[end:])
 
 
-def _bind(equation: Any, *arguments: Any) -> Sequence[Any]:
+def _bind(equation: JaxprEqn, *arguments: Any) -> Sequence[Any]:
     options = equation.primitive.get_bind_params(equation.params)
     functions, options = options if isinstance(options, tuple) else ((), options)  # Older JAX.
     with equation.ctx.manager:
@@ -206,7 +207,7 @@ def _open(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _inner(equation: Any) -> list[Any]:
+def _inner(equation: JaxprEqn) -> list[Any]:
     """The jaxprs among an equation's parameters."""
     options = equation.params.values()
     flat = (
@@ -215,6 +216,6 @@ def _inner(equation: Any) -> list[Any]:
     return [each for each in flat if hasattr(_open(each), "eqns")]
 
 
-def _has_products(equation: Any) -> bool:
+def _has_products(equation: JaxprEqn) -> bool:
     inside = (each for jaxpr in _inner(equation) for each in _open(jaxpr).eqns)
     return is_product(equation) or any(map(_has_products, inside))

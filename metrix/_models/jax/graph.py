@@ -1,17 +1,21 @@
-"""A traced function as a list of steps, in which layers can be found and swapped."""
+"""A traced function as a list of steps, and the interpreter that runs them."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from metrix._kernels.convolution import Convolution
 from metrix._kernels.integer import Dot
 from metrix._models.activations import Activations
+from metrix.accumulators import merge
 
+# The summary of each layer's input, by the layer's name.
 Seen: TypeAlias = dict[str, Activations]
 
 
@@ -37,7 +41,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Site:
-    """A place where an input meets a weight. `iteration` counts the unrolled loops around it."""
+    """A layer in a graph. `iteration` holds its index in each unrolled loop around it."""
 
     layout: Dot | Convolution
     in_float: Callable[[Array, Array], Array]
@@ -57,7 +61,7 @@ class Site:
 class Step:
     """One operation. `remark` says why products in it stay in float."""
 
-    run: Callable[["Frame", list[Any]], Sequence[Any]]
+    run: Callable[["Frame", list[Array]], Sequence[Array]]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     bodies: Sequence["Body"] = ()
@@ -102,15 +106,15 @@ class Body:
 class Frame:
     """One run of a body: its values so far, how to run a layer, and how to watch one."""
 
-    values: dict[Value, Any]
+    values: dict[Value, Array]
     run_layer: Callable[[Site, Array], Array]
     watch: Callable[[Site, Array], Activations] | None = None
     seen: Seen = dataclasses.field(default_factory=dict)
 
-    def read(self, values: Iterable[Value]) -> list[Any]:
+    def read(self, values: Iterable[Value]) -> list[Array]:
         return [self.values.get(value, value.stored) for value in values]
 
-    def call(self, body: Body, arguments: Sequence[Any]) -> tuple[list[Any], Seen]:
+    def call(self, body: Body, arguments: Sequence[Array]) -> tuple[list[Array], Seen]:
         """The outputs of `body`, and what its layers saw."""
         values = self.values | dict(zip(body.inputs, arguments, strict=True))
         inner = Frame(values, self.run_layer, self.watch)
@@ -129,7 +133,7 @@ class Frame:
         return {site.name: Activations.empty(site.channels) for site in sites if not site.obstacle}
 
 
-def ancestors(value: Value) -> set[Value]:
+def _ancestors(value: Value) -> set[Value]:
     """A fixed value, and all that it is made from."""
     found, pending = {value}, [value]
     while pending:
@@ -139,12 +143,66 @@ def ancestors(value: Value) -> set[Value]:
     return found
 
 
-def constant(value: Value) -> Any:
-    """Compute a fixed value."""
-    steps = sorted({each.step for each in ancestors(value) if each.step}, key=lambda s: s.order)
-    (result,), _ = Frame({}, _no_layer).call(Body([], steps, [value]), [])
+def stored_behind(value: Value) -> list[Value]:
+    """The stored arrays that a fixed value is made from."""
+    return [each for each in _ancestors(value) if each.source is each]
+
+
+def constant(value: Value, stored: Mapping[Value, Array] | None = None) -> Array:
+    """Compute a fixed value, from the function's own arrays or from those in `stored`."""
+    steps = sorted({each.step for each in _ancestors(value) if each.step}, key=lambda s: s.order)
+    (result,), _ = Frame(dict(stored or {}), _no_layer).call(Body([], steps, [value]), [])
     return result
 
 
 def _no_layer(site: Site, x: Array) -> Array:
     raise AssertionError("a layer's result is never fixed")
+
+
+def run_scan(
+    body: Body, num_carried: int, options: Mapping[str, Any], frame: Frame, inputs: list[Array]
+) -> list[Array]:
+    """Run a `lax.scan` that also carries the summaries of its layers' inputs."""
+
+    def iterate(state: tuple[list[Array], Seen], slices: list[Array]) -> tuple[Any, list[Array]]:
+        outputs, seen = frame.call(body, state[0] + slices)
+        return (outputs[:num_carried], merge(state[1], seen)), outputs[num_carried:]
+
+    start = inputs[:num_carried], frame.nothing_seen([body])
+    (carried, seen), stacks = lax.scan(iterate, start, inputs[num_carried:], **options)
+    frame.seen |= seen
+    return [*carried, *stacks]
+
+
+def run_cond(branches: list[Body], frame: Frame, inputs: list[Array]) -> list[Array]:
+    """Run one branch. The layers of the others get empty summaries."""
+
+    def take(branch: Body) -> tuple[list[Array], Seen]:
+        outputs, seen = frame.call(branch, [])
+        return outputs, frame.nothing_seen(branches) | seen
+
+    outputs, seen = lax.switch(inputs[0], [functools.partial(take, each) for each in branches])
+    frame.seen |= seen
+    return list(outputs)
+
+
+def run_while(test: Body, body: Body, frame: Frame, inputs: list[Array]) -> list[Array]:
+    """Run a `lax.while_loop` with its test inside its body, since the test may hold layers."""
+
+    def iterate(state: tuple[Array, list[Array], Seen]) -> tuple[Array, list[Array], Seen]:
+        going, before, so_far = state
+        after, seen = frame.call(body, before)
+        if going.ndim:  # Under vmap, examples finish at different times.
+            after = [_where(going, new, old) for new, old in zip(after, before, strict=True)]
+        (going,), tested = frame.call(test, after)
+        return going, after, merge(so_far, seen | tested)
+
+    (going,), tested = frame.call(test, inputs)
+    start = jnp.asarray(going), inputs, frame.nothing_seen([body]) | tested
+    _, outputs, seen = lax.while_loop(lambda state: state[0].any(), iterate, start)
+    frame.seen |= seen
+    return outputs
+
+
+def _where(going: Array, new: Array, old: Array) -> Array:
+    return lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old)

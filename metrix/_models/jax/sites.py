@@ -1,28 +1,30 @@
 """Tells which of a jaxpr's products are layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from metrix._kernels.convolution import Convolution
 from metrix._kernels.integer import MAX_TERMS, Dot
-from metrix._models.graph import Site, Value
+from metrix._models.jax.graph import Site, Value
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-def is_product(equation: Any) -> bool:
+def is_product(equation: JaxprEqn) -> bool:
     """Whether it sums products of floats. An outer or elementwise `dot_general` sums nothing."""
     if equation.primitive.name not in _PRODUCTS:
         return False
     sums = equation.primitive.name != "dot_general" or equation.params["dimension_numbers"][0][0]
-    return bool(sums) and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact)
+    return bool(sums) and jnp.issubdtype(
+        getattr(equation.outvars[0].aval, "dtype", int), jnp.inexact
+    )
 
 
 def find_site(
-    equation: Any,
+    equation: JaxprEqn,
     operands: Sequence[Value],
     result: Value,
     bind: Callable[..., Sequence[Array]],

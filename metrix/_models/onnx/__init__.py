@@ -1,0 +1,1 @@
+"""ONNX files as models. Only `as_models` imports this package, since it needs the onnx extra."""

@@ -1,0 +1,38 @@
+"""Finds out whether onnxruntime's int8 kernels overflow on this processor.
+
+On x86 without VNNI, they add each pair of products in 16 bits, and 2 x 255 x 127 doesn't fit. The
+answers are then wrong, with no error. Weights within 64 of zero are safe everywhere.
+"""
+
+import functools
+
+import numpy as np
+import onnx.parser
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from metrix._models.onnx.file import inputs
+from metrix._models.onnx.session import CPU, Session
+
+SAFE_WEIGHT = 64
+
+
+@functools.cache
+def kernels_saturate() -> bool:
+    """Run the largest products to find out, since onnxruntime doesn't say which kernels it uses."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 7, opset_import: ["" : 13]>
+        probe (uint8[32, 32] x) => (int32[32, 32] y) { y = MatMulInteger(x, weight) }
+    """)
+    model.graph.initializer.append(numpy_helper.from_array(np.full((32, 32), 127, "i1"), "weight"))
+    session = Session(model, inputs(model, "a probe"), "a probe of the int8 kernels", CPU)
+    return bool((session.run(np.full((32, 32), 255), ["y"])["y"] != 32 * 255 * 127).any())
+
+
+def has_unsafe_weights(model: ModelProto) -> bool:
+    """Whether an int8 weight that the model holds in its own file is large enough to overflow."""
+    weights = (
+        numpy_helper.to_array(it)
+        for it in model.graph.initializer
+        if it.data_type == TensorProto.INT8 and len(it.dims) > 1 and not it.external_data
+    )
+    return any(w.min(initial=0) < -SAFE_WEIGHT or w.max(initial=0) > SAFE_WEIGHT for w in weights)
