@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from metrix._cli.messages import InputError, first_few
 
 MAX_ARCHIVE_BYTES = 4 * 2**30
 
-# zipfile stops these two at the size that the archive declares. It doesn't stop bzip2 or LZMA.
+# zipfile expands these two no further than the declared size. For bzip2 and LZMA it has no limit.
 _BOUNDED = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _DAMAGE = (
     ValueError,
@@ -32,7 +31,7 @@ _DAMAGE = (
 )
 
 
-def read_npy(path: Path) -> NDArray[Any]:
+def read_npy(path: Path) -> NDArray[np.generic]:
     """The file's array, memory-mapped."""
     with _reading(path, "a .npy"):
         return _checked(np.lib.format.open_memmap(path, mode="r"), str(path))
@@ -43,7 +42,7 @@ def npz_names(path: Path) -> list[str]:
         return list(_members(archive))
 
 
-def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[Any]]:
+def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[np.generic]]:
     """The named arrays. Others in the archive are not read."""
     with _reading(path, "an .npz"), zipfile.ZipFile(path) as archive:
         members = _members(archive)
@@ -51,7 +50,7 @@ def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[Any]]:
             if name not in members:
                 raise InputError(
                     f"{path}: no array is named {name!r} (found: {first_few(members, 8) or 'none'})"
-                    "; choose with --input-key and --label-key"
+                    "; choose with --input-key, --label-key and --mask-key"
                 )
             if members[name].compress_type not in _BOUNDED:
                 raise InputError(f"{path}: unusual compression; save it with numpy.savez")
@@ -72,7 +71,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
 
 
-def _checked(array: NDArray[Any], where: str) -> NDArray[Any]:
+def _checked(array: NDArray[np.generic], where: str) -> NDArray[np.generic]:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{where} holds {array.dtype}, where numbers are needed")
     if array.ndim == 0 or array.size == 0:
@@ -87,8 +86,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except _DAMAGE as error:
-        if "allow_pickle" in str(error) or "Python objects" in str(error):
-            raise InputError(
-                f"{path}: holds Python objects, and metrix never unpickles; save arrays of numbers"
-            ) from None
-        raise InputError(f"{path}: can't be read as {kind} file ({error})") from None
+        raise InputError(
+            f"{path}: can't be read as {kind} file ({error}). It must be complete and hold only "
+            "numbers, since metrix never unpickles Python objects"
+        ) from None

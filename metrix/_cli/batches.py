@@ -7,7 +7,7 @@ import functools
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +18,8 @@ from metrix._cli.messages import InputError, note
 from metrix._scoring import Batch
 from metrix._util.extras import MissingExtraError, require
 
+Array: TypeAlias = NDArray[Any]
+Inputs: TypeAlias = Array | tuple[Array, ...] | dict[str, Array]
 Rows: TypeAlias = NDArray[np.intp]
 Item = TypeVar("Item")
 
@@ -26,20 +28,24 @@ _BATCHES_AHEAD = 2
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """`read` gives the inputs for each set of rows in turn."""
+    """A data set. Given sets of rows, `read` yields the model's inputs for each set in turn.
+
+    Where labels were names, `named_classes` is how many classes the model must have.
+    """
 
     count: int
-    read: Callable[[Sequence[Rows]], Iterator[Any]]
-    labels: NDArray[Any] | None = None
+    read: Callable[[Sequence[Rows]], Iterator[Inputs]]
+    labels: Array | None = None
+    mask: Array | None = None
     files: Sequence[Path] = ()
-    named_classes: int | None = None  # How many, if they were numbered by sorting their names.
+    named_classes: int | None = None
 
 
 class Batches:
     """The batches that the flags pick. They can be read again, and show progress on a terminal."""
 
     def __init__(self, examples: Examples, args: Namespace) -> None:
-        self.examples = examples
+        self.examples, self._label_offset = examples, args.label_offset
         order = np.arange(examples.count)
         if args.shuffle_seed is not None:
             order = np.random.default_rng(args.shuffle_seed).permutation(order)
@@ -57,28 +63,32 @@ class Batches:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Batch]:
-        labels = self.examples.labels
         with _progress_bar(sum(map(len, self._rows))) as advance:
             for rows, inputs in zip(self._rows, self.examples.read(self._rows), strict=True):
-                yield Batch(inputs, None if labels is None else take(labels, rows))
+                columns = self.examples.labels, self.examples.mask
+                labels, mask = (None if each is None else take(each, rows) for each in columns)
+                if labels is not None and self._label_offset:
+                    # A negative label marks a row to ignore, and must not become a class.
+                    labels = np.where(labels < 0, labels, labels + np.int64(self._label_offset))
+                yield Batch(inputs, labels, mask=mask)
                 advance(len(rows))
 
-    def first_inputs(self) -> Any:
+    def first_inputs(self) -> Inputs:
         (inputs,) = self.examples.read(self._rows[:1])
         return inputs
 
 
-def take(array: NDArray[Any], rows: Rows) -> NDArray[Any]:
+def take(array: Array, rows: Rows) -> Array:
     """A copy of the rows, in this machine's byte order."""
     return np.asarray(array[rows], array.dtype.newbyteorder("="))
 
 
 def decoded_ahead(
-    decode: Callable[[Item], Any], batches: Iterable[Iterable[Item]], threads: int
-) -> Iterator[NDArray[Any]]:
+    decode: Callable[[Item], Array], batches: Iterable[Iterable[Item]], threads: int
+) -> Iterator[Array]:
     """Each batch, decoded and stacked. The next few are decoded while the caller works."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="metrix-decode")
-    waiting: collections.deque[list[Any]] = collections.deque()
+    waiting: collections.deque[list[Future[Array]]] = collections.deque()
     try:
         for batch in batches:
             waiting.append([pool.submit(decode, item) for item in batch])
@@ -90,7 +100,7 @@ def decoded_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _mention_sorted(labels: NDArray[Any] | None, source: Path) -> None:
+def _mention_sorted(labels: Array | None, source: Path) -> None:
     if labels is None or labels.ndim > 1:
         return
     if labels[0] < labels[-1] and (labels[:-1] <= labels[1:]).all():

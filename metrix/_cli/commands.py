@@ -150,21 +150,27 @@ def _batches(
     batches = open_data(args, next((each.inputs for each in models if each.inputs), ()))
     examples = batches.examples
     files = [file for each in models for file in each.files]
-    check_outputs(outputs, [*files, args.data, args.labels, *examples.files])
-    needs_labels |= args.metrics is not None or getattr(args, "max_drop", None) is not None
+    check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
+    label_flags = ("metrics", "max_drop", "class_names", "label_offset")
+    needs_labels |= any(getattr(args, flag, None) is not None for flag in label_flags)
     if needs_labels and examples.labels is None:
         raise InputError(
             f"{args.data}: has no labels; give them with --labels, as an array named by "
             "--label-key (default: y), or as a sub-folder for each class"
         )
     if examples.named_classes is not None:
-        # With a class missing, every name after it in sorted order would get another's number.
+        # If a class were missing from the names, each one after it would get the wrong id.
         shape = np.shape(main_output(models[0].model(batches.first_inputs())))
-        if len(shape) == 2 and (classes := max(shape[1], 2)) != examples.named_classes:
+        named, offset = examples.named_classes, args.label_offset or 0
+        if len(shape) == 2 and (classes := max(shape[1], 2)) != named + offset:
+            source = args.class_names or args.labels or args.data
+            added = f" and --label-offset adds {offset}" if offset else ""
             fault = (
-                f"{args.labels or args.data}: names {examples.named_classes} classes, but the "
-                f"model has {classes}; name the sub-folders 0, 1, 2... or list ids in --labels"
+                f"{source}: names {named} classes{added}, but the model has {classes}; "
+                "list all of the model's classes in --class-names"
             )
+            if abs(classes - named) == 1:
+                fault += f", or if only class 0 differs, give --label-offset {classes - named}"
             if needs_labels:
                 raise InputError(fault)
             note(f"{fault}. Going on without labels")

@@ -4,14 +4,12 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._cli import arrays
-from metrix._cli.batches import Batches, Examples, Rows, decoded_ahead, take
+from metrix._cli.batches import Array, Batches, Examples, Inputs, Rows, decoded_ahead, take
 from metrix._cli.folders import find_pictures
 from metrix._cli.messages import InputError, first_few, note
 from metrix._cli.pictures import Decoder
@@ -19,14 +17,16 @@ from metrix._models import Input
 from metrix._util.extras import require
 
 _NOISE_BATCHES = 10
-_ARCHIVE_FLAGS = ("input_key", "label_key")
-_PICTURE_FLAGS = ("image_size", "resize", "mean", "std", "channels", "layout", "decode_threads")
+_LABEL_FLAGS = ("labels", "label_offset", "metrics")
+_ARCHIVE_FLAGS = ("input_key", "label_key", "mask_key")
+_DECODER_FLAGS = ("image_size", "resize", "mean", "std", "channels", "layout", "decode_threads")
+_PICTURE_FLAGS = ("class_names", *_DECODER_FLAGS)
 
 
 def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
-    """`inputs` is what the model declares of its own, if anything."""
+    """The batches that the flags name. `inputs` are those that the model declares, if any."""
     if args.random_input:
-        unused = ("data", "labels", "metrics", "max_drop", *_ARCHIVE_FLAGS, *_PICTURE_FLAGS)
+        unused = ("data", "max_drop", *_LABEL_FLAGS, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS)
         refuse(args, unused, "with --random-input")
         return Batches(_noise(args, inputs), args)
     refuse(args, ["input_shape"], "without --random-input")
@@ -46,12 +46,12 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
 
 
 def refuse_data_flags(args: Namespace) -> None:
-    unused = ("labels", "metrics", "max_examples", "shuffle_seed")
+    unused = (*_LABEL_FLAGS, "max_examples", "shuffle_seed")
     refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "without --data")
 
 
 def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
-    """A flag that would do nothing is a mistake."""
+    """Raise if any of these flags was given, since it would have no effect."""
     for name in names:
         if getattr(args, name, None) is not None:
             raise InputError(f"--{name.replace('_', '-')} can't be used {when}")
@@ -60,9 +60,10 @@ def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
 def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
     if args.data.suffix.lower() == ".npy":
         refuse(args, _ARCHIVE_FLAGS, "with a .npy file, which holds one array")
-        x, labels = arrays.read_npy(args.data), None
+        x: Inputs = arrays.read_npy(args.data)
+        labels = mask = None
     else:
-        x, labels = _from_archive(args, inputs)
+        x, labels, mask = _from_archive(args, inputs)
     if args.labels is not None:
         refuse(args, ["label_key"], "with --labels")
         if args.labels.suffix.lower() != ".npy":
@@ -70,32 +71,43 @@ def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
         labels = arrays.read_npy(args.labels)
     if len(counts := {len(array) for array in jax.tree.leaves(x)}) > 1:
         raise InputError(f"{args.data}: the inputs differ in length ({first_few(sorted(counts))})")
-    if labels is not None and len(labels) not in counts:
-        raise InputError(
-            f"{args.labels or args.data}: {len(labels)} labels for {counts.pop()} examples"
-        )
+    count = counts.pop()
+    if labels is not None and len(labels) != count:
+        raise InputError(f"{args.labels or args.data}: {len(labels)} labels for {count} examples")
+    if mask is not None and len(mask) != count:
+        raise InputError(f"{args.data}: the mask has {len(mask)} rows for {count} examples")
     if len(inputs) == 1 and inputs[0].dtype.kind == "f" and getattr(x, "dtype", None) == np.uint8:
         note(f"{args.data}: the inputs are bytes, and reach the model unscaled, from 0 to 255")
 
-    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+    def read(batches: Sequence[Rows]) -> Iterator[Inputs]:
         for rows in batches:
             yield jax.tree.map(lambda array, rows=rows: take(array, rows), x)
 
-    return Examples(counts.pop(), read, labels)
+    return Examples(count, read, labels, mask)
 
 
-def _from_archive(args: Namespace, inputs: Sequence[Input]) -> tuple[Any, NDArray[Any] | None]:
+def _from_archive(
+    args: Namespace, inputs: Sequence[Input]
+) -> tuple[Inputs, Array | None, Array | None]:
     present = arrays.npz_names(args.data)
     keys = _input_keys(args.input_key, [each.name for each in inputs], present)
     names = jax.tree.leaves(keys)
     label_key = args.label_key
     if label_key is None and args.labels is None and "y" in present and "y" not in names:
         label_key = "y"
-    found = arrays.read_npz(args.data, names + [label_key] * (label_key is not None))
-    return jax.tree.map(found.__getitem__, keys), found.get(label_key)
+    found = arrays.read_npz(args.data, jax.tree.leaves([names, label_key, args.mask_key]))
+    masks = [name for name in names if "mask" in name.lower() and not found[name].all()]
+    if masks and args.mask_key is None:
+        note(
+            f"{args.data}: {masks[0]} has zeros. If they mark padding, it counts as data in every "
+            f"figure that is taken over tokens; to leave it out, add --mask-key {masks[0]}"
+        )
+    return jax.tree.map(found.__getitem__, keys), found.get(label_key), found.get(args.mask_key)
 
 
-def _input_keys(given: list[str] | None, declared: list[str], present: list[str]) -> Any:
+def _input_keys(
+    given: list[str] | None, declared: list[str], present: list[str]
+) -> str | tuple[str, ...] | dict[str, str]:
     """The model's inputs as one key, a tuple of keys, or a dict of them."""
     if given is None:
         by_name = declared and set(declared) <= set(present)
@@ -111,20 +123,21 @@ def _input_keys(given: list[str] | None, declared: list[str], present: list[str]
 
 
 def _pictures(args: Namespace, inputs: Sequence[Input]) -> Examples:
-    # Our own limit is lower, and its error names the file.
+    # These warnings name no file. The decoder has its own size limit, and allows for broken EXIF.
+    warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
     warnings.simplefilter("ignore", require("PIL.Image", extra="images").DecompressionBombWarning)
     decoder = _decoder(args, inputs)
     if args.labels is not None and args.labels.suffix.lower() in (".npy", ".npz"):
         raise InputError(f"{args.labels}: pictures need a text list of file names and labels")
-    paths, labels, named_classes = find_pictures(args.data, args.labels)
+    paths, labels, named_classes = find_pictures(args.data, args.labels, args.class_names)
     note(f"{args.data}: {len(paths)} pictures, read as {decoder}")
 
-    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+    def read(batches: Sequence[Rows]) -> Iterator[Inputs]:
         files: Iterator[list[Path]] = ([paths[row] for row in rows] for rows in batches)
         return decoded_ahead(decoder, files, args.decode_threads or 4)
 
     ids = None if labels is None else np.array(labels)
-    return Examples(len(paths), read, ids, paths, named_classes)
+    return Examples(len(paths), read, ids, files=paths, named_classes=named_classes)
 
 
 def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
@@ -158,7 +171,7 @@ def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
 
 
 def _noise(args: Namespace, inputs: Sequence[Input]) -> Examples:
-    """Floats are standard normal. Integers are ones, which suit token ids and masks alike."""
+    """Random inputs: normal floats, and integer ones, which suit token ids and masks alike."""
     shapes = dict(args.input_shape or [])
     wanted = inputs or [Input(name, np.dtype(np.float32), None) for name in shapes or [""]]
     if unknown := set(shapes) - {"", *(each.name for each in wanted)}:
@@ -168,7 +181,7 @@ def _noise(args: Namespace, inputs: Sequence[Input]) -> Examples:
     random, batch = np.random.default_rng(0), {}
     for each in wanted:
         declared = None if each.shape is None or None in each.shape[1:] else each.shape[1:]
-        shape: Any = shapes.get(each.name, shapes.get("") if len(wanted) == 1 else None)
+        shape = shapes.get(each.name, shapes.get("") if len(wanted) == 1 else None)
         if shape is None and (shape := shapes.get("") if declared is None else declared) is None:
             whose = f"the model takes {each}" if inputs else "a callable doesn't declare its input"
             raise InputError(f"{whose}; give one example's shape with --input-shape")
@@ -177,7 +190,7 @@ def _noise(args: Namespace, inputs: Sequence[Input]) -> Examples:
         batch[each.name] = np.full(shape, noise, each.dtype)
     x = batch if len(batch) > 1 else batch.popitem()[1]
 
-    def read(batches: Sequence[Rows]) -> Iterator[Any]:
+    def read(batches: Sequence[Rows]) -> Iterator[Inputs]:
         for rows in batches:
             yield jax.tree.map(lambda array, rows=rows: array[: len(rows)], x)
 

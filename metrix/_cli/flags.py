@@ -22,6 +22,7 @@ _EXAMPLES = {
     "score": [
         "metrix score net.onnx --data val.npz",
         "metrix score net.onnx --data val/ --resize 256 --mean imagenet --std imagenet",
+        "metrix score net.onnx --data val/ --labels val.csv --class-names synsets.txt",
         "metrix score nets:model --data x.npy --labels y.npy --metrics acc,ce:from_logits=true",
         "metrix score net.onnx --random-input --batch-size 1",
     ],
@@ -146,6 +147,11 @@ def _data_flags(parser: argparse.ArgumentParser) -> None:
     keys = "the .npz array of inputs (default: x); repeat it for several inputs"
     _flag(group, "--input-key", "[INPUT=]KEY", str, keys, action="append")
     _flag(group, "--label-key", "KEY", str, "the .npz array of labels (default: y)")
+    masks = "the .npz array that is 0 at padding, such as attention_mask (default: none)"
+    _flag(group, "--mask-key", "KEY", str, masks)
+    _file(group, "--class-names", "the names that pictures' labels use, in the model's order")
+    offset = "add N to each label; 1 suits a model whose class 0 is the background"
+    _flag(group, "--label-offset", "N", values.whole(-(2**31), 2**31), offset)
     _flag(group, "--batch-size", "N", count, "examples in a batch (default: 32)", default=32)
     _flag(group, "--shuffle-seed", "N", natural, "shuffle the examples first, with this seed")
     _flag(group, "--skip-batches", "N", natural, "leave out the first N batches", default=0)

@@ -1,34 +1,36 @@
-"""Finds a folder's pictures and their classes."""
+"""Finds a folder's pictures and their labels."""
 
 import collections
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from metrix._cli.classes import class_ids
 from metrix._cli.label_list import Row, read_label_list
 from metrix._cli.messages import InputError, first_few, note
 from metrix._cli.pictures import is_picture
+from metrix._cli.text import folded
 
 _SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
-_NUMBER = re.compile(r"\+?[0-9]+([.,][0-9]*)?(e[-+]?[0-9]+)?", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
-_NOT_A_NAME = re.compile(r"[\W\d_]*|[-+.\d]+e[-+]?\d+|#?n/?a|nan|null|#[\w/]+[!?]", re.IGNORECASE)
 
 
 class Pictures(NamedTuple):
+    """Where labels were names, `named_classes` is how many classes the model must have."""
+
     paths: list[Path]
     labels: list[int] | None
-    named_classes: int | None = None  # How many, if they were numbered by sorting their names.
+    named_classes: int | None = None
 
 
-def find_pictures(folder: Path, label_list: Path | None = None) -> Pictures:
+def find_pictures(
+    folder: Path, label_list: Path | None = None, class_names: Path | None = None
+) -> Pictures:
     """Labels come from the list, or else from sub-folders. A flat folder has none."""
     files = list(_walk(folder, frozenset()))
     paths = [path for path in files if is_picture(path.name)]
     if label_list is not None:
-        return _from_list(folder, paths, label_list)
+        return _from_list(folder, paths, label_list, class_names)
     if not paths:
         raise InputError(f"{folder}: holds no pictures")
     nested = [path for path in paths if path.parent != folder]
@@ -39,12 +41,12 @@ def find_pictures(folder: Path, label_list: Path | None = None) -> Pictures:
     if not nested:
         return Pictures(paths, None)
     names = [path.relative_to(folder).parts[0] for path in nested]
-    ids, named = _class_ids({name: str(folder / name) for name in names}, folder)
+    ids, named = class_ids({name: str(folder / name) for name in names}, folder, class_names)
     empty = [entry for entry in _entries(folder) if entry.is_dir() and entry.name not in ids]
-    if empty and named:
+    if empty and named and class_names is None:
         raise InputError(
             f"{empty[0]}: holds no pictures, so it may or may not be a class; "
-            "remove it, or give class ids with --labels"
+            "remove it, or list the classes in --class-names"
         )
     return Pictures(nested, [ids[name] for name in names], named)
 
@@ -67,61 +69,45 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield entry
 
 
-def _from_list(folder: Path, present: list[Path], label_list: Path) -> Pictures:
-    rows = read_label_list(label_list)
-    by_spelling = collections.defaultdict(list)
+def _from_list(
+    folder: Path, present: list[Path], label_list: Path, class_names: Path | None
+) -> Pictures:
+    # A list may leave out a picture's extension and the folders above it.
+    by_name = collections.defaultdict(list)
     for path in present:
-        by_spelling[_spelling(str(path))].append(path)
+        parts = path.relative_to(folder).parts
+        for start in range(len(parts)):
+            name = folded("/".join(parts[start:]))
+            for key in (name, name.rpartition(".")[0]):
+                by_name[key].append(path)
+
+    def matches(name: str) -> list[Path]:
+        relative = Path(name.replace("\\", "/"))
+        found = by_name.get(folded(relative.as_posix()), [])
+        # A whole path counts first, and may lead out of the folder. Unlike `Path.is_file`, this
+        # test takes a name that is too long for a file.
+        if len(found) != 1 and os.path.isfile(folder / relative):  # noqa: PTH113
+            return [folder / relative]
+        return [path for path in found if path.parent == folder / relative.parent] or found
+
+    rows = read_label_list(label_list, matches)
     places = {row.label: f"{label_list}, line {row.line}" for row in reversed(rows)}
-    ids, named = _class_ids(places, label_list)
+    ids, named = class_ids(places, label_list, class_names)
     paths = []
     first_rows: dict[Path, Row] = {}
     for row in rows:
-        where, path = f"{label_list}, line {row.line}", folder / row.picture.replace("\\", "/")
-        if len(matches := by_spelling[_spelling(str(path))]) == 1:
-            path = matches[0]
-        elif not _is_file(path):
+        where, found = f"{label_list}, line {row.line}", matches(row.picture)
+        if not found:
             raise InputError(f"{where}: there is no picture {row.picture!r} in {folder}")
-        first = first_rows.setdefault(path, row)
+        if len(found) > 1:
+            raise InputError(
+                f"{where}: {row.picture!r} may be any of {first_few(found)}; list whole file "
+                "names, or give --data a folder that holds only one of them"
+            )
+        first = first_rows.setdefault(found[0], row)
         if ids[first.label] != ids[row.label]:
             raise InputError(f"{where}: {row.picture!r} has another label on line {first.line}")
-        paths.append(path)
+        paths += found
     if unlisted := [path.relative_to(folder) for path in present if path not in first_rows]:
         note(f"{label_list}: doesn't list {len(unlisted)} of the pictures: {first_few(unlisted)}")
     return Pictures(paths, [ids[row.label] for row in rows], named)
-
-
-def _spelling(name: str) -> str:
-    """Equal for names that Windows or macOS, where the list may have been made, take as equal."""
-    return unicodedata.normalize("NFKC", name).casefold()
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # The name is too long to be a file's.
-        return False
-
-
-def _class_ids(places: Mapping[str, str], source: Path) -> tuple[dict[str, int], int | None]:
-    """Whole numbers are class ids; names are sorted. `places` says where each label was seen."""
-    numbers = {text: float(text.replace(",", ".")) for text in places if _NUMBER.fullmatch(text)}
-    ids = {text: int(n) for text, n in numbers.items() if n.is_integer() and n < 2**31}
-    seen: dict[str, str] = {}
-    for text, where in places.items():
-        if _THOUSANDS.fullmatch(text):
-            raise InputError(f"{where}: {text!r} may be in thousands; write the class id in digits")
-        if text in ids:
-            continue
-        if text in numbers or _NOT_A_NAME.fullmatch(text):
-            raise InputError(f"{where}: {text!r} is neither a class id (0, 1, 2...) nor a name")
-        if ids:
-            raise InputError(f"{where}: {text!r} is a name, but other classes are given by number")
-        other = seen.setdefault(_spelling(text).rstrip("."), text)
-        if other != text and not source.is_dir():
-            raise InputError(f"{where}: {text!r} is also written {other!r}; keep to one spelling")
-    if ids:
-        return ids, None
-    ids = {name: index for index, name in enumerate(sorted(places))}
-    note(f"{source}: classes in sorted order: {first_few(f'{i} {n}' for n, i in ids.items())}")
-    return ids, len(ids)

@@ -1,26 +1,32 @@
 """Turns a picture file into a model's input."""
 
+import contextlib
 import dataclasses
+import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._cli.messages import InputError
+from metrix._cli.messages import InputError, note
 from metrix._util.extras import require
 
-MAX_PIXELS = 80_000_000
-MAX_SIDE = 8192  # Of what a picture is scaled to.
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
-# Pillow goes by content, and would hand PostScript named x.jpg to Ghostscript.
+MAX_PIXELS = 80_000_000
+MAX_SIDE = 8192  # The longest side that a picture may be scaled to.
+
+# Pillow picks a decoder by content, and would hand PostScript named x.jpg to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-# The last line can't be decoded. Those count as pictures so that they are refused, not passed over.
+# Those on the last line can't be decoded. They are listed so that they are refused, not skipped.
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".ppm", ".pgm", ".pbm", ".avif"),
     *(".heic", ".heif", ".jxl", ".jp2"),
 )
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags.
 
 
 def is_picture(name: str) -> bool:
@@ -47,7 +53,7 @@ class Decoder:
         mean, std = (",".join(f"{value:g}" for value in each) for each in self.mean_and_std)
         return f"{text}, {self.layout}, mean {mean}, std {std}"
 
-    def __call__(self, path: Path) -> NDArray[Any]:
+    def __call__(self, path: Path) -> NDArray[np.generic]:
         pil = require("PIL.Image", extra="images")
         height, width = self.size
         picture = _open(path, "RGB" if self.channels == 3 else "L")
@@ -69,32 +75,61 @@ class Decoder:
         return left, top, width - left, height - top
 
 
-def _open(path: Path, mode: str) -> Any:
+def _open(path: Path, mode: str) -> "Image":
     pil = require("PIL.Image", extra="images")
-    upright = require("PIL.ImageOps", extra="images").exif_transpose
+    # Pillow's own TIFF reader garbles 16-bit pictures that store one colour after another.
+    require("PIL.TiffImagePlugin", extra="images").READ_LIBTIFF = True
     too_large = InputError(f"{path}: over the limit of {MAX_PIXELS:,} pixels; scale it down")
     pil.init()
     try:
         with pil.open(path, formats=[name for name in _FORMATS if name in pil.OPEN]) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise too_large
-            if picture.mode == "F" or (picture.mode == "I" and picture.format != "PPM"):
-                raise InputError(f"{path}: 32-bit pixels have no set range; save it with 8 or 16")
-            return _flattened(upright(picture), pil).convert(mode)
+            picture.load()
+            # Broken EXIF data raises errors of many types, and leaves the pixels as they are.
+            with contextlib.suppress(Exception):
+                require("PIL.ImageOps", extra="images").exif_transpose(picture, in_place=True)
+            return _opaque_bytes(picture, path).convert(mode)
     except InputError:
         raise
     except (pil.DecompressionBombError, pil.DecompressionBombWarning):
         raise too_large from None
     except pil.UnidentifiedImageError:
-        raise InputError(f"{path}: damaged, or not one of {', '.join(_FORMATS)}") from None
+        raise InputError(
+            f"{path}: damaged, or not one of {', '.join(_FORMATS)} in a bit depth that Pillow "
+            "reads; save it as an 8-bit or 16-bit PNG"
+        ) from None
     except Exception as error:  # Pillow's decoders have no common error type.
         raise InputError(f"{path}: can't be decoded ({error})") from None
 
 
-def _flattened(picture: Any, pil: Any) -> Any:
-    """Eight bits and no transparency. `convert` alone would clip the one and drop the other."""
+def _opaque_bytes(picture: "Image", path: Path) -> "Image":
+    """The picture in 8 bits, over white. `convert` would clip deep pixels and drop transparency."""
+    from PIL import Image
+
+    tags = getattr(picture, "tag_v2", {})
+    is_unsigned = tags.get(_SAMPLE_FORMAT, (1,))[0] == 1
+    if picture.mode == "F" or (picture.mode == "I" and picture.format != "PPM") or not is_unsigned:
+        raise InputError(
+            f"{path}: signed, floating-point and 32-bit pixels have no set range; save it with 8 "
+            "or 16 unsigned bits"
+        )
     if picture.mode.startswith("I"):
-        return pil.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+        white, pixels = 2 ** tags.get(_BITS_PER_SAMPLE, (16,))[0] - 1, np.asarray(picture)
+        if 0 < pixels.max() <= white // 16:
+            _mention_dark_pictures()
+        grey = np.rint(pixels * (255 / white)).astype(np.uint8)
+        # A TIFF may count from white, which Pillow allows for only up to 8 bits.
+        return Image.fromarray(255 - grey if tags.get(_PHOTOMETRIC) == 0 else grey)
     if picture.has_transparency_data:
-        return pil.alpha_composite(pil.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        background = Image.new("RGBA", picture.size, "white")
+        return Image.alpha_composite(background, picture.convert("RGBA"))
     return picture
+
+
+@functools.cache
+def _mention_dark_pictures() -> None:
+    note(
+        "some pictures use under a sixteenth of their bit depth's range, and so are nearly black; "
+        "if they hold 12-bit values in 16 bits, scale them up first"
+    )

@@ -1,22 +1,20 @@
 """Reads the lines of a text file, however an editor or a spreadsheet saved it."""
 
-import codecs
 import csv
+import math
 import re
+import unicodedata
 from pathlib import Path
+
+import charset_normalizer
 
 from metrix._cli.messages import InputError
 
 MAX_TEXT_BYTES = 256 * 2**20
 
 _BLANK = re.compile(r'[\s,;|"]*|```\w*\s*')
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# In order of preference. A list of file names is too unlike prose for statistics to choose.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
@@ -25,8 +23,14 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path}: over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a list")
-    # Files that were joined have byte-order marks inside; DOS tools end theirs with Ctrl-Z.
-    text = _decoded(data, path).replace("\ufeff", "").removesuffix("\x1a")
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    if best is None or "\0" in str(best):
+        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 text or CSV")
+    # Files that were joined have byte-order marks inside, and DOS tools end theirs with Ctrl-Z.
+    text = str(best).replace("\ufeff", "").removesuffix("\x1a")
     lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
     return [(number, line) for number, line in lines if not _BLANK.fullmatch(line)]
 
@@ -42,13 +46,6 @@ def split_fields(line: str, separator: str) -> list[str]:
     return [re.sub(r"^'(.*)'$", r"\1", field.strip()) for field in fields]
 
 
-def _decoded(data: bytes, path: Path) -> str:
-    marked = [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 text or CSV")
+def folded(name: str) -> str:
+    """A key that is equal for names that differ only in letter case or in Unicode form."""
+    return unicodedata.normalize("NFKC", name).casefold()

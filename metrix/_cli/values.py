@@ -19,7 +19,7 @@ def path(text: str) -> Path:
 
 def whole(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not re.fullmatch(r"\s*\d(_?\d){0,18}\s*", text) or int(text) < least:
+        if not re.fullmatch(r"\s*[-+]?\d(_?\d){0,18}\s*", text) or int(text) < least:
             raise ArgumentTypeError(f"expected a whole number from {least} up, but got {text!r}")
         if int(text) > most:
             raise ArgumentTypeError(f"the limit is {most}, but got {text}")

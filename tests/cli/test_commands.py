@@ -140,6 +140,48 @@ def test_named_classes_must_be_all_of_the_models(run):
     assert "names 2 classes, but the model has 3" in run.err
 
 
+def test_class_names_give_the_order_and_allow_for_missing_classes(run):
+    colour_net(["N", 3, 4, 5], [2, 3])
+    Path("pictures/a").rename("pictures/red")
+    Path("pictures/b").rename("elsewhere")
+    Path("names.txt").write_text("red\nb\nc\n")
+    command = "score colour.onnx --data pictures --class-names names.txt"
+    assert run(f"{command} --json")["metrics"]["accuracy"] == 3 / 4
+    run(f"{command} --label-offset 1", status=2)
+    assert "names 3 classes and --label-offset adds 1, but the model has 3" in run.err
+
+
+def test_a_label_offset_skips_the_models_background_class(run):
+    colour_net(["N", 3, 4, 5], [2, 3])
+    Path("pictures/a").rename("elsewhere")
+    run("score colour.onnx --data pictures", status=2)
+    assert "--label-offset 1" in run.err
+    result = run("score colour.onnx --data pictures --label-offset 1 --json")
+    assert result["metrics"]["accuracy"] == 2 / 4
+
+
+def test_a_label_offset_leaves_negative_labels_to_be_ignored(run):
+    np.save("y.npy", np.where(np.arange(ROWS) % 4, Y + 1, -100).astype(np.int8))
+    options = "--label-offset -1 --metrics acc:ignore_label=-100"
+    result = run(f"score net.onnx --data x.npy --labels y.npy {options} --json")
+    assert result["metrics"]["accuracy"] == 1
+
+
+def test_padding_is_left_out_by_a_flag_or_else_mentioned(run):
+    for name, operator in {"plain": "Max", "other": "Mul"}.items():
+        net = Builder(tokens=["N", 6], attention_mask=["N", 6])
+        net.save(f"{name}.onnx", net.add(operator, "y", "tokens", "attention_mask"))
+    mask = np.float32(np.arange(6) < 1 + np.arange(ROWS)[:, None] % 6)
+    np.savez("text.npz", tokens=2 + X**2, attention_mask=mask, y=X)
+    command = "compare plain.onnx other.onnx --data text.npz --metrics mae --json"
+    assert run(command)["snr_db"] < 10
+    assert "add --mask-key attention_mask" in run.err
+    report = run(f"{command} --mask-key attention_mask")
+    assert (report["snr_db"], report["notes"], run.err) == (None, [], "")
+    expected = np.abs(2 + X**2 - X)[mask > 0].mean()
+    assert report["metrics"]["mae"]["candidate"] == pytest.approx(expected)
+
+
 def test_speed_only(run):
     assert run("score net.onnx --random-input --max-examples 70 --json")["num_examples"] == 70
     run("score cli_nets:recording --random-input --input-shape 2x3 --batch-size 4")
@@ -233,6 +275,9 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("score net.onnx --data y.npy --labels y.npy", "net.onnx takes 'x' (float32, any x 6)"),
         ("score net.onnx --data val.npz --labels short.npy", "short.npy: 3 labels for 320"),
         ("score net.onnx --data val.npz --labels from_one.npy", "from_one.npy: "),
+        ("score net.onnx --data val.npz --class-names y.npy", "can't be used with arrays"),
+        ("score net.onnx --data val.npz --mask-key m", "no array is named 'm'"),
+        ("calibrate net.onnx --data x.npy --label-offset 1", "x.npy: has no labels"),
         ("score net.onnx --data val.npz --skip-batches 10", "leaves none of the 320"),
         ("score net.onnx --data val.npz --batch-size 0", "a whole number from 1 up"),
         ("score net.onnx --data val.npz --batch 8", "unknown: --batch 8"),

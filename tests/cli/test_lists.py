@@ -173,3 +173,108 @@ def test_any_layer_list_loads_or_is_refused(folder, content):
         assert all(name and name == name.strip() for _, name in found)
         assert {(n, line) for n, line in text.read_lines(path) if line in LAYERS} <= set(found)
     assert refusal.startswith(str(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("content", ["€", "a»", "é.jpg,1", "\x1b[0m;;;,,,%%%", "+/v8 a+b-"])
+def test_text_that_is_unlike_prose_is_decoded_as_it_was_written(folder, content, encoding):
+    assert text.read_lines(saved(folder, content.encode(encoding))) == [(1, content)]
+
+
+@pytest.fixture
+def published(tmp_path):
+    """Reads a list beside these files, and gives each file's label."""
+
+    def read(files, content, class_names=None, names_file="names.txt"):
+        folder = tmp_path / "set"
+        for name in files.split():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()
+        names = class_names and saved(folder, class_names, names_file)
+        paths, labels, read.classes = find_pictures(folder, saved(folder, content), names)
+        found = dict(zip(paths, labels, strict=True))
+        return [found[folder / name] for name in files.split() if folder / name in found]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("files", "content"),
+    [
+        ("1.png 2.png 3.png", "id,label\n1,truck\n2,cat\n3,frog\n"),
+        ("1.png 2.png 3.png", "Set 1\nid,label\n3,1\n1,2\n2,0\n"),
+        ("1.png 2.png 3.png", "label,id\n2,1\n0,2\n1,3\n"),
+        ("1.png 2.png 3.png", "1 2\n2 0\n3 1\n"),
+        ("0.png 1.png 2.png", ",id,label\n0,2,1\n1,0,2\n2,1,0\n"),
+        ("0.png 1.png 2.png", "n,image_id,label\n0,2,1\n1,0,2\n2,1,0\n"),
+        ("0.png 1.png 2.png", "2,0.png\n0,1.png\n1,2.png\n"),
+        ("0a1f.jpg 77.b.jpg c3.JPG", "id,breed\n0a1f,pug\n77.b,boxer\nc3,collie\n"),
+        (
+            "n9/pic_7.JPEG n1/pic_8.JPEG pic_9.JPEG",
+            "ImageId,PredictionString\npic_7,n9 4 5 60 70 \npic_8,n1 1 2 3 4 n1 5 6 7 8 \n"
+            "pic_9,n5 0 0 9 9\n",
+        ),
+        (
+            "images/val_0.JPEG images/val_1.JPEG images/val_2.JPEG",
+            "val_0.JPEG\tn9\t0\t32\t44\t62\nval_1.JPEG\tn1\t1\t2\t3\t4\nval_2.JPEG\tn5\t0\t0\t9\t9",
+        ),
+        ("a.jpg b.jpg c.jpg", "a.jpg,1,2,3,4,pug\nb.jpg,1,2,3,4,boxer\nc.jpg,1,2,3,4,collie\n"),
+        ("a.jpg x/a.jpg y/a.jpg", "a 2\nx/a 0\ny\\a 1\n"),
+    ],
+)
+def test_label_lists_as_data_sets_publish_them(published, files, content):
+    assert published(files, content) == [2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "content", "message"),
+    [
+        ("1.png 2.png", "id,label\n9,frog\n1,cat\n", "line 2: there is no picture '9'"),
+        ("1.png 2.png", "id,label\n1,frog\n9,cat\n", "line 3: there is no picture '9'"),
+        ("1.png 2.png", "id,label\n9,1\n8,2\n", "line 2: there is no picture '9'"),
+        ("1.png 2.png", "1,2\n2,1\n", "can't tell which column names the pictures"),
+        ("1.png 1.jpg", "id,label\n1,frog\n", "'1' may be any of"),
+        ("train/a.png test/a.png", "a.png,1\n", r"'a\.png' may be any of"),
+        ("a.png", "a,n1 1 2 3 4 n2 1 2 3 4\n", "boxes of several classes"),
+        ("a.png", "a.png 3 0 32 44 62\n", "can't tell which of 6 columns"),
+    ],
+)
+def test_an_unclear_published_list_is_refused(published, files, content, message):
+    with pytest.raises(InputError, match=message):
+        published(files, content)
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        ("owl,cat", "cat\ntiger cat\ndog\nowl\n"),
+        ("Owl,tiger_cat", "Birds and beasts\nclass\ntiger cat\ntiger\ndog\nowl\n"),
+        ("owl,cat", '"cat", "eel", "dog", "owl"'),
+        ("n03,n09", "n09 tench, Tinca tinca\nn01 crane\nn02 crane\nn03 owl\n"),
+        ("owl,Tinca tinca", "n09\ttench, Tinca tinca\nn01\tcrane\nn02\tcrane\nn03\towl\n"),
+        ("owl,cat", "index,name\n3,owl\n0,cat\n1,eel\n2,dog\n"),
+        ("owl,cat", "owl;3\ncat;0\neel;1\ndog;2\n"),
+        ("owl,cat", "{0: 'cat, true cat',\n 1: 'eel',\n 2: 'dog',\n 3: 'owl'}\n"),
+        ("2,1", "1\n10\n11\n2\n"),
+        ("type 0,type 3", "type 3\ntype 2\ntype 1\ntype 0\n"),
+        ("1 star,4 stars", "4 stars\n3 stars\n2 stars\n1 star\n"),
+        ("a,A", "A\nB\nb\na\n"),
+        ("owl,cat", '["cat", "eel", "dog", "owl"] '),
+        ("n3,n0", '{"3": ["n3", "owl"], "0": ["n0", "cat"], "1": ["n1", "a"], "2": ["n2", "b"]} '),
+        ("owl,cat", '{"id2label": {"0": "cat", "1": "eel", "3": "owl", "2": "dog"}, "tie": true} '),
+        ("owl,cat", '{"owl": 3, "cat": 0, "eel": 1, "dog": 2} '),
+    ],
+)
+def test_class_names_number_the_labels_in_their_own_order(published, labels, names):
+    content = "a.png,{}\nb.png,{}\n".format(*labels.split(","))
+    name = "names.json" if names.endswith(" ") else "names.txt"
+    assert (published("a.png b.png", content, names, name), published.classes) == ([3, 0], 4)
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("tiger", r"line 1: 'tiger' is not in .*names\.txt"), ("crane", "each of classes 1, 2")],
+)
+def test_a_label_must_be_exactly_one_of_the_class_names(published, label, message):
+    with pytest.raises(InputError, match=message):
+        published("a.png", f"a.png,{label}", "tiger shark\ncrane\ncrane\n")

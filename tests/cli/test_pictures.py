@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from metrix._cli import pictures
 from metrix._cli.batches import decoded_ahead
@@ -111,3 +111,61 @@ def test_decoding_runs_a_bounded_way_ahead_of_the_model():
     assert decoded[2].wait(60)
     assert not decoded[3].is_set()
     assert np.concatenate(list(batches)).tolist() == list(range(1, 9))
+
+
+def write_tiff(path, planes, bits, *, photometric=1, sample_format=1):
+    """An uncompressed TIFF of 4 x 2 pixels, with one flat plane for each value in `planes`."""
+    rows = [int(f"{value:0{bits}b}" * 8, 2).to_bytes(bits, "big") for value in planes]
+    rows = [row[::-1] for row in rows] if bits == 16 else rows
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 4, 257: 2, 258: (bits,) * len(rows), 259: 1, 262: photometric})
+    tags.update({277: len(rows), 278: 2, 284: 1 + (len(rows) > 1), 339: sample_format})
+    tags.update({273: tuple(bits * i for i in range(len(rows))), 279: (bits,) * len(rows)})
+    path.write_bytes(b"II*\0\x08\0\0\0" + tags.tobytes(8) + b"".join(rows))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("planes", "bits", "photometric", "expected"),
+    [
+        ([3276], 12, 1, 204),
+        ([204 * 257], 16, 1, 204),
+        ([204 * 257], 16, 0, 51),
+        ([200 * 256, 100 * 256, 50 * 256], 16, 2, (200, 100, 50)),
+    ],
+)
+def test_deep_tiffs_keep_their_brightness(tmp_path, planes, bits, photometric, expected):
+    path = write_tiff(tmp_path / "a.tif", planes, bits, photometric=photometric)
+    found = Decoder(size=(2, 4), layout="nhwc")(path)
+    np.testing.assert_array_equal(found, np.broadcast_to(expected, (2, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    ("bits", "sample_format", "message"),
+    [(8, 2, "no set range"), (16, 2, "no set range"), (32, 3, "no set range"), (14, 1, "depth")],
+)
+def test_a_tiff_whose_brightness_is_unknown_is_refused(tmp_path, bits, sample_format, message):
+    with pytest.raises(InputError, match=message):
+        Decoder(size=(2, 4))(write_tiff(tmp_path / "a.tif", [9], bits, sample_format=sample_format))
+
+
+def test_twelve_bit_values_in_sixteen_bits_are_mentioned(tmp_path, capsys):
+    pictures._mention_dark_pictures.cache_clear()
+    Decoder(size=(2, 4))(write_tiff(tmp_path / "a.tif", [4096], 16))
+    assert capsys.readouterr().err == ""
+    Decoder(size=(2, 4))(write_tiff(tmp_path / "a.tif", [4095], 16))
+    assert "12-bit values in 16 bits" in capsys.readouterr().err
+
+
+# An orientation of 6, and then a resolution that is text where a fraction must be.
+TURNED = b"II*\0\x08\0\0\0\2\0\x12\1\3\0\1\0\0\0\6\0\0\0\x1a\1\2\0\2\0\0\0x\0\0\0\0\0\0\0"
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+@pytest.mark.parametrize(("exif", "turns"), [(b"no TIFF header", 0), (b"II*\0", 0), (TURNED, 1)])
+def test_broken_exif_data_does_not_stop_a_picture(tmp_path, name, exif, turns):
+    upright = np.repeat(np.uint8([[0], [255]]), 8, axis=0).repeat(8, axis=1)
+    stored = Image.fromarray(np.rot90(upright, turns))
+    stored.save(tmp_path / name, exif=b"Exif\0\0" + exif, dpi=(72, 72))
+    found = Decoder(size=(16, 8), channels=1)(tmp_path / name)
+    np.testing.assert_allclose(found[0], upright, atol=2)
