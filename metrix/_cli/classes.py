@@ -19,10 +19,10 @@ _FIELD = re.compile(r"^[^\s,;|:]*\d[^\s,;|:]*|[^\t,;|:]+")
 
 
 class ClassIds(NamedTuple):
-    """Each label's id. Where labels were names, `count` is how many classes the model needs."""
+    """Each label's id. Where labels were names, `named` is how many classes the model needs."""
 
     ids: dict[str, int]
-    count: int | None
+    named: int | None
 
 
 def class_ids(places: Mapping[str, str], source: Path, class_names: Path | None) -> ClassIds:

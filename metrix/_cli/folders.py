@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -69,6 +70,11 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
             yield entry
 
 
+def _key(name: str) -> str:
+    """Equal for spellings of one picture's name. A spreadsheet turns the id 007 into 7 or 7.0."""
+    return re.sub(r"^0*(\d+)(\.0)?$", r"\1", folded(name))
+
+
 def _from_list(
     folder: Path, present: list[Path], label_list: Path, class_names: Path | None
 ) -> Pictures:
@@ -77,13 +83,13 @@ def _from_list(
     for path in present:
         parts = path.relative_to(folder).parts
         for start in range(len(parts)):
-            name = folded("/".join(parts[start:]))
-            for key in (name, name.rpartition(".")[0]):
-                by_name[key].append(path)
+            name = "/".join(parts[start:])
+            for spelling in (name, name.rpartition(".")[0]):
+                by_name[_key(spelling)].append(path)
 
     def matches(name: str) -> list[Path]:
         relative = Path(name.replace("\\", "/"))
-        found = by_name.get(folded(relative.as_posix()), [])
+        found = by_name.get(_key(relative.as_posix()), [])
         # A whole path counts first, and may lead out of the folder. Unlike `Path.is_file`, this
         # test takes a name that is too long for a file.
         if len(found) != 1 and os.path.isfile(folder / relative):  # noqa: PTH113

@@ -22,7 +22,7 @@ _LABEL_HEADING = re.compile(
 )
 _PICTURE_HEADING = re.compile(r"(image|img|picture|photo|file)?[ _-]?(id|name)?", re.I)
 _ROW_HEADING = re.compile(r"index|row|unnamed: 0", re.I)
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?")
 # A class and the four coordinates of its bounding box, once for each object of that class.
 _BOXES = re.compile(r"(\S+)(\s+[-+.\d]+){4}(\s+\1(\s+[-+.\d]+){4})*")
 
@@ -65,7 +65,7 @@ def read_label_list(path: Path, is_id: NameTest = lambda _: False) -> list[Row]:
         candidates = _id_columns(path, candidates, table, headings, is_id)
     columns = _find_columns(path, lines[start][0], first, headings, separator, candidates[0])
 
-    rows, titles = [], []
+    rows, titles, is_below_header = [], [], False
     for index, (number, line) in enumerate(lines):
         if _is_comment(line):
             continue
@@ -74,10 +74,11 @@ def read_label_list(path: Path, is_id: NameTest = lambda _: False) -> list[Row]:
         if index < start:
             looks_like_a_row = fits and (
                 _NUMBER.fullmatch(fields[columns.label])
-                or (by_id and re.search(r"\d", fields[columns.picture]))
+                or (by_id and (is_below_header or re.search(r"\d", fields[columns.picture])))
             )
             if not looks_like_a_row and not _names_a_file(line):
-                if not any(map(_LABEL_HEADING.fullmatch, fields)):
+                is_below_header = any(map(_LABEL_HEADING.fullmatch, fields))
+                if not is_below_header:
                     titles.append(repr(line.strip()[:40]))
                 continue
         elif line.strip() in preamble:  # Lists that were joined repeat their header.

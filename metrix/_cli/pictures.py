@@ -58,7 +58,9 @@ class Decoder:
         height, width = self.size
         picture = _open(path, "RGB" if self.channels == 3 else "L")
         picture = picture.resize((width, height), pil.Resampling.BILINEAR, self._box(*picture.size))
-        planes = np.atleast_3d(picture).transpose(2, 0, 1)
+        planes: NDArray[np.uint8 | np.float32] = np.atleast_3d(np.asarray(picture)).transpose(
+            2, 0, 1
+        )
         if self.mean_and_std is not None:
             mean, std = (np.array(v, np.float32).reshape(-1, 1, 1) for v in self.mean_and_std)
             planes = (planes.astype(np.float32, order="C") / np.float32(255) - mean) / std
