@@ -9,11 +9,9 @@ from metrix._core.convert import is_array_list
 from metrix._core.create import create
 from metrix._scoring._batch import is_iterable
 from metrix._util import checks
-from metrix.callbacks._lines import log, log_epoch
-from metrix.callbacks._loggers import LogValidationMetricsCallback
-from metrix.callbacks._param import BatchEndParam
+from metrix.callbacks._loggers import LogValidationMetricsCallback, log, log_epoch
 from metrix.callbacks._progress import ProgressBar
-from metrix.callbacks._values import Values, epoch_values
+from metrix.callbacks._values import BatchEndParam, Values, epoch_values
 
 Step: TypeAlias = Callable[[Any], Sequence[Any]]
 Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -34,10 +32,6 @@ def fit(
 ) -> list[dict[str, Values]]:
     """Run `step` on every batch, keep `metric` up to date, and log each epoch.
 
-    >>> batches = [([0, 1], [0, 1]), ([1, 1], [1, 0])]
-    >>> fit(lambda batch: batch, batches, "accuracy")
-    [{'train': {'accuracy': 0.75}}]
-
     Args:
         step: trains on one batch and returns `(labels, preds)`. A mask, weights and group ids may
             follow, as in `update`. Two dicts go to `update_dict`.
@@ -52,6 +46,15 @@ def fit(
 
     Returns:
         For each epoch, `{"train": {name: value}}`, and likewise "validation" if there is any.
+
+    Raises:
+        TypeError: if a step or a callback can't be called, a step returns something else, or
+            several epochs are asked of an iterator.
+        ValueError: if a pass over the data gives no batch.
+
+    >>> batches = [([0, 1], [0, 1]), ([1, 1], [1, 0])]
+    >>> fit(lambda batch: batch, batches, "accuracy")
+    [{'train': {'accuracy': 0.75}}]
     """
     epochs = checks.whole("epochs", epochs, least=0)
     _check_pass("", step, batches, epochs)
@@ -76,7 +79,7 @@ def fit(
     return history
 
 
-def _check_pass(prefix: str, step: Any, batches: Any, epochs: int) -> None:
+def _check_pass(prefix: str, step: object, batches: object, epochs: int) -> None:
     if not callable(step):
         raise TypeError(f"{prefix}step must be a function of one batch; got {step!r}")
     if not (is_iterable(batches) or callable(batches)):
@@ -88,14 +91,14 @@ def _check_pass(prefix: str, step: Any, batches: Any, epochs: int) -> None:
         )
 
 
-def _listed(callbacks: Any) -> list[Callback]:
+def _listed(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for each in listed:
         if not callable(each) or isinstance(each, type):
             raise TypeError(
                 f"a callback is called with a BatchEndParam, as Speedometer(32) is; got {each!r}"
             )
-    # `fit` logs the validation lines itself. This one would give them the training values.
+    # `fit` logs the validation lines itself, and this callback would log training values in them.
     return [each for each in listed if not isinstance(each, LogValidationMetricsCallback)]
 
 
@@ -121,7 +124,7 @@ def _run_pass(
     return param
 
 
-def _update(metric: EvalMetric, result: Any) -> tuple[Any, Any]:
+def _update(metric: EvalMetric, result: object) -> tuple[Any, Any]:
     if not (isinstance(result, tuple | list) and 2 <= len(result) <= 2 + len(_EXTRAS)):
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         raise TypeError(f"a step must return (labels, preds); got {type(result).__name__}{size}")
@@ -133,7 +136,7 @@ def _update(metric: EvalMetric, result: Any) -> tuple[Any, Any]:
 
 
 def _num_examples(labels: Any) -> int | None:
-    """The length of the labels' first axis. Without labels, `preds` may be a mean, so no guide."""
+    """The length of the labels' first axis. `preds` can't tell, since it may be a mean."""
     if hasattr(labels, "shape"):
         return labels.shape[0] if len(labels.shape) else None
     if isinstance(labels, Mapping):

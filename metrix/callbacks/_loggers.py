@@ -1,13 +1,33 @@
 """Callbacks that write MXNet's log lines, at INFO, to the logger "metrix"."""
 
+import contextlib
+import logging
 import math
+import sys
 from collections.abc import Callable
 from time import perf_counter
 
 from metrix._util import checks
-from metrix.callbacks._lines import entries, log, log_epoch
-from metrix.callbacks._param import BatchEndParam
-from metrix.callbacks._values import epoch_values, window_values
+from metrix._util.processes import is_first_process
+from metrix.callbacks._values import BatchEndParam, Values, entries, epoch_values, window_values
+
+_logger = logging.getLogger("metrix")
+
+
+def log(message: str, *args: object) -> None:
+    if not (_logger.isEnabledFor(logging.INFO) and is_first_process()):
+        return
+    if not _logger.hasHandlers():
+        logging.basicConfig()  # `logging.info` does this too, for scripts that only set the level.
+    tqdm = sys.modules.get("tqdm")
+    # A progress bar is wiped before the line, and drawn again below it.
+    with tqdm.tqdm.external_write_mode(sys.stderr) if tqdm else contextlib.nullcontext():
+        _logger.info(message, *args)
+
+
+def log_epoch(epoch: int, split: str, values: Values) -> None:
+    for entry in entries(values):
+        log("Epoch[%d] %s-%s", epoch, split.capitalize(), entry)
 
 
 class Speedometer:
@@ -20,6 +40,17 @@ class Speedometer:
             that many.
         frequent: the batches between two lines.
         auto_reset: whether each line starts a new window. The epoch's values are kept either way.
+
+    Raises:
+        ValueError: if `batch_size` or `frequent` is below 1.
+
+    >>> import metrix
+    >>> metric, speedometer = metrix.Accuracy(), Speedometer(batch_size=2, frequent=2)
+    >>> for nbatch in range(3):
+    ...     metric.update([0, 1], [0, 1])
+    ...     speedometer(BatchEndParam(0, nbatch, metric))
+    >>> metric.num_inst, metric.global_num_inst  # The line at batch 2 started a new window.
+    (0, 6)
     """
 
     def __init__(self, batch_size: int, frequent: int = 50, auto_reset: bool = True) -> None:
@@ -48,7 +79,7 @@ class Speedometer:
         self._first_batch, self._examples, self._start = self._last_batch, 0, perf_counter()
 
     def _log(self, param: BatchEndParam) -> None:
-        # Reading comes first: until it returns, the steps may have been queued and not run.
+        # The metric is read before the clock, because until then the steps may only be queued.
         values = window_values(param, reset=self.auto_reset)
         seconds = perf_counter() - self._start
         speed = self._examples / seconds if seconds else math.inf
@@ -66,11 +97,24 @@ class Speedometer:
 
 
 def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEndParam], None]:
-    """A callback that logs a line for each of the window's values.
+    """Make a callback that logs a line for each of the window's values.
 
     Args:
         period: it logs whenever `nbatch` is a multiple of this, 0 included.
         auto_reset: whether it then starts a new window.
+
+    Returns:
+        A function of a `BatchEndParam`, which logs lines like `Iter[0] Batch[50] Train-mae=0.5`.
+
+    Raises:
+        ValueError: if `period` is below 1.
+
+    >>> import metrix
+    >>> metric = metrix.Accuracy()
+    >>> metric.update([0, 1], [0, 1])
+    >>> log_train_metric(50, auto_reset=True)(BatchEndParam(0, 50, metric))
+    >>> metric.num_inst, metric.global_num_inst
+    (0, 2)
     """
     period = checks.whole("period", period, least=1)
 
@@ -83,7 +127,14 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
 
 
 class LogValidationMetricsCallback:
-    """Logs a line for each global value. Call it once, after the last validation batch."""
+    """Logs a line for each global value. Call it once, after the last validation batch.
+
+    >>> import metrix
+    >>> metric = metrix.Accuracy()
+    >>> metric.update([0, 1], [0, 0])
+    >>> callback = LogValidationMetricsCallback()
+    >>> callback(BatchEndParam(3, 0, metric))  # Logs "Epoch[3] Validation-accuracy=0.500000".
+    """
 
     def __call__(self, param: BatchEndParam) -> None:
         log_epoch(param.epoch, "validation", epoch_values(param))

@@ -5,14 +5,12 @@ import shutil
 from time import perf_counter
 from typing import Any
 
-import jax
 import numpy as np
 
 from metrix._util import checks
 from metrix._util.extras import require
-from metrix.callbacks._lines import entries
-from metrix.callbacks._param import BatchEndParam
-from metrix.callbacks._values import epoch_values
+from metrix._util.processes import is_first_process
+from metrix.callbacks._values import BatchEndParam, entries, epoch_values
 
 _SECONDS_BETWEEN_DRAWS = 0.5
 _LAYOUT = "{desc} {percentage:3.0f}%|{bar:WIDTH}| {n_fmt}/{total_fmt} {remaining}{postfix}"
@@ -27,6 +25,14 @@ class ProgressBar:
     Args:
         total: the batches in an epoch.
         length: the most characters that the bar itself takes. It shrinks to leave the values room.
+
+    Raises:
+        ImportError: if tqdm, which the `progress` extra brings, is not installed.
+        ValueError: if `total` or `length` is below 1.
+
+    >>> from metrix.callbacks import fit
+    >>> fit(tuple, [([0, 1], [0, 1])] * 3, "accuracy", callbacks=ProgressBar(total=3))
+    [{'train': {'accuracy': 1.0}}]
     """
 
     def __init__(self, total: int, length: int = 80) -> None:
@@ -38,7 +44,7 @@ class ProgressBar:
         self._drawn_at = -math.inf
 
     def __call__(self, param: BatchEndParam) -> None:
-        if jax.process_index():
+        if not is_first_process():
             return
         if param.epoch != self._last[0] or param.nbatch <= self._last[1]:
             self.close()
@@ -62,7 +68,7 @@ class ProgressBar:
         self.close()
 
     def close(self) -> None:
-        """Leave the bar as it stands."""
+        """Stop drawing the bar, and leave its last state on the screen."""
         if self._bar is not None:
             self._bar.close()
         self._bar = None

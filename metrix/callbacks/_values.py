@@ -1,19 +1,46 @@
-"""Reads a metric for a callback."""
+"""What a callback is told, and how it reads a metric's values."""
 
 import weakref
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
 from metrix._core.composite import CompositeEvalMetric
-from metrix.callbacks._param import BatchEndParam
+from metrix._util.text import printable
 
-Values: TypeAlias = dict[str, Any]
+Value: TypeAlias = float | NDArray[np.number[Any]]
+Values: TypeAlias = dict[str, Value]
 
-# The window that a callback last closed, and on which (epoch, batch). It is kept by metric and
-# not on the `BatchEndParam`, since a loop may make a new one for each callback.
+_MAX_ELEMENTS = 100
+
+
+class BatchEndParam(NamedTuple):
+    """Where a training loop stands after a batch. Every callback is called with one.
+
+    Args:
+        epoch: the epoch, from 0.
+        nbatch: the batch within the epoch, from 0.
+        eval_metric: the metric, already updated with this batch.
+        locals: anything else, for your own callbacks.
+        num_examples: the size of this batch, if it may be short.
+
+    >>> import metrix
+    >>> BatchEndParam(epoch=0, nbatch=49, eval_metric=metrix.Accuracy()).nbatch
+    49
+    """
+
+    epoch: int
+    nbatch: int
+    eval_metric: EvalMetric | None = None
+    locals: Mapping[str, Any] | None = None
+    num_examples: int | None = None
+
+
+# For each metric, the (epoch, batch) at which a callback last closed its window, and the window's
+# values. They can't be kept on the `BatchEndParam`, since a loop may make one for each callback.
 _closed: weakref.WeakKeyDictionary[EvalMetric, tuple[tuple[int, int], Values]]
 _closed = weakref.WeakKeyDictionary()
 
@@ -37,10 +64,22 @@ def epoch_values(param: BatchEndParam) -> Values:
     return {} if param.eval_metric is None else dict(param.eval_metric.get_global_name_value())
 
 
-def scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """A number as it is, and each element of an array as "name/index"."""
+def scalars(name: str, value: Value) -> Iterator[tuple[str, float]]:
+    """A number under its name, or each element of an array under "name/index"."""
     for index, number in np.ndenumerate(np.asarray(value, np.float64)):
         yield "/".join(map(str, (name, *index))), float(number)
+
+
+def entries(values: Values, spec: str = "f") -> list[str]:
+    """Each number as `name=value`. An array too large for a line gives only its shape."""
+    found = []
+    for name, value in values.items():
+        if np.size(value) > _MAX_ELEMENTS:
+            found.append(f"{name}=<array of shape {np.shape(value)}>")
+        else:
+            found += [f"{key}={number:{spec}}" for key, number in scalars(name, value)]
+    # A log parser would take a tab or a line break in a name for the end of a field or a line.
+    return list(map(printable, found))
 
 
 def _window_is_empty(metric: EvalMetric) -> bool:

@@ -1,41 +1,53 @@
-"""Callbacks that hand values to a file or a function, on process 0."""
+"""Callbacks that hand values to a file or a function, on the first process only."""
 
 import abc
 import json
 import os
+import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 
 from metrix._util import checks
 from metrix._util.files import PathLike
-from metrix.callbacks._param import BatchEndParam
-from metrix.callbacks._values import Values, epoch_values, scalars, window_values
+from metrix._util.processes import is_first_process
+from metrix.callbacks._values import (
+    BatchEndParam,
+    Value,
+    Values,
+    epoch_values,
+    scalars,
+    window_values,
+)
 
 _FORMAT_VERSION = 1
+# MLflow has the strictest rules for names. It takes 250 characters, and on Windows no colon.
+_REFUSED = r"[^\w.\- ]+" if os.name == "nt" else r"[^\w.\- :]+"
+_MAX_NAME_LENGTH = 220  # This leaves room for the scope and for an element's indices.
 
 
 class Writer(abc.ABC):
+    """A callback that records a window's values every `period` batches, and an epoch's."""
+
     def __init__(self, period: int, auto_reset: bool) -> None:
         self.period = checks.whole("period", period, least=1)
         self.auto_reset = auto_reset
 
     def __call__(self, param: BatchEndParam) -> None:
-        # Batch 0 alone is no window, unless every batch is one.
+        # Batch 0 is a multiple of every period, but it fills a window only if the period is 1.
         is_due = param.nbatch % self.period == 0 and (param.nbatch > 0 or self.period == 1)
         if is_due and param.eval_metric is not None:
             # Every process closes its window, so that their metrics stay in step.
             values = window_values(param, reset=self.auto_reset)
-            if jax.process_index() == 0:
+            if is_first_process():
                 self._write(param, "window", values)
 
     def epoch_end(self, param: BatchEndParam, split: str = "train") -> None:
         """Write the global values, as those of `split`. `fit` calls this; so may your own loop."""
-        if param.eval_metric is not None and jax.process_index() == 0:
+        if param.eval_metric is not None and is_first_process():
             self._write(param, split, epoch_values(param))
 
     @abc.abstractmethod
@@ -53,6 +65,18 @@ class JSONLinesWriter(Writer):
         path: the file. It is made if need be, with its folders, and never truncated.
         period: the batches between two windows' lines.
         auto_reset: whether each of those starts a new window.
+
+    Raises:
+        IsADirectoryError: if `path` is a folder.
+        ValueError: if `period` is below 1.
+
+    >>> import tempfile
+    >>> from metrix.callbacks import fit
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     writer = JSONLinesWriter(Path(folder, "log.jsonl"))
+    ...     history = fit(tuple, [([0, 1], [0, 0])], "accuracy", callbacks=writer)
+    ...     json.loads(writer.path.read_text())["values"]
+    {'accuracy': 0.5}
     """
 
     def __init__(self, path: PathLike, period: int = 50, *, auto_reset: bool = False) -> None:
@@ -82,12 +106,21 @@ class LogTo(Writer):
 
     `values` maps names such as "window/accuracy", "train/accuracy" and "validation/f1/3" to floats,
     one for each element of an array. `step` counts the training batches of all epochs so far.
+    Characters that MLflow refuses in a name are replaced: "custom(<lambda>)" is "custom_lambda".
 
     Args:
         function: `wandb.log`, `mlflow.log_metrics`, or any other.
         period: the batches between two windows.
         auto_reset: whether each of those starts a new window.
         initial_step: for a resumed run, the batches in the epochs before the one that it resumes.
+
+    Raises:
+        TypeError: if `function` can't be called.
+        ValueError: if `period` is below 1, or `initial_step` below 0.
+
+    >>> from metrix.callbacks import fit
+    >>> history = fit(tuple, [([0, 1], [0, 0])] * 3, "accuracy", callbacks=LogTo(print))
+    {'train/accuracy': 0.5} 3
     """
 
     def __init__(
@@ -103,7 +136,9 @@ class LogTo(Writer):
                 f"function must be callable as function(values, step); got {function!r}"
             )
         super().__init__(period, auto_reset)
-        self.function = function
+        # `wandb.init` replaces `wandb.log`, which until then is a placeholder that raises.
+        is_wandb = function is getattr(sys.modules.get("wandb"), "log", None)
+        self.function = _log_to_wandb if is_wandb else function
         self._step = checks.whole("initial_step", initial_step, least=0)
         self._last_batch = -1
 
@@ -115,11 +150,29 @@ class LogTo(Writer):
         super().__call__(param)
 
     def _write(self, param: BatchEndParam, scope: str, values: Values) -> None:
-        named = (scalars(f"{scope}/{name}", value) for name, value in values.items())
+        named = (scalars(f"{scope}/{name}", value) for name, value in _renamed(values).items())
         self.function({key: number for each in named for key, number in each}, self._step)
 
 
-def _finite_or_none(value: Any) -> Any:
+def _log_to_wandb(values: dict[str, float], step: int) -> None:
+    sys.modules["wandb"].log(values, step)
+
+
+def _renamed(values: Values) -> Values:
+    """The values under distinct names that MLflow takes. Those that it takes already are kept."""
+    renamed: Values = {}
+    for name, value in values.items():
+        parts = (re.split(_REFUSED, part) for part in name[:_MAX_NAME_LENGTH].split("/"))
+        joined = ("_".join(filter(None, words)) for words in parts)
+        # A name is also a path, so no part of it may be empty, "." or "..".
+        key = "/".join(part if part.strip(". ") else "_" for part in joined)
+        while key != name and (key in values or key in renamed):
+            key += "_"
+        renamed[key] = value
+    return renamed
+
+
+def _finite_or_none(value: Value) -> object:
     array = np.asarray(value)
     return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()
 

@@ -1,5 +1,8 @@
 import json
 import math
+import posixpath
+import re
+import sys
 import types
 from pathlib import Path
 
@@ -114,6 +117,30 @@ def test_other_processes_write_nothing_but_close_their_windows(tmp_path, monkeyp
     fit(tuple, TRAINING, metric, callbacks=[writer, LogTo(lambda *call: calls.append(call), 1)])
     assert (calls, list(tmp_path.iterdir())) == ([], [])
     assert (metric.num_inst, metric.global_num_inst) == (0, 5)
+
+
+def test_logged_names_are_distinct_and_keep_mlflows_rules():
+    names = ["a(b)", "a[b]", "a_b", "p@5", "//x/../.", "%", "x" * 300, "é: top-1.5/cat"]
+    constants = [Constant(name, value) for value, name in enumerate(names)]
+    calls = []
+    metric = metrix.create([metrix.np(lambda labels, preds: 9), *constants])
+    fit(tuple, TRAINING, metric, callbacks=LogTo(lambda values, _: calls.append(values)))
+    (logged,) = calls
+    assert sorted(logged.values()) == [*range(8), 9]
+    for name in logged:
+        assert re.fullmatch(r"[/\w.\- :]{1,250}", name)
+        assert posixpath.normpath(name) == name
+    kept = {"train/custom_lambda": 9, "train/a_b": 2, "train/é: top-1.5/cat": 7}
+    assert kept.items() <= logged.items()
+
+
+def test_wandbs_log_reaches_the_run_that_is_started_later(monkeypatch):
+    wandb = types.SimpleNamespace(log=lambda *_: pytest.fail("call wandb.init() first"))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    callback, calls = LogTo(wandb.log), []
+    wandb.log = lambda data, step: calls.append((data, step))  # As wandb.init() does.
+    fit(tuple, TRAINING, "accuracy", callbacks=callback)
+    assert calls == [({"train/accuracy": 0.6}, 3)]
 
 
 def test_bad_arguments(tmp_path):
