@@ -58,7 +58,7 @@ class Decoder:
         height, width = self.size
         picture = _open(path, "RGB" if self.channels == 3 else "L")
         picture = picture.resize((width, height), pil.Resampling.BILINEAR, self._box(*picture.size))
-        planes: NDArray[np.uint8 | np.float32] = np.atleast_3d(np.asarray(picture)).transpose(
+        planes: NDArray[np.uint8 | np.floating] = np.atleast_3d(np.asarray(picture)).transpose(
             2, 0, 1
         )
         if self.mean_and_std is not None:

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
+_LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 
 
@@ -85,6 +87,28 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     # Labels may have the rows' tokens along one axis.
     labels = map_in_order(take_tokens, batch.labels)
     return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
+
+
+def overlooked(batch: Batch, judged_shape: tuple[int, ...]) -> Iterator[str]:
+    """Notes on entries of a dict of inputs that the caller may expect to be used, but are not.
+
+    `judged_shape` is the shape of the array whose positions count as data.
+    """
+    for name, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
+        # They can't be used unasked: a language model's "labels" are not yet shifted, for example.
+        if batch.labels is None and name in _LABEL_KEYS:
+            yield (
+                f"The batches have no labels, since a dict goes to the model whole. To take "
+                f"metrics on its {name!r}, pass each batch as (batch, batch[{name!r}])."
+            )
+        is_mask = "mask" in str(name).lower() and is_array(value) and len(value.shape) == 2
+        has_tokens = is_mask and tuple(value.shape) == judged_shape[:2]
+        if batch.mask is None and has_tokens and not bool(value.all()):
+            yield Message(
+                f"Positions where {name} is 0 count as data. If they are padding, give it as ",
+                Option("mask"),
+                " to leave them out.",
+            )
 
 
 def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:

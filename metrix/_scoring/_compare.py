@@ -8,13 +8,13 @@ import jax
 
 from metrix._core.base import EvalMetric
 from metrix._models import Model, as_models
-from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, read_batches
+from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, overlooked, read_batches
 from metrix._scoring._differences import Differences
 from metrix._scoring._fidelity import Fidelity
 from metrix._scoring._layers import LayerProbe, Sample
 from metrix._scoring._outputs import copied, main_output, on_host
 from metrix._scoring._report import Pair, Report
-from metrix._scoring._stopwatch import Stopwatch
+from metrix._scoring._stopwatch import PairedTimes, Stopwatch
 
 _SAMPLE = 32  # Examples kept for the page's charts of layers.
 
@@ -52,7 +52,8 @@ def compare(
     has_int8 = any(model.source is not None for model in models)
     clocks = [Stopwatch(model.compiled() if has_int8 else model) for model in models]
     differences, sample = Differences(metrics), Sample(_SAMPLE)
-    fidelity, num_examples = None, 0
+    fidelity, times, num_examples = None, PairedTimes(), 0
+    notes: dict[str, None] = {}
     for turn, batch in enumerate(read_batches(batches, max_examples)):
         if not (examples := int(kept_rows(batch).sum())):
             continue
@@ -61,6 +62,7 @@ def compare(
         # They take turns to go first, since the second finds the inputs in the cache.
         for side in (turn % 2, 1 - turn % 2):
             outputs[side] = _needed(clocks[side](copied(batch.inputs), examples), members)
+        times.add(*clocks)
         before, after = map(main_output, outputs)
         if before.shape != after.shape:
             raise ValueError(
@@ -70,6 +72,7 @@ def compare(
         differences.update(batch, outputs)
         fidelity = fidelity or Fidelity(differences.scorers[0].members, from_logits)
         fidelity.add(before, after, batch)
+        notes |= dict.fromkeys(overlooked(batch, before.shape))
         num_examples += examples
     if fidelity is None:
         raise ValueError(f"there are no examples to compare on: {NO_EXAMPLES}")
@@ -80,10 +83,12 @@ def compare(
         agreement=fidelity.agreement,
         kl_divergence=fidelity.kl_divergence,
         snr_db=fidelity.snr_db,
+        logit_snr_db=fidelity.logit_snr_db,
+        speedup_is_significant=times.is_significant,
         examples_per_second=Pair(*(clock.examples_per_second() for clock in clocks)),
         warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
         weight_bytes=Pair(*(model.weight_bytes(inputs) for model in models)),
-        notes=fidelity.notes,
+        notes=(*notes, *fidelity.notes),
         _layers=_probe(models[0], models[1], sample),
     )
 

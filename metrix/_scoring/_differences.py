@@ -8,8 +8,9 @@ from metrix._scoring._batch import Batch
 from metrix._scoring._flips import FlipCounter
 from metrix._scoring._folds import Folds, LeftOut
 from metrix._scoring._intervals import Flips, Jackknife
-from metrix._scoring._scorer import Scorer
+from metrix._scoring._scorer import Scorer, names_of
 from metrix._scoring._verdict import Difference
+from metrix._scoring.mxnet_style import inherited_value
 
 
 class Differences:
@@ -20,14 +21,15 @@ class Differences:
 
     def update(self, batch: Batch, outputs: list[Any]) -> None:
         """`outputs` holds the baseline's and the candidate's."""
+        if not self._folds:
+            self.scorers[0].prepare(batch, outputs[0])
+            self.scorers[1].list_takers = self.scorers[0].list_takers
+        if not self._folds and (members := self.scorers[0].members):
+            self._folds = [Folds(self.scorers[0]), Folds(self.scorers[0])]
+            self._counters = FlipCounter.for_each(members)
         for scorer, each in zip(self.scorers, outputs, strict=True):
             scorer.update(batch, each)
-        if not (members := self.scorers[0].members):
-            return
-        if not self._folds:
-            self._folds = [Folds(members), Folds(members)]
-            self._counters = FlipCounter.for_each(members)
-        for folds, each in zip(self._folds, outputs, strict=True):
+        for folds, each in zip(self._folds, outputs, strict=False):
             folds.update(batch, each)
         for counter in self._counters.values():
             counter.update(batch, *outputs)
@@ -36,7 +38,7 @@ class Differences:
         before, after = (scorer.values() for scorer in self.scorers)
         left_out: list[dict[str, LeftOut]] = []
         found = {}
-        for name, direction in self.scorers[0].directions().items():
+        for name, direction in self._directions(before, after).items():
             values = _side_by_side(name, before[name], after.get(name))
             counter = self._counters.get(name)
             evidence: Flips | Jackknife | None = counter.flips if counter else None
@@ -58,6 +60,21 @@ class Differences:
                 evidence,
             )
         return found
+
+    def _directions(self, before: dict[str, Any], after: dict[str, Any]) -> dict[str, bool | None]:
+        """A direction that a subclass inherits is dropped if its value moved against its base's."""
+        directions = self.scorers[0].directions()
+        for members in zip(*(scorer.members for scorer in self.scorers), strict=True):
+            base_before, base_after = map(inherited_value, members)
+            if base_before is None or base_after is None:
+                continue
+            for name in names_of(members[0]):
+                change = np.mean(
+                    np.diff(_side_by_side(name, before[name], after.get(name)), axis=0)
+                )
+                if abs(change) > 0 and not change * (base_after - base_before) > 0:
+                    directions[name] = None
+        return directions
 
 
 def _side_by_side(name: str, baseline: Any, candidate: Any) -> Any:

@@ -14,9 +14,10 @@ from metrix.inputs import Classes
 from metrix.inputs._class_rows import _checks_probabilities
 
 _CHUNK = 2**20  # Values at a time, so that float64 copies of large outputs stay small.
+_RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
 _ASSUMED = (
     "Agreement and KL divergence take the outputs for class scores. For others, such as "
-    "embeddings, go by signal to noise."
+    "embeddings, go by the raw outputs' signal to noise."
 )
 
 
@@ -62,7 +63,7 @@ class Fidelity:
         self._classes = classes[0] if classes else None
         self._may_classify = bool(classes) or all(kind is None for kind in kinds)
         self._from_logits = from_logits
-        self._noise = Noise()
+        self._noise, self._logit_noise = Noise(), Noise()
         self._answers = self._same = self._distributions = 0
         self._divergence = 0.0
 
@@ -91,11 +92,15 @@ class Fidelity:
     @property
     def kl_divergence(self) -> float | None:
         """The mean of KL(baseline || candidate), in nats."""
-        return self._divergence / self._distributions if self._distributions else None
+        return max(self._divergence, 0.0) / self._distributions if self._distributions else None
 
     @property
     def snr_db(self) -> float | None:
         return self._noise.snr_db if self._noise.count else None
+
+    @property
+    def logit_snr_db(self) -> float | None:
+        return self._logit_noise.snr_db if self._logit_noise.count else None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -126,6 +131,8 @@ class Fidelity:
                 log_a, log_b = self._log(a), self._log(b)
                 terms = np.exp(log_a) * (log_a - log_b)
                 self._divergence += float(np.sum(terms, where=log_a != -np.inf))
+                if self._from_logits:
+                    self._logit_noise.add(_centred(a), _centred(b))
             self._distributions += len(a)
 
     def _log(self, scores: NDArray[np.float64]) -> Any:
@@ -133,6 +140,12 @@ class Fidelity:
             return np.log(scores)
         shifted = scores - scores.max(axis=1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _centred(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each row less its mean. A class that is ruled out, as a mask does with -1e9, counts as 0."""
+    possible = ~(logits < logits.max(axis=1, keepdims=True) - _RULED_OUT)
+    return np.where(possible, logits - logits.mean(axis=1, keepdims=True, where=possible), 0)
 
 
 def _reads_ids(classes: Classes) -> bool:

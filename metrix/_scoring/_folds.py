@@ -37,10 +37,10 @@ class Folds:
     merge keeps a copy of itself for each fold, which sees all the other folds.
     """
 
-    def __init__(self, members: Sequence[EvalMetric]) -> None:
-        blank = copy.deepcopy(list(members))
+    def __init__(self, scorer: Scorer) -> None:
+        """`scorer` must be prepared, and have seen no rows."""
+        blank = copy.deepcopy(scorer.members)
         for member in blank:
-            member.reset()
             if hasattr(member, "on_invalid"):
                 member.on_invalid = "skip"
         merging: list[Any] = [each for each in blank if can_merge(each)]
@@ -50,8 +50,10 @@ class Folds:
         while self._count > _FEWEST_FOLDS and self._count * size > _MAX_BYTES:
             self._count //= 2
         self._count = min(self._count, _PLAIN_FOLDS) if plain else self._count
-        self._within: dict[int, Scorer] = collections.defaultdict(lambda: Scorer(merging))
-        self._without = [Scorer(plain) for _ in range(self._count if plain else 0)]
+        self._within: dict[int, Scorer] = collections.defaultdict(lambda: Scorer(merging, ()))
+        self._without = [
+            Scorer(plain, scorer.list_takers) for _ in range(self._count if plain else 0)
+        ]
         self._sizes = np.zeros(self._count, np.int64)
         self._dealt = 0
         self._waiting: list[Examples] = []
@@ -111,7 +113,7 @@ class Folds:
 
 
 def can_merge(member: EvalMetric) -> bool:
-    return _inherits(member, "update", "get")
+    return _inherits(member, "update", "get", "get_name_value")
 
 
 def _all_but_each(states: Sequence[State], empty: State) -> list[State]:

@@ -30,13 +30,13 @@ class Flips:
     def p_value(self) -> float:
         """McNemar's exact test, two-sided."""
         fewer, more = sorted((self.lost, self.won))
-        return 1.0 if fewer == more else min(1.0, 2 * _special().betainc(more, fewer + 1, 0.5))
+        return 1.0 if fewer == more else min(1.0, 2 * special().betainc(more, fewer + 1, 0.5))
 
 
-def _special() -> Any:
-    from scipy import special  # JAX brings SciPy, but does not spend the time to import it.
+def special() -> Any:
+    import scipy.special  # Importing it at the top would slow down `import metrix`.
 
-    return special
+    return scipy.special
 
 
 def _tango_upper(lost: float, won: float, rows: float) -> float:
@@ -107,11 +107,11 @@ class Jackknife:
     def p_value(self) -> Any:
         """Below 0.05 exactly when the interval leaves out zero."""
         with np.errstate(all="ignore"):
-            error = self._reach(1) / _special().stdtrit(self.degrees_of_freedom, _UPPER)
+            error = self._reach(1) / special().stdtrit(self.degrees_of_freedom, _UPPER)
             statistic = np.where(self.delta == 0, 0, np.abs(self.delta) / error)
-        return 2 * _special().stdtr(self.degrees_of_freedom, -statistic)
+        return 2 * special().stdtr(self.degrees_of_freedom, -statistic)
 
     def _reach(self, growth: float) -> Any:
-        quantile = _special().stdtrit(self.degrees_of_freedom * growth, _UPPER)
+        quantile = special().stdtrit(self.degrees_of_freedom * growth, _UPPER)
         # A change that is expected up to z * z times in a sample may well not show in it.
         return np.maximum(quantile * self.error / math.sqrt(growth), _Z**2 * self.step / growth)

@@ -33,6 +33,9 @@ class Report:
         agreement: the share of top-1 answers that are the same; None without classes.
         kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
         snr_db: the power of the baseline's outputs over that of the candidate's error.
+        logit_snr_db: the same for logits less each row's mean, since adding a constant to a row
+            changes no probability; None without logits.
+        speedup_is_significant: whether `speedup` is further from 1 than timing noise explains.
         examples_per_second: of each model alone, less compilation and data loading.
         warm_up_seconds: spent in the first call on each shape of batch, where JAX compiles.
         weight_bytes: None for a model whose weights can't be found.
@@ -44,6 +47,8 @@ class Report:
     agreement: float | None
     kl_divergence: float | None
     snr_db: float | None
+    logit_snr_db: float | None
+    speedup_is_significant: bool
     examples_per_second: Pair[float]
     warm_up_seconds: Pair[float]
     weight_bytes: Pair[int | None]

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from metrix._models import as_model
-from metrix._scoring._batch import NO_EXAMPLES, kept_rows, read_batches
+from metrix._scoring._batch import NO_EXAMPLES, kept_rows, overlooked, read_batches
 from metrix._scoring._devices import Devices, mesh_of, spread
 from metrix._scoring._format import number, rate
 from metrix._scoring._scorer import Scorer
 from metrix._scoring._stopwatch import Stopwatch
-from metrix._util.text import printable
+from metrix._util.text import printable, table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,19 +22,20 @@ class Score:
         metrics: `{name: value}`; empty without labels.
         num_examples: the rows that were scored. Masked ones don't count.
         examples_per_second: of the model alone, less compilation and data loading.
+        notes: what else a reader should know, such as that padding was counted.
     """
 
     metrics: dict[str, Any]
     num_examples: int
     examples_per_second: float
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rows = [(printable(name), number(it)) for name, it in self.metrics.items()]
+        rows = [(name, number(it)) for name, it in self.metrics.items()]
         rows.append(("examples", f"{self.num_examples:,}"))
         if math.isfinite(self.examples_per_second):
             rows.append(("examples/s", rate(self.examples_per_second)))
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)
+        return "\n\n".join([table(rows), *map(printable, self.notes)])
 
 
 def score(
@@ -68,11 +69,16 @@ def score(
     if mesh is not None and not source.takes_devices:
         raise ValueError("devices= is for JAX models; an ONNX file runs where provider= says")
     run, num_examples = Stopwatch(source), 0
+    notes: dict[str, None] = {}
     for batch in read_batches(batches, max_examples):
         if examples := int(kept_rows(batch).sum()):
             placed = batch if mesh is None else spread(batch, mesh)
             scorer.update(placed, run(placed.inputs, examples))
+            # A metric that ignores a label leaves padding out by itself.
+            counts_all = all(getattr(x, "ignore_label", None) is None for x in scorer.members)
+            judged_shape = tuple(getattr(batch.labels, "shape", ())) if counts_all else ()
+            notes |= dict.fromkeys(overlooked(batch, judged_shape))
             num_examples += examples
     if not num_examples:
         raise ValueError(f"there are no examples to score: {NO_EXAMPLES}")
-    return Score(scorer.values(), num_examples, run.examples_per_second())
+    return Score(scorer.values(), num_examples, run.examples_per_second(), tuple(notes))

@@ -1,7 +1,8 @@
 """Feeds a model's outputs to metrics."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,32 +12,51 @@ from metrix._core.base import EvalMetric
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.convert import as_array
 from metrix._core.create import create
-from metrix._core.metric import Metric
 from metrix._metrics.accuracy import Accuracy, TopKAccuracy
 from metrix._scoring._batch import Batch
 from metrix._scoring._outputs import main_output
+from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix.inputs._layout import same_rows, squeezed
 
 
 class Scorer:
-    """Fresh copies of `metrics`; with None, of those that the first batch calls for."""
+    """Feeds fresh copies of `metrics`. With None, the first batch decides which metrics to use."""
 
-    def __init__(self, metrics: Any) -> None:
+    def __init__(self, metrics: Any, list_takers: Collection[str] | None = None) -> None:
         self.members: list[EvalMetric] = []
-        self._feeds: list[CompositeEvalMetric] = []
-        self._is_chosen = metrics is not None
-        self._lacks_labels = False
+        # The names of the members whose `update` expects lists. The first batch tells.
+        self.list_takers = list_takers
+        self._feeds: list[CompositeEvalMetric] | None = None
+        self._has_defaults = metrics is None
         if metrics is not None:
             self._use(copy.deepcopy(create(metrics)))
 
+    def prepare(self, batch: Batch, outputs: Any) -> list[CompositeEvalMetric]:
+        """Settle what depends on the first batch, and group the members that take the same data."""
+        if self._feeds is None:
+            if self._has_defaults and batch.labels is not None:
+                self._use(create(_defaults_or_error(batch, outputs)))
+            if self.list_takers is None:
+                self.list_takers = {
+                    str(member.name)
+                    for member in self.members
+                    if expects_lists(member, *fields(member, batch, outputs)[:3])
+                }
+            alike: dict[str, list[EvalMetric]] = {}
+            for member in self.members:
+                key = member.label_names, member.output_names, self._takes_lists(member)
+                alike.setdefault(repr(key), []).append(member)
+            self._feeds = list(map(CompositeEvalMetric, alike.values()))
+        return self._feeds
+
     def update(self, batch: Batch, outputs: Any) -> None:
-        if not self._is_chosen:
-            self._lacks_labels = batch.labels is None
-            self._use(create([] if self._lacks_labels else _defaults_or_error(batch, outputs)))
-        if self._lacks_labels and batch.labels is not None:
+        for feed in self.prepare(batch, outputs):
+            labels, preds, *rest = fields(feed.metrics[0], batch, outputs)
+            if self._takes_lists(feed.metrics[0]):
+                labels, preds = as_lists(labels, preds)
+            feed.update(labels, preds, *rest)
+        if self._has_defaults and not self.members and batch.labels is not None:
             raise ValueError("this batch has labels, but the first had none; label all or none")
-        for feed in self._feeds:
-            feed.update(*fields(feed.metrics[0], batch, outputs))
 
     def values(self) -> dict[str, Any]:
         return dict(pair for member in self.members for pair in member.get_name_value())
@@ -47,11 +67,10 @@ class Scorer:
 
     def _use(self, metric: EvalMetric) -> None:
         metric.reset()
-        self.members, self._is_chosen = list(_leaves(metric)), True
-        alike: dict[str, list[EvalMetric]] = {}
-        for member in self.members:
-            alike.setdefault(repr((member.label_names, member.output_names)), []).append(member)
-        self._feeds = list(map(CompositeEvalMetric, alike.values()))
+        self.members = list(_leaves(metric))
+
+    def _takes_lists(self, member: EvalMetric) -> bool:
+        return str(member.name) in (self.list_takers or ())
 
 
 def default_metrics(batch: Batch, outputs: Any) -> list[EvalMetric]:
@@ -79,9 +98,9 @@ def fields(member: EvalMetric, batch: Batch, outputs: Any) -> tuple[Any, ...]:
 
 
 def names_of(member: EvalMetric) -> list[str]:
-    if isinstance(member, Metric):
-        return member._names()
-    return [name for name, _ in member.get_name_value()]
+    """The names that the metric reports its values under, which an overridden `get` may choose."""
+    with warnings.catch_warnings(action="ignore"):  # Reading the values gives them.
+        return [name for name, _ in member.get_name_value()]
 
 
 def _defaults_or_error(batch: Batch, outputs: Any) -> list[EvalMetric]:

@@ -8,6 +8,11 @@ from typing import Any
 import jax
 
 from metrix._models import wait_for
+from metrix._scoring._intervals import special
+
+_CONFIDENCE = 0.99
+# An operating system may pause a process for this long, so a smaller difference shows nothing.
+_LEAST_SECONDS = 0.002
 
 
 class Stopwatch:
@@ -15,6 +20,7 @@ class Stopwatch:
 
     def __init__(self, model: Callable[[Any], Any]) -> None:
         self.warm_up_seconds = 0.0
+        self.last_seconds = math.nan  # It is NaN after a call that may have compiled.
         self._model = model
         self._shapes: set[Hashable] = set()
         self._seconds, self._examples = 0.0, 0
@@ -27,6 +33,7 @@ class Stopwatch:
         start = time.perf_counter()
         outputs = wait_for(self._model(inputs))
         seconds = time.perf_counter() - start
+        self.last_seconds = seconds if shape in self._shapes else math.nan
         if shape in self._shapes:
             self._seconds, self._examples = self._seconds + seconds, self._examples + examples
             self._spare = None
@@ -42,6 +49,28 @@ class Stopwatch:
         if self._spare is not None and not any(map(_was_donated, jax.tree.leaves(self._spare))):
             self(*self._spare)
         return self._examples / self._seconds if self._examples and self._seconds else math.nan
+
+
+class PairedTimes:
+    """Tests whether two models differ in speed, from their times on the same batches."""
+
+    def __init__(self) -> None:
+        self._count, self._sum, self._squares = 0, 0.0, 0.0
+
+    def add(self, baseline: Stopwatch, candidate: Stopwatch) -> None:
+        if math.isfinite(gap := candidate.last_seconds - baseline.last_seconds):
+            self._count += 1
+            self._sum += gap
+            self._squares += gap**2
+
+    @property
+    def is_significant(self) -> bool:
+        """Student's paired test, two-sided."""
+        if self._count < 2 or abs(self._sum) < _LEAST_SECONDS:
+            return False
+        variance = max(self._squares - self._sum**2 / self._count, 0) / (self._count - 1)
+        quantile = special().stdtrit(self._count - 1, (1 + _CONFIDENCE) / 2)
+        return bool(abs(self._sum) > quantile * math.sqrt(variance * self._count))
 
 
 def _signature(leaf: Any) -> Hashable:

@@ -74,13 +74,18 @@ def facts(report: "Report") -> Iterator[Fact]:
         yield Fact("KL divergence", f"{report.kl_divergence:.3g}", "nats, on average")
     if report.snr_db is not None:
         detail = "the outputs are equal" if report.snr_db == math.inf else "of the outputs"
-        yield Fact("signal to noise", f"{report.snr_db:.1f} dB", detail)
+        snr_db = report.snr_db
+        if report.logit_snr_db is not None and snr_db != math.inf:
+            detail = f"of logits less each row's mean; {snr_db:.1f} dB of the raw outputs"
+            snr_db = report.logit_snr_db
+        yield Fact("signal to noise", f"{snr_db:.1f} dB", detail)
     before, after = report.weight_bytes
     if before and after:
         change = _ratio(before / after, "smaller", "larger", "the same size")
         yield Fact("weights", change, f"{_size(before)} to {_size(after)}")
     if math.isfinite(report.speedup):
         change = _ratio(report.speedup, "faster", "slower", "the same")
+        change = change if report.speedup_is_significant else "no clear difference"
         rates = " to ".join(map(rate, report.examples_per_second))
         yield Fact("candidate speed", change, f"{rates} examples/s")
     warm_up = report.warm_up_seconds

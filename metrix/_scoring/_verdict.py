@@ -73,7 +73,7 @@ def choose_metric(values: Mapping[str, tuple[Any, bool | None]], metric: str | N
     if higher_is_better is None:
         raise ValueError(
             f"{name!r} has no better direction, so it cannot drop; pass another as metric=, or "
-            "set its higher_is_better"
+            "set its higher_is_better, as a subclass whose get() reverses the value must"
         )
     return name
 

@@ -281,6 +281,45 @@ def test_the_models_take_turns_and_a_slower_one_is_called_slower(monkeypatch):
     assert "4.00x slower" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("baseline", "candidate", "claim"),
+    [
+        ([1], [3], "no clear difference"),
+        ([1, 1, 1, 1], [1, 1, 9, 1], "no clear difference"),
+        ([1e-5] * 4, [3e-5] * 4, "no clear difference"),
+        ([2, 4, 1, 3, 2, 9], [1, 3.1, 0.1, 1.9, 1, 8], "1.39x faster"),
+    ],
+)
+def test_no_speed_is_claimed_that_noise_explains(monkeypatch, baseline, candidate, claim):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(_stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def taking(times):
+        def model(x):
+            x = np.asarray(x)
+            clock.now += times.pop(0)
+            return x
+
+        return model
+
+    report = metrix.compare(
+        taking([9, *baseline]), taking([9, *candidate]), [A] * (len(baseline) + 1)
+    )
+    assert f"candidate speed  {claim} (" in str(report)
+    assert report.speedup_is_significant == claim.endswith("faster")
+
+
+def test_logits_that_differ_by_a_constant_are_the_same_model():
+    logits = np.where(np.arange(6) == 0, -np.inf, A)
+    shifted, noisy = compare(logits, logits + 5, None), compare(A, B, None)
+    assert (shifted.agreement, shifted.kl_divergence) == (1, pytest.approx(0, abs=1e-9))
+    assert shifted.snr_db < noisy.snr_db < 100 < shifted.logit_snr_db
+    assert f"signal to noise  {shifted.logit_snr_db:.1f} dB" in str(shifted)
+    expected = 10 * np.log10(A.var(axis=1).sum() / (A - B).var(axis=1).sum())
+    assert noisy.logit_snr_db == pytest.approx(expected)
+    assert compare(np.exp(A), np.exp(B), None, from_logits=False).logit_snr_db is None
+
+
 def test_a_model_that_spoils_its_inputs_does_not_spoil_the_others():
     def overwriting(x):
         x *= -1

@@ -69,3 +69,31 @@ def test_bfloat16_tensors_reach_a_jax_model():
     given = batches(lambda x: torch.tensor(x, dtype=torch.bfloat16, requires_grad=True))
     assert quant.collect_statistics(model, given).metrics["accuracy"] > 0.95
     assert metrix.score(model, given, devices=1).metrics["accuracy"] > 0.95
+
+
+def test_padding_that_counts_as_data_is_mentioned():
+    mask, labels = np.arange(5) < np.arange(1, 21)[:, None], Y.reshape(20, 5)
+    inputs = {"x": (X @ W).reshape(20, 5, 6), "attention_mask": torch.tensor(mask)}
+
+    def notes(batch, model=lambda x: x["x"], metrics="acc"):
+        results = (
+            metrix.score(model, [batch], metrics),
+            metrix.compare(model, model, [batch], metrics),
+        )
+        return ["attention_mask is 0 count as data" in str(result) for result in results]
+
+    assert notes((inputs, labels)) == [True, True]
+    assert notes(metrix.Batch(inputs, labels, mask=mask)) == [False, False]
+    assert notes((inputs | {"attention_mask": mask | True}, labels)) == [False, False]
+    assert notes((inputs, labels[:, 0]), lambda x: x["x"][:, 0]) == [False, False]
+    assert notes((inputs, labels), metrics=metrix.Accuracy(ignore_label=-100)) == [False, True]
+
+
+def test_labels_inside_a_dict_are_mentioned():
+    def model(batch):
+        return batch["x"] @ W
+
+    batch = {"x": X, "labels": Y}
+    for result in (metrix.score(model, [batch] * 2), metrix.compare(model, model, [batch] * 2)):
+        assert str(result).count("pass each batch as (batch, batch['labels'])") == 1
+    assert metrix.score(model, [(batch, batch["labels"])], "acc").notes == ()

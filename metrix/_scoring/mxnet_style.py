@@ -1,0 +1,114 @@
+"""Allows for metrics that were written as subclasses in MXNet's style.
+
+MXNet hands `update` two lists of arrays, while metrix hands it two arrays. Nothing in a class says
+which it was written for, so `expects_lists` tries a copy of it on the first batch.
+"""
+
+import contextlib
+import copy
+import warnings
+from typing import Any, NoReturn
+
+import numpy as np
+
+from metrix._core.base import EvalMetric
+from metrix._core.composite import CompositeEvalMetric
+from metrix._core.metric import Metric
+from metrix._core.plain import unmasked
+from metrix._util.messages import warn
+from metrix._util.trees import is_array
+
+_HOW_TO_TAKE_BOTH = (
+    "If it loops over lists of arrays, start it with `labels, preds = "
+    "metrix.check_label_shapes(labels, preds, wrap=True)`; if over rows, with np.asarray of each"
+)
+
+
+class _IndexOnly:
+    """Stands for a list of arrays, but allows only its first few entries to be picked by index.
+
+    Its length is more than those few, so that a loop over the indices of rows fails on it.
+    """
+
+    def __init__(self, array: Any, uses: set[str]) -> None:
+        self._array, self._uses = array, uses
+
+    def __len__(self) -> int:
+        return 8
+
+    def __getitem__(self, index: object) -> Any:
+        if not (isinstance(index, int) and index < 4):
+            self._refuse()
+        self._uses.add("index")
+        return self._array
+
+    def __iter__(self) -> NoReturn:
+        self._uses.add("loop")
+        self._refuse()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("only a list's entries can be read")
+
+    __array__ = __eq__ = __ne__ = _refuse
+
+
+def expects_lists(metric: EvalMetric, labels: Any, preds: Any, mask: Any) -> bool:
+    """Whether this metric, which has seen no rows, needs the batch as lists of one array each."""
+    if isinstance(metric, CompositeEvalMetric):
+        written = [each for each in metric.metrics if type(each).update is not Metric.update]
+        if len(found := {expects_lists(each, labels, preds, mask) for each in written}) > 1:
+            raise TypeError(
+                f"some members of {metric.name} expect lists of arrays, and others arrays; pass "
+                "them in a plain list, so that each gets what it expects"
+            )
+        return True in found
+    if type(metric).update is Metric.update or not is_array(preds):
+        return False
+    if mask is not None and (labels is None or is_array(labels)):
+        with contextlib.suppress(ValueError):  # The real update reports a mask that doesn't fit.
+            labels, preds = unmasked(labels, preds, mask)
+    uses: set[str] = set()
+    stand_ins = (_IndexOnly(x, uses) if is_array(x) else x for x in (labels, preds))
+    if _trial(metric, *stand_ins) is not None and uses == {"index"}:
+        return True
+    if "loop" not in uses:
+        return False
+    # The loop may be over a list's arrays or over an array's rows. Usually only one of them works.
+    by_rows, by_arrays = _trial(metric, labels, preds), _trial(metric, *as_lists(labels, preds))
+    if by_rows is None or by_arrays is None:
+        return by_arrays is not None
+    if by_rows.shape == by_arrays.shape and not np.allclose(by_rows, by_arrays, equal_nan=True):
+        warn(
+            f"{metric.name} is given arrays, so the loop in its update() runs over their rows. "
+            f"Given lists of arrays, as in MXNet, it has another value. {_HOW_TO_TAKE_BOTH}"
+        )
+    return False
+
+
+def as_lists(*fields: Any) -> list[Any]:
+    return [[field] if is_array(field) else field for field in fields]
+
+
+def _trial(metric: EvalMetric, labels: Any, preds: Any) -> np.ndarray | None:
+    """The values of a copy of the metric after this batch, or None if the copy fails on it."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        trial = copy.deepcopy(metric)
+        trial.update(labels, preds)
+        return np.hstack([np.ravel(value) for _, value in trial.get_name_value()]).astype(float)
+    return None
+
+
+def inherited_value(metric: EvalMetric) -> float | None:
+    """The value that `higher_is_better` was declared for, if a subclass reports another one.
+
+    A subclass of `Accuracy` whose `get` returns the error rate still says that higher is better.
+    """
+    owner = next(cls for cls in type(metric).__mro__ if "higher_is_better" in vars(cls))
+    if "higher_is_better" in vars(metric) or not issubclass(owner, EvalMetric):
+        return None
+    readers = ("get", "get_name_value")
+    is_overridden = any(getattr(type(metric), x) is not getattr(owner, x) for x in readers)
+    if not is_overridden or owner.update is EvalMetric.update:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # Reading the metric itself gives them.
+        return float(np.mean(owner.get(metric)[1]))
