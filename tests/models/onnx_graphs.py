@@ -35,8 +35,8 @@ class Builder:
         weight, bias = self.random(4, channels, 3, 3), self.random(4)
         return self.add("Conv", name, x, weight, bias, pads=[1] * 4)
 
-    def model(self, *outputs, opset=17):
-        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
+    def model(self, *outputs, opset=17, dtype=TensorProto.FLOAT):
+        outputs = [helper.make_tensor_value_info(name, dtype, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, outputs, self.weights)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
         model.ir_version = 8

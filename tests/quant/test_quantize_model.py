@@ -140,3 +140,68 @@ def test_what_was_made_for_another_model_is_refused(stats):
 def test_bad_arguments(stats, call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(stats)
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "top"), [([[0.01, 0]], [0, 0.4], 255), ([[1e-5, 0.01]] * 32, [3, 1], 1)]
+)
+def test_pruned_and_tiny_channels_keep_their_bias(weight, bias, top):
+    weight, bias = np.float32(weight), np.float32(bias)
+    x = np.float32([[0], [top]]).repeat(len(weight), axis=1)
+    int8 = quant.quantize_model(lambda x: x @ weight + bias)
+    assert_allclose(int8(x), x @ weight + bias, rtol=1e-6)
+
+
+@pytest.mark.parametrize("ignore", [[], ["table"]])
+def test_a_tied_weight_is_held_once_and_gives_what_a_copy_would(ignore):
+    table, mix = (jnp.asarray(RNG.normal(size=(n, 64)), jnp.float32) for n in (1000, 64))
+    copy, ids = jnp.asarray(np.array(table)), np.arange(8)
+    tied = quant.quantize_model(lambda i: table[i] @ mix @ table.T, ignore=ignore)
+    untied = quant.quantize_model(lambda i: copy[i] @ mix @ table.T, ignore=ignore)
+    assert_allclose(tied(ids), untied(ids), rtol=1e-6, atol=1e-3)
+    assert tied.precisions == {"mix": "int8", "table": "float32" if ignore else "int8"}
+    assert tied.weight_bytes() <= table.nbytes + mix.nbytes == 272_384 < untied.weight_bytes()
+
+
+def test_a_weight_that_a_float_and_an_int8_layer_share_is_held_once():
+    weight, x = jnp.asarray(PARAMS["block.up"]), np.ones((2, 128), np.float32)
+    int8 = quant.quantize_model(lambda x: x @ weight @ weight.T, ignore="weight")
+    assert int8.weight_bytes(x) == weight.nbytes
+    assert_allclose(int8(x), x @ weight @ weight.T, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    "rounded", [lambda w: w.astype(jnp.bfloat16), np.float16, lambda w: w * (1 + 1e-4)]
+)
+def test_a_plan_replays_on_weights_that_differ_in_rounding(stats, rounded):
+    plan = quant.quantize_model(MODEL, stats).plan
+    params = {name: np.float32(rounded(weight)) for name, weight in PARAMS.items()}
+    assert quant.quantize_model(functools.partial(network, params), plan=plan).plan == plan
+
+
+def test_the_layers_that_ruin_a_model_are_named():
+    weights = {name: np.eye(4, dtype=np.float32) for name in ("a", "fragile", "b", "brittle")}
+    x, offset = X.reshape(-1, 4), np.float32([5000, 0, 0, 0])
+
+    def model(x):
+        x = (x @ weights["a"] + offset) @ weights["fragile"] - offset
+        return (x @ weights["b"] + offset) @ weights["brittle"] - offset
+
+    stats = quant.collect_statistics(model, [x])
+    with pytest.warns(RuntimeWarning, match=r"int8 ruins 'fragile', 'brittle'\. .* ignore="):
+        quant.quantize_model(model, stats)
+    mended = quant.quantize_model(model, stats, ignore=["fragile", "brittle"])
+    snr_db = 10 * np.log10(x.var() / np.mean((mended(x) - model(x)) ** 2))
+    assert f"On 60 calibration examples, the outputs' signal-to-noise ratio is {snr_db:.1f}" in str(
+        mended
+    )
+
+
+def test_statistics_from_a_file_hold_no_examples_to_check_on(stats, tmp_path):
+    stats.save(tmp_path / "stats.json")
+    assert "Not checked" in str(quant.quantize_model(MODEL, tmp_path / "stats.json"))
+
+
+def test_a_model_can_be_quantized_inside_jit(stats):
+    inside = jax.jit(lambda x: quant.quantize_model(MODEL, stats)(x))(X)
+    assert_allclose(inside, quant.quantize_model(MODEL, stats)(X), atol=1e-5)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
-from onnxruntime import quantization
+from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
+from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
+from onnxruntime.quantization.quant_utils import QuantType, add_infer_metadata
 
 from metrix._models.base import Range, Ranges
 from metrix._models.onnx import saturation
@@ -99,7 +101,7 @@ class _Draft:
             readers = self._graph.readers[tensor]
             if all(name in inside for name in readers):
                 continue
-            branch = self._insert("Identity", tensor, "int8")
+            branch = self._insert("Identity", tensor)
             self.ranges[branch] = self.ranges.pop(tensor)
             for node in (self._nodes[name] for name in readers if name in inside):
                 for index, name in enumerate(data_inputs(node)):
@@ -132,7 +134,7 @@ class _Draft:
                 layer.name not in self._region.nodes
                 and node.input[0] in self._region.outputs_in_8_bits
             ):
-                node.input[0] = self._insert("Sum", node.input[0], "float")
+                node.input[0] = self._insert("Sum", node.input[0])
 
     def declare_types(self) -> None:
         """The quantizer passes over a tensor whose type shape inference didn't reach."""
@@ -150,16 +152,14 @@ class _Draft:
         logging.root.addHandler(handler := logging.NullHandler())
         try:
             with explaining(f"onnxruntime can't quantize {self._graph.title}"):
-                quantization.quant_utils.add_infer_metadata(self.model)  # The types are inferred.
-                self.model = quantization.QDQQuantizer(
+                add_infer_metadata(self.model)  # The types are inferred.
+                self.model = QDQQuantizer(
                     self.model,
                     per_channel=True,
                     reduce_range=False,
-                    weight_qType=quantization.QuantType.QInt8,
-                    activation_qType=quantization.QuantType.QUInt8,  # Fast x86 kernels need it.
-                    tensors_range=quantization.TensorsData(
-                        quantization.CalibrationMethod.MinMax, bounds
-                    ),
+                    weight_qType=QuantType.QInt8,
+                    activation_qType=QuantType.QUInt8,  # Fast x86 kernels need it.
+                    tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
                     nodes_to_quantize=list(nodes),
                     nodes_to_exclude=[],
                     op_types_to_quantize=[node.op_type for node in nodes.values()],
@@ -189,8 +189,7 @@ class _Draft:
             if name not in stored or twin is None:
                 continue
             graph.initializer.remove(stored.pop(name))
-            tied = self._insert(*twin, "tied")
-            recipe = graph.node.add(op_type="Identity", input=[tied], output=[name])
+            recipe = graph.node.add(op_type="Identity", input=[self._insert(*twin)], output=[name])
             if dequantize:
                 recipe.op_type = "QuantizeLinear"
                 recipe.input.extend(dequantize.input[1:])
@@ -227,7 +226,8 @@ class _Draft:
             for (name, axis), scales in found.items()
         }
 
-    def _insert(self, op_type: str, tensor: str, suffix: str) -> str:
-        name = unused_name(f"{tensor}_{suffix}", self._taken)
+    def _insert(self, op_type: str, tensor: str) -> str:
+        """Add a node that reads `tensor`, and return the name of its output."""
+        name = unused_name(f"{tensor}_{op_type}", self._taken)
         self.model.graph.node.add(op_type=op_type, name=name, input=[tensor], output=[name])
         return name

@@ -81,8 +81,8 @@ class Session:
         """
         parts = [(rows, self._run(feeds)) for rows, feeds in self._parts(self._feeds(inputs))]
         results: dict[str, Any] = {}
-        for index, name in enumerate(self._names):
-            values = [(rows, values[index]) for rows, values in parts]
+        for name in self._names:
+            values = [(rows, values[name]) for rows, values in parts]
             if name in outputs:
                 results[name] = self._joined(name, values)
             else:
@@ -107,7 +107,7 @@ class Session:
     def _rows_that_fit(self, sample: Feeds, rows: int, outputs: Sequence[str]) -> int | None:
         """How many rows fit in a slice, or None if the outputs don't have a row per example."""
         try:
-            values = dict(zip(self._names, self._run(sample), strict=True))
+            values = self._run(sample)
         except ValueError:
             return None
         if any(getattr(values[name], "shape", ())[:1] != (rows,) for name in outputs):
@@ -116,9 +116,11 @@ class Session:
         # A power of two divides most batches evenly, and each new shape costs a compilation.
         return rows << max(0, int(MAX_INNER_BYTES // max(size, 1)).bit_length() - 1)
 
-    def _run(self, feeds: Feeds) -> Sequence[Any]:
+    def _run(self, feeds: Feeds) -> dict[str, Any]:
         with explaining(f"{self._title} failed on a batch"):
-            return list(self._session.run(None, feeds))
+            values = zip(self._names, self._session.run(None, feeds), strict=True)
+        # For an output that is also an input, old releases return a view that outlives its memory.
+        return {name: feeds.get(name, value) for name, value in values}
 
     def _feeds(self, inputs: Inputs) -> Feeds:
         if isinstance(inputs, Mapping):

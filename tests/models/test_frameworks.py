@@ -1,0 +1,114 @@
+"""Scoring a model never changes it, whichever library it is written in."""
+
+import collections
+import copy
+import functools
+import time
+import types
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import metrix
+from metrix import quant
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# Half of the rows are of class 0, so that a batch's own statistics would move the answers.
+Y = np.arange(32) % 2 * (np.arange(32) % 4)
+X = 5 * np.eye(4, dtype=np.float32)[Y]
+TENSORS = [(torch.from_numpy(X), Y)]
+
+
+@pytest.fixture
+def net():
+    """A module in training mode, but for one part. It is always right in evaluation mode."""
+    frozen = torch.nn.BatchNorm1d(4).eval()
+    return torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.9), frozen)
+
+
+def snapshot(net):
+    state = {name: value.tolist() for name, value in net.state_dict().items()}
+    return state, [module.training for module in net.modules()], torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: net,
+        lambda net: net.forward,
+        lambda net: lambda x: net(x),
+        lambda net: functools.partial(lambda parts, x: parts["net"](x), {"net": net}),
+    ],
+)
+def test_a_pytorch_module_runs_in_evaluation_mode_and_is_left_as_it_was(net, wrap):
+    before, needs_gradient = snapshot(net), []
+    net[2].register_forward_hook(lambda _, x, y: needs_gradient.append(y.requires_grad))
+    assert metrix.score(wrap(net), TENSORS).metrics == {"accuracy": 1}
+    assert metrix.compare(wrap(net), wrap(net), TENSORS).snr_db == np.inf
+    assert (snapshot(net), set(needs_gradient)) == (before, {False})
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_a_pytorch_module_is_restored_after_an_exception(net, error):
+    def fail(*_):
+        raise error
+
+    before = snapshot(net)
+    net[1].register_forward_hook(fail)
+    with pytest.raises(error):
+        metrix.score(net, TENSORS)
+    assert snapshot(net) == before
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        quant.quantize_model,
+        lambda net: quant.quantize_model(net.forward),
+        lambda net: quant.collect_statistics(net, TENSORS),
+        lambda net: quant.collect_statistics(lambda x: net(torch.from_numpy(x)), [X]),
+        lambda net: quant.collect_statistics(lambda x: net(torch.as_tensor(x)), [X]),
+        lambda net: quant.collect_statistics(lambda x: net(x), TENSORS),
+        lambda net: quant.tune(net, "statistics.json", TENSORS, max_drop=0.1),
+    ],
+)
+def test_quantizing_a_pytorch_module_is_refused_with_advice_for_pytorch(net, call):
+    before = snapshot(net)
+    with pytest.raises(TypeError, match=r"torch\.onnx\.export"):
+        call(net)
+    assert snapshot(net) == before
+
+
+def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was():
+    nnx = pytest.importorskip("flax.nnx")
+    rngs = nnx.Rngs(0)
+    linear = nnx.Linear(4, 4, kernel_init=lambda *_: jax.numpy.eye(4), rngs=rngs)
+    net = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.9, rngs=rngs), linear)
+    before = copy.deepcopy(net)
+    assert metrix.score(net, [(X, Y)]).metrics == {"accuracy": 1}
+    assert (jax.jit(quant.quantize_model(net))(X).argmax(axis=1) == Y).all()
+    assert nnx.graphdef(net) == nnx.graphdef(before)
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), *map(nnx.state, (net, before))))
+
+
+class QueuedTensor(np.ndarray):
+    """Stands in for a CUDA tensor whose kernels are still running."""
+
+    is_cuda, device = True, "cuda:1"
+
+
+class ModelOutput(collections.OrderedDict):
+    """Like Hugging Face's outputs, it is a mapping that JAX doesn't look into."""
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda y: y, lambda y: ModelOutput(y=y), lambda y: types.SimpleNamespace(logits=y)]
+)
+def test_the_clock_runs_until_a_cuda_model_has_finished(monkeypatch, wrap):
+    waits = {"cuda:1": 0.02}
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: time.sleep(waits[device]))
+    result = metrix.score(lambda x: wrap(x.view(QueuedTensor)), [X, X])
+    assert result.examples_per_second <= len(X) / 0.02

@@ -1,0 +1,214 @@
+"""ONNX files as exporters and hubs leave them, and the providers that run them."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import TensorProto
+
+import metrix
+from metrix import quant
+from metrix._models import as_model
+from metrix._models.onnx import saturation
+from tests.models.onnx_graphs import (
+    Builder,
+    decibels,
+    images,
+    kernels,
+    linear_net,
+    residual_net,
+    run_plainly,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def quantized_file(path, x, **options):
+    stats = quant.collect_statistics(path, [x])
+    quant.quantize_model(path, stats, method="minmax", **options).save(path.with_stem("int8"))
+    onnx.checker.check_model(path.with_stem("int8"), full_check=True)
+    return path.with_stem("int8")
+
+
+@pytest.mark.parametrize("op_type", ["Gemm", "MatMul", "Conv"])
+@pytest.mark.parametrize(
+    ("weight", "bias", "top"),
+    [
+        ([[0.01, 0]], [0, 0.4], 255),
+        ([[1e-5, 0.01]] * 32, [3, 1], 1),
+        ([[-1e-5, 1e-42]] * 32, [-3, -1], 1),
+        ([[0, 0.01]] * 32, [0, 1], 1e-20),
+        ([[1e-5, 1e-5]] * 70_000, [3, 1], 1),
+    ],
+    ids=["pruned", "tiny", "negative", "tiny inputs", "long sum"],
+)
+def test_pruned_and_tiny_channels_keep_their_bias(tmp_path, op_type, weight, bias, top):
+    weight, bias = np.float32(weight), np.float32(bias)
+    x = np.float32([[0], [top]]).repeat(len(weight), axis=1)
+    expected, space = np.float64(x) @ weight + bias, (1, 1) * (op_type == "Conv")
+    net = Builder(x=["N", len(weight), *space])
+    if op_type == "MatMul":
+        net.add("Add", "y", net.add("MatMul", "dense", "x", weight), bias)
+    else:
+        net.add(op_type, "y", "x", weight.T[..., None, None] if space else weight, bias)
+    path, x = net.save(tmp_path / "net.onnx", "y"), x.reshape(x.shape + space)
+    ranges = {"y": (0, top), "dense": (0, top), "tensor:y": (expected.min(), expected.max())}
+    # A convolution's outputs are 8-bit codes, and are only right to one of their steps.
+    tolerance = abs(expected).max() / 255 if space else 1e-4
+    assert_allclose(as_model(path).quantized(ranges)(x).reshape(2, 2), expected, 0.01, tolerance)
+
+
+def test_a_pruned_batch_norm_channel_costs_no_accuracy(tmp_path):
+    net, ones = Builder(image=["N", 3, 8, 8]), np.ones(4, np.float32)
+    x = net.conv("conv", "image", 3)
+    net.add("BatchNormalization", "y", x, np.float32([1, 0, 1e-9, 1]), ones / 3, 0 * ones, ones)
+    path, x = net.save(tmp_path / "net.onnx", "y"), 100 * images(4)
+    before, after = (run_plainly(each, image=x)[0] for each in (path, quantized_file(path, x)))
+    assert decibels(before, after) > 30
+    assert abs(after[:, 1:3] - 1 / 3).max() <= np.ptp(before) / 510
+
+
+def test_a_shared_weight_suits_the_bias_of_each_layer(tmp_path):
+    net = Builder(x=["N", 32])
+    weight = net.weight(np.full((32, 2), 1e-5, np.float32))
+    outputs = [net.add("Gemm", f"y{n}", "x", weight, np.float32([n, 0])) for n in (30, 0)]
+    model, x = as_model(net.save(tmp_path / "net.onnx", *outputs)), np.ones((1, 32))
+    found = model.quantized(dict.fromkeys(outputs, (0, 1)))(x)
+    assert_allclose([found["y30"], found["y0"]], [[[30.00032, 32e-5]], [[32e-5] * 2]], atol=1e-4)
+
+
+def test_a_float16_file_is_quantized_and_keeps_its_types(tmp_path):
+    net = Builder(x=["N", 64], ids=["N"])
+    net.inputs[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    net.inputs[1].type.tensor_type.elem_type = TensorProto.INT64
+    table, weight, bias = (np.float16(net.random(*it)) for it in [(256, 64), (64, 64), (64,)])
+    x = net.add("Add", "sum", "x", net.add("Gather", "rows", table, "ids"))
+    x = net.add("Tanh", "tanh", net.add("Cast", "wide", x, to=TensorProto.FLOAT))
+    net.add("Gemm", "y", net.add("Cast", "narrow", x, to=TensorProto.FLOAT16), weight, bias)
+    onnx.save(net.model("y", dtype=TensorProto.FLOAT16), path := tmp_path / "net.onnx")
+    feeds = {"x": np.float16(net.random(8, 64)), "ids": np.arange(8)}
+    int8 = quantized_file(path, feeds)
+    (y,) = run_plainly(int8, **feeds)
+    assert (y.dtype, kernels(int8)["QGemm"]) == (np.float16, 1)
+    assert decibels(np.tanh(np.float64(feeds["x"]) + table[:8]) @ weight + bias, y) > 30
+    assert int8.stat().st_size < path.stat().st_size
+
+
+@pytest.mark.parametrize("ignore", [(), "head"])
+@pytest.mark.parametrize("op_type", ["MatMul", "Gemm"])
+def test_a_tied_weight_is_stored_once(tmp_path, op_type, ignore):
+    net = Builder(ids=["N"])
+    net.inputs[0].type.tensor_type.elem_type = TensorProto.INT64
+    table = net.weight(net.random(1000, 64))
+    x = net.add("MatMul", "mix", net.add("Gather", "rows", table, "ids"), net.random(64, 64))
+    if op_type == "Gemm":
+        net.add("Gemm", "head", x, table, transB=1)
+    else:
+        net.add("MatMul", "head", x, net.add("Transpose", "turned", table))
+    path, ids = net.save(tmp_path / "net.onnx", "head"), np.arange(8)
+    int8 = quantized_file(path, ids, ignore=ignore)
+    assert as_model(int8).weight_bytes() <= as_model(path).weight_bytes() == 272_384
+    assert decibels(*(run_plainly(each, ids=ids)[0] for each in (path, int8))) > 30
+    used = kernels(int8)
+    assert used["MatMul"] + used["Gemm"] == bool(ignore)
+    assert (used["QuantizeLinear"], used["Transpose"]) == (1, 0)
+
+
+def split_net(folder):
+    options = {"save_as_external_data": True, "size_threshold": 0, "location": "net.onnx_data"}
+    return residual_net(folder / "net.onnx", **options)
+
+
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+@pytest.mark.parametrize("linked", [["net.onnx_data"], ["net.onnx", "net.onnx_data"]])
+def test_weights_behind_links(tmp_path, link, linked):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    path = split_net(tmp_path / "snapshot")
+    (expected,) = run_plainly(path, image=images(4))
+    for index, name in enumerate(linked):
+        blob = path.with_name(name).rename(tmp_path / "blobs" / f"{index:08x}")
+        getattr(path.with_name(name), link)(blob)
+    assert_array_equal(as_model(path)(images(4)), expected)
+    assert decibels(expected, run_plainly(quantized_file(path, images(4)), image=images(4))[0]) > 25
+
+
+def test_weights_that_are_cut_short_or_outside_the_folder_are_refused(tmp_path):
+    path = split_net(tmp_path)
+    (tmp_path / "net.onnx_data").write_bytes(b"short")
+    with pytest.raises(ValueError, match="cut short"):
+        quant.collect_statistics(path, [images(1)])
+    for location in ("../net.onnx_data", str(tmp_path / "net.onnx_data")):
+        model = onnx.load(path, load_external_data=False)
+        model.graph.initializer[0].external_data[0].value = location
+        (tmp_path / "other.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(ValueError, match="must lie in its own folder"):
+            as_model(tmp_path / "other.onnx")
+
+
+def test_a_ruined_layer_is_named(tmp_path):
+    net, offset = Builder(x=["N", 4]), np.float32([5000, 0, 0, 0])
+    x = net.add("Tanh", "tanh", net.add("MatMul", "first", "x", net.random(4, 4)))
+    x = net.add("MatMul", "fragile", net.add("Sub", "moved", x, offset), np.eye(4, dtype="f4"))
+    net.add("MatMul", "last", net.add("Sub", "back", x, -offset), net.random(4, 4))
+    path, x = net.save(tmp_path / "net.onnx", "last"), net.random(16, 4)
+    with pytest.warns(RuntimeWarning, match=r"int8 ruins 'fragile'\. On 16 calibration examples"):
+        quantized_file(path, x)
+    quantized_file(path, x, ignore="fragile")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for onnxruntime-gpu, and lists the provider of each run of a model."""
+
+    class Session(onnxruntime.InferenceSession):
+        starts, runs = True, []  # noqa: RUF012
+
+        def __init__(self, model, options, providers, **more):
+            super().__init__(model, options, ["CPUExecutionProvider"], **more)
+            self.providers = [*providers[: self.starts], "CPUExecutionProvider"]
+
+        def get_providers(self):
+            return self.providers
+
+        def run(self, *arguments):
+            self.runs.append(self.providers[0])
+            return super().run(*arguments)
+
+    saturation.kernels_saturate()  # It is cached, and always runs on the CPU.
+    available = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: available)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    return Session
+
+
+@pytest.mark.parametrize("provider", ["cuda", "CUDAExecutionProvider"])
+def test_every_run_is_on_the_named_provider(tmp_path, cuda, provider):
+    path, x = linear_net(tmp_path / "net.onnx", np.eye(4)), images(1).reshape(-1, 4)
+    batches = [(x, x.argmax(axis=1))]
+    stats = quant.collect_statistics(path, batches, provider=provider)
+    quant.quantize_model(path, stats, provider=provider)(x)
+    metrix.score(path, batches, provider=provider)
+    quant.tune(path, stats, batches, max_drop=1, progress=False, provider=provider)
+    assert set(cuda.runs) == {"CUDAExecutionProvider"}
+
+    on_cpu = quant.quantize_model(path, stats)
+    cuda.runs.clear()
+    metrix.compare(path, on_cpu, batches, provider=provider)
+    metrix.compare(lambda x: x, path, batches, provider=provider)
+    assert set(cuda.runs) == {"CUDAExecutionProvider"}
+    on_cpu(x)
+    assert cuda.runs[-1] == "CPUExecutionProvider"
+
+
+def test_a_provider_that_cannot_run_the_model_is_an_error(tmp_path, cuda):
+    path, batches = linear_net(tmp_path / "net.onnx", np.eye(2)), [np.eye(2)]
+    with pytest.raises(ValueError, match="not available: this onnxruntime has CUDAExec"):
+        metrix.score(path, batches, provider="tensorrt")
+    with pytest.raises(ValueError, match="is for ONNX files"):
+        metrix.score(lambda x: x, batches, provider="cuda")
+    cuda.starts = False
+    with pytest.raises(ValueError, match="on CUDAExecutionProvider: it did not start"):
+        metrix.score(path, batches, provider="cuda")
+    assert cuda.runs == []
