@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,12 @@ from jax.typing import DTypeLike
 
 from metrix._kernels import affine
 
+CodeType: TypeAlias = np.dtype[Any]
+
 _CODE_TYPES = {
     np.dtype(name): np.iinfo(name) for name in ("int8", "uint8", "int16", "uint16", "int32")
 }
+_REALS, _INTEGERS = (float, int, np.floating), (int, np.integer)
 # XLA reads floats below the smallest normal one as zero.
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
 _LARGEST_SCALE = float(np.finfo(np.float32).max)
@@ -51,10 +54,7 @@ def quantize(
     code_type = _code_type(dtype)
     x = _real(x, "x")
     axis = _axis(axis, x)
-    codes: Array = _quantize(
-        x, *_parameters(scale, zero_point, code_type, x, axis), code_type, axis
-    )
-    return codes
+    return _compiled(code_type, axis)(x, *_parameters(scale, zero_point, code_type, x, axis))
 
 
 def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = None) -> Array:
@@ -85,8 +85,7 @@ def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = No
     elif not isinstance(q, Array):
         q = q.copy()  # JAX may read a host array after the call has returned.
     axis = _axis(axis, q)
-    values: Array = _dequantize(q, *_parameters(scale, zero_point, q.dtype, q, axis), axis)
-    return values
+    return _compiled(None, axis)(q, *_parameters(scale, zero_point, q.dtype, q, axis))
 
 
 def qparams(
@@ -138,26 +137,24 @@ def qparams(
     return scale[()], np.clip(first + np.rint(-low / scale), first, last).astype(code_type)[()]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _quantize(
-    x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any], axis: int | None
-) -> Array:
-    return _apply(functools.partial(affine.quantize, dtype=dtype), x, scale, zero_point, axis)
+@functools.cache
+def _compiled(code_type: CodeType | None, axis: int | None) -> Callable[..., Array]:
+    """The kernel that quantizes to `code_type` or, without one, the kernel that dequantizes.
+
+    It has no static arguments, since JAX takes longer to call a function that has some.
+    """
+
+    def convert(x: Array, scale: Array, zero_point: Array) -> Array:
+        shape = [-1 if each == axis else 1 for each in range(x.ndim)]
+        operands = x, scale.reshape(shape), zero_point.reshape(shape)
+        if code_type is None:
+            return affine.dequantize(*operands)
+        return affine.quantize(*operands, code_type)
+
+    return jax.jit(convert)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _dequantize(q: Array, scale: Array, zero_point: Array, axis: int | None) -> Array:
-    return _apply(affine.dequantize, q, scale, zero_point, axis)
-
-
-def _apply(
-    kernel: Callable[..., Array], x: Array, scale: Array, zero_point: Array, axis: int | None
-) -> Array:
-    shape = [-1 if each == axis else 1 for each in range(x.ndim)]
-    return kernel(x, scale.reshape(shape), zero_point.reshape(shape))
-
-
-def _code_type(dtype: DTypeLike) -> np.dtype[Any]:
+def _code_type(dtype: DTypeLike) -> CodeType:
     try:
         if (code_type := np.dtype(dtype)) in _CODE_TYPES:
             return code_type
@@ -173,9 +170,9 @@ def _axis(axis: int | None, x: Any) -> int | None:
 
 
 def _parameters(
-    scale: Any, zero_point: Any, code_type: np.dtype[Any], x: Any, axis: int | None
+    scale: Any, zero_point: Any, code_type: CodeType, x: Any, axis: int | None
 ) -> tuple[Any, Any]:
-    if isinstance(scale, float | int | np.floating) and isinstance(zero_point, int | np.integer):
+    if isinstance(scale, _REALS) and isinstance(zero_point, _INTEGERS):
         return _scalars_on_device(scale, zero_point, code_type)
     scale, zero_point = _real(scale, "scale"), _array(zero_point)
     for name, given in (("scale", scale), ("zero_point", zero_point)):
@@ -186,7 +183,7 @@ def _parameters(
 
 
 @functools.lru_cache(maxsize=1024)
-def _scalars_on_device(scale: Any, zero_point: Any, code_type: np.dtype[Any]) -> tuple[Any, Any]:
+def _scalars_on_device(scale: Any, zero_point: Any, code_type: CodeType) -> tuple[Any, Any]:
     """This is cached, since checking and moving two numbers takes as long as a large kernel."""
     checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", code_type)
     with jax.ensure_compile_time_eval():
@@ -204,7 +201,7 @@ def _checked_scale(scale: Any) -> Any:
     return scale.astype(np.float32)
 
 
-def _whole(values: Any, name: str, code_type: np.dtype[Any]) -> Any:
+def _whole(values: Any, name: str, code_type: CodeType) -> Any:
     """`values` as int32, once those that are not traced are known to fit `code_type`."""
     if not _is_traced(values):
         values, limits = np.asarray(values), _CODE_TYPES[code_type]
@@ -228,10 +225,11 @@ def _checked_range(low: Any, high: Any) -> tuple[Any, Any]:
 
 def _real(values: Any, name: str) -> Any:
     """A JAX array as it is; anything else as NumPy's float32."""
-    values = _array(values)
+    is_jax = isinstance(values, Array)
+    values = values if is_jax else np.asarray(values)
     if values.dtype.kind not in "fiub" and not jnp.issubdtype(values.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, but it is {values.dtype}")
-    if isinstance(values, Array):
+    if is_jax:
         return values
     with np.errstate(over="ignore"):
         # Always a copy: JAX may read a host array after the call has returned.
