@@ -25,7 +25,7 @@ from metrix._scoring._format import number
 from metrix._scoring._outputs import main_output
 from metrix._scoring._report import jsonable
 from metrix._util.text import printable
-from metrix.quant._matching import select
+from metrix.quant._matching import OtherModelError, select
 
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 def score(args: Namespace) -> Outcome:
-    opened, metrics = open_model(args.model), _metrics(args)
+    opened, metrics = open_model(args.model, args.provider), _metrics(args)
     batches = _batches(args, [opened], needs_labels=not args.random_input)
     with _naming_labels(args):
         result = metrix.score(opened.model, batches, metrics)
@@ -45,7 +45,7 @@ def score(args: Namespace) -> Outcome:
 
 
 def calibrate(args: Namespace) -> Outcome:
-    opened, metrics = open_model(args.model), _metrics(args)
+    opened, metrics = open_model(args.model, args.provider), _metrics(args)
     output = args.output or _default_statistics(opened)
     batches = _batches(args, [opened], outputs=[output])
     with _naming_labels(args):
@@ -62,7 +62,7 @@ def calibrate(args: Namespace) -> Outcome:
 
 
 def quantize(args: Namespace) -> Outcome:
-    opened, metrics = open_model(args.model), _metrics(args)
+    opened, metrics = open_model(args.model, args.provider), _metrics(args)
     suffix = ".onnx" if opened.is_onnx else ".json"
     output = args.output or opened.beside(f"_int8{suffix}")
     if output.suffix.lower() != suffix:
@@ -115,7 +115,9 @@ def compare(args: Namespace) -> Outcome:
     with _naming_labels(args):
         from_logits = False if args.probabilities else None
         models = baseline.model, candidate.model
-        report = metrix.compare(*models, batches, metrics, from_logits=from_logits)
+        report = metrix.compare(
+            *models, batches, metrics, from_logits=from_logits, provider=args.provider
+        )
     if args.max_drop is None:
         return _judged(report, args, str(report))
     verdict = report.verdict(args.max_drop)
@@ -234,8 +236,8 @@ def _naming_labels(args: Namespace) -> Iterator[None]:
 def _naming_stale(path: Path | None) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
-        if path is None or "of another model" not in str(error):
+    except OtherModelError as error:
+        if path is None:
             raise
         raise InputError(f"{path}: {error}") from error
 

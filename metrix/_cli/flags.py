@@ -85,6 +85,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         for model in models:
             plan = "; or the .json plan that quantize wrote for it" * (model == "candidate")
             each.add_argument(model, metavar=model.upper(), help=_MODEL + plan)
+        _flag(each, "--provider", "NAME", str, "where ONNX files run, as in cuda (default: cpu)")
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error arose")
         return each

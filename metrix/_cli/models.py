@@ -33,22 +33,22 @@ class Opened:
         return self.stem.with_name(self.stem.name + ending)
 
 
-def open_model(text: str) -> Opened:
+def open_model(text: str, provider: str | None = None) -> Opened:
     path = values.path(text or ".")
     if path.suffix.lower() == ".onnx":
         # Its warnings about a graph would go straight to the terminal.
         require("onnxruntime", extra="onnx").set_default_logger_severity(3)
-        model = as_model(path)
+        model = as_model(path, provider)
         return Opened(model, list(model.files), path.with_suffix(""), model.inputs)
     if (match := _IMPORTABLE.fullmatch(text)) is None or match[1].endswith(".py"):
         raise InputError(
             f"{text!r} is not a model: give file.onnx, or package.module:name for the callable "
             "`name` in package/module.py"
         )
-    return _imported(*match.groups())
+    return _imported(match[1], match[2], provider)
 
 
-def _imported(module_name: str, name: str) -> Opened:
+def _imported(module_name: str, name: str, provider: str | None) -> Opened:
     # `python -m metrix` finds modules in the current folder, and `metrix` should too.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
@@ -64,4 +64,4 @@ def _imported(module_name: str, name: str) -> Opened:
         kind = "class" if isinstance(model, type) else type(model).__name__
         raise InputError(f"{module_name}:{name} is a {kind}; name a callable that takes a batch")
     source = getattr(module, "__file__", None)
-    return Opened(as_model(model), [Path(source)] if source else [], Path(name))
+    return Opened(as_model(model, provider), [Path(source)] if source else [], Path(name))

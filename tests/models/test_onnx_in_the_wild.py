@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 import metrix
 from metrix import quant
+from metrix._cli import main
 from metrix._models import as_model
 from metrix._models.onnx import saturation
 from tests.models.onnx_graphs import (
@@ -163,7 +164,7 @@ def cuda(monkeypatch):
     """Stands in for onnxruntime-gpu, and lists the provider of each run of a model."""
 
     class Session(onnxruntime.InferenceSession):
-        starts, runs = True, []  # noqa: RUF012
+        starts, runs = True, []
 
         def __init__(self, model, options, providers, **more):
             super().__init__(model, options, ["CPUExecutionProvider"], **more)
@@ -212,3 +213,14 @@ def test_a_provider_that_cannot_run_the_model_is_an_error(tmp_path, cuda):
     with pytest.raises(ValueError, match="on CUDAExecutionProvider: it did not start"):
         metrix.score(path, batches, provider="cuda")
     assert cuda.runs == []
+
+
+@pytest.mark.parametrize("command", ["score", "calibrate", "quantize", "compare net.onnx"])
+def test_each_command_takes_a_provider(tmp_path, monkeypatch, cuda, command):
+    monkeypatch.chdir(tmp_path)
+    linear_net("net.onnx", np.eye(4))
+    np.savez("val.npz", x=np.eye(4), y=np.arange(4))
+    line = f"{command} net.onnx --data val.npz --provider".split()
+    assert main([*line, "cuda"]) == 0
+    assert set(cuda.runs) == {"CUDAExecutionProvider"}
+    assert main([*line, "tensorrt"]) == 2
