@@ -2,24 +2,25 @@
 
 from metrix import accumulators, callbacks, inputs, quant
 from metrix._core.base import EvalMetric
-from metrix._core.checkpoints import CheckpointError, load, save
+from metrix._core.checkpoints.contents import CheckpointError
+from metrix._core.checkpoints.file import load, save
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.create import create
-from metrix._core.invalid import InvalidInputError
 from metrix._core.metric import Metric
-from metrix._core.padding import pad_batch
-from metrix._core.registry import alias, register
+from metrix._core.registry import alias, create, register
 from metrix._core.sync import sync
-from metrix._metrics.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
-from metrix._metrics.agreement import MCC, PCC, BalancedAccuracy, CohenKappa
-from metrix._metrics.bootstrap import Bootstrap
-from metrix._metrics.confidence import BrierScore, CalibrationError
-from metrix._metrics.confusion import ConfusionMatrix
+from metrix._engine.padding import pad_batch
+from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from metrix._metrics.classification.agreement import MCC, PCC, BalancedAccuracy, CohenKappa
+from metrix._metrics.classification.confidence import BrierScore, CalibrationError
+from metrix._metrics.classification.confusion import ConfusionMatrix
+from metrix._metrics.classification.likelihood import (
+    CrossEntropy,
+    NegativeLogLikelihood,
+    Perplexity,
+)
+from metrix._metrics.classification.precision_recall import F1, FBeta, Jaccard, Precision, Recall
+from metrix._metrics.classification.ranking import AUROC, AveragePrecision
 from metrix._metrics.custom import CustomMetric, check_label_shapes, from_function, np
-from metrix._metrics.groups import PerGroup
-from metrix._metrics.likelihood import CrossEntropy, NegativeLogLikelihood, Perplexity
-from metrix._metrics.precision_recall import F1, FBeta, Jaccard, Precision, Recall
-from metrix._metrics.ranking import AUROC, AveragePrecision
 from metrix._metrics.regression import (
     MAE,
     MAPE,
@@ -30,8 +31,11 @@ from metrix._metrics.regression import (
     PearsonCorrelation,
 )
 from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
+from metrix._metrics.wrappers.bootstrap import Bootstrap
+from metrix._metrics.wrappers.groups import PerGroup
 from metrix._plot import plot
 from metrix._scoring import Batch, Difference, Report, Score, Verdict, compare, score
+from metrix.inputs._causes import InvalidInputError
 
 __version__ = "0.1.0"
 

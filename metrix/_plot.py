@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._metrics.confidence import CalibrationError
-from metrix._metrics.confusion import ConfusionMatrix
-from metrix._metrics.ranking import AUROC, Ranking
+from metrix._metrics.classification.confidence import CalibrationError
+from metrix._metrics.classification.confusion import ConfusionMatrix
+from metrix._metrics.classification.ranking import AUROC, Ranking
 from metrix._util.extras import require
 
 _MAX_LABELLED = 12

@@ -50,6 +50,6 @@ def quick_compiles():
     with pytest.MonkeyPatch.context() as patch:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Not every release has the option.
             jax.jit(lambda: 0, compiler_options=plainer)()
-            patch.setattr("metrix._core.placement._CPU_OPTIONS", plainer)
+            patch.setattr("metrix._engine.placement._CPU_OPTIONS", plainer)
         yield
     jax.config.update("jax_disable_most_optimizations", False)

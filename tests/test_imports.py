@@ -1,6 +1,7 @@
 """Imports point one way, and the first one is light."""
 
 import ast
+import graphlib
 import importlib.util
 import subprocess
 import sys
@@ -12,11 +13,11 @@ import metrix
 
 SOURCE = Path(metrix.__file__).parent
 LAYERS = ["__main__", "_cli", "testing", "__init__", "callbacks", "quant", "_scoring", "_models"]
-LAYERS += ["_plot", "_metrics", "_core", "inputs", "accumulators", "_kernels"]
+LAYERS += ["_plot", "_metrics", "_core", "_engine", "inputs", "accumulators", "_kernels"]
 LAYERS += ["_util"]
 
 
-def layers_imported(source, package):
+def names_imported(source, package):
     names = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom):
@@ -24,7 +25,11 @@ def layers_imported(source, package):
             names |= {f"{module}.{alias.name}" for alias in node.names}
         elif isinstance(node, ast.Import):
             names |= {f"{alias.name}." for alias in node.names}
-    found = {name.split(".")[1] for name in names if name.startswith("metrix.")}
+    return {name for name in names if name.startswith("metrix.")}
+
+
+def layers_imported(source, package):
+    found = {name.split(".")[1] for name in names_imported(source, package)}
     return {name if name in LAYERS else "__init__" for name in found}
 
 
@@ -49,6 +54,21 @@ def test_imports_point_down():
         if above := imported & set(LAYERS[: LAYERS.index(parts[0])]):
             upward["/".join(parts)] = above
     assert upward == {}
+
+
+def test_no_file_is_part_of_an_import_cycle():
+    """Imports inside functions and those for type checking count too."""
+    imports = {}
+    for path in SOURCE.rglob("*.py"):
+        parts = path.relative_to(SOURCE.parent).with_suffix("").parts
+        module = ".".join(parts).removesuffix(".__init__")
+        imports[module] = names_imported(path.read_text(), ".".join(parts[:-1]))
+    graph = {
+        module: {name if name in imports else name.rpartition(".")[0] for name in names}
+        for module, names in imports.items()
+    }
+    assert "metrix._core.base" in graph["metrix._core.metric"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises, and names the cycle.
 
 
 def test_importing_needs_only_jax_and_numpy_and_starts_no_backend():

@@ -10,8 +10,8 @@ from pathlib import Path
 import metrix
 from metrix._cli import flags
 from metrix._core import registry
-from metrix._metrics.confidence import ReliabilityCurve
-from metrix._metrics.ranking import PrecisionRecallCurve, RocCurve
+from metrix._metrics.classification.confidence import ReliabilityCurve
+from metrix._metrics.classification.ranking import PrecisionRecallCurve, RocCurve
 from metrix._scoring._report import Pair
 from metrix.accumulators import Accumulator
 from metrix.inputs._base import Rows

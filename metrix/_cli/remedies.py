@@ -5,10 +5,9 @@ import re
 # Only metrics' own options, since a user's model may raise errors that name its arguments.
 _OPTION = re.compile(r"\bpass (axis|from_logits|multilabel|num_classes|one_hot|threshold)=(\w*)")
 _PHRASES = {
-    'set on_invalid = "skip"': "pass --metrics NAME:on_invalid=skip",
+    'on_invalid="skip"': "--metrics NAME:on_invalid=skip",
     "metric num_classes= for": "metric :num_classes=N for",
-    "ignore_label= or mask=": "--metrics NAME:ignore_label=VALUE",
-    "mask= or ignore_label=": "--metrics NAME:ignore_label=VALUE",
+    "a mask or ignore_label=": "--metrics NAME:ignore_label=VALUE",
     "give one another name=": "give one another, as in --metrics NAME:name=OTHER",
     'Pass metrics=, such as "mse"': "Pass --metrics, such as mse",
     "Accuracy(threshold=0.5), Accuracy(one_hot=True) or Accuracy(axis=1)": (

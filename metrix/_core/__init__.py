@@ -1,1 +1,1 @@
-"""What every metric shares: the protocol, the state, and the way from `update` to a kernel."""
+"""What a metric is: the protocol, composites, the registry and checkpoints."""

@@ -1,27 +1,42 @@
 """The protocol of all metrics, and the base of those written in MXNet's style."""
 
-import copy
 import math
-import threading
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, Self
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from metrix._core import subclassing
-from metrix._core.wide_total import WideTotal
+from metrix._core import arguments, subclassing, totals
+from metrix._core.checkpoints.attributes import AttributeHolder
+from metrix._core.checkpoints.contents import Holder
+from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
+from metrix._core.totals import Total, WideTotal
+from metrix._engine.functional import PureState
+from metrix._engine.store import SharedLock
+from metrix._util.typing import ArrayLike
 
-Names = Sequence[str] | None
-
-_ZERO = WideTotal()
+Names: TypeAlias = Sequence[str] | None
+# A name and a value, or for a metric with several values, a list of each.
+Reading: TypeAlias = tuple[Any, Any]
 
 
 class EvalMetric:
     """A value over the current window, and one over everything since `reset()`.
 
     Subclass it to write a metric in NumPy: override `update`, and add to `self.sum_metric` and
-    `self.num_inst`. The global value then follows by itself. For a metric that is compiled, runs
-    on devices and works inside `jit`, subclass `Metric`.
+    `self.num_inst`. The value is their ratio, and the global value follows by itself. For a metric
+    that is compiled, runs on devices and works inside `jit`, subclass `Metric`.
+
+    >>> class Longest(EvalMetric):
+    ...     def update(self, labels, preds):
+    ...         self.sum_metric += max(map(len, preds))
+    ...         self.num_inst += 1
+    >>> metric = Longest("longest")
+    >>> metric.update(None, ["a", "abc"])
+    >>> metric.reset_local()
+    >>> metric.update(None, ["a"])
+    >>> metric.get(), metric.get_global()
+    (('longest', 1.0), ('longest', 2.0))
 
     Args:
         name: what the value is called.
@@ -29,39 +44,45 @@ class EvalMetric:
         label_names: the labels that `update_dict` picks; by default all.
         has_global_stats: whether `update` also adds to `global_sum_metric` and `global_num_inst`.
         **kwargs: entries for `get_config`.
+
+    Raises:
+        TypeError: if `output_names` or `label_names` is not a list of strings.
     """
 
     higher_is_better: bool | None = None
-    sum_metric: Any = 0.0
-    num_inst: Any = 0
+    sum_metric: Total = 0.0
+    num_inst: Total = 0
 
-    # False for classes that keep their state, and their lock, elsewhere.
-    _keeps_totals: ClassVar[bool] = True
+    # The nearest of `EvalMetric`, `Metric` and `CompositeEvalMetric` among the class's bases.
+    _base: ClassVar[type["EvalMetric"]]
+    # The attributes that belong to this very object, and never to a copy of it.
+    _not_copied: ClassVar[tuple[str, ...]] = ("_metrix_lock",)
+    # Subclasses don't inherit this; see `arguments.is_built_in`.
+    _is_built_in = True
     _has_global_stats = False
-    _closed: tuple[Any, Any] | None = None
+    # The totals of the windows before this one.
+    _closed: tuple[Total, Total] | None = None
     # The parts of the window's totals and of the global ones that `sync` gave every process.
-    _shared: tuple[Any, Any, Any, Any] = (0, 0, 0, 0)
+    _shared: tuple[Total, Total, Total, Total] = (0, 0, 0, 0)
     _arguments: dict[str, Any]
-    _lock: threading.RLock
+    # Subclasses often have a `_lock` of their own.
+    _metrix_lock: SharedLock
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         metric = super().__new__(cls)
-        if cls._keeps_totals:
-            metric._lock = threading.RLock()
+        vars(metric)["_metrix_lock"] = SharedLock()
         return metric
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, *, _is_base: bool = False, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        wrappers: dict[str, Any] = {"__init__": subclassing.recording_arguments}
-        if cls._keeps_totals:
-            wrappers |= dict.fromkeys(("update", "get"), subclassing.locked)
-            wrappers["reset"] = subclassing.clearing_closed_totals
-            wrappers["reset_local"] = subclassing.closing_totals
-        for name, wrap in wrappers.items():
+        if _is_base:
+            cls._base = cls
+        wrappers = {"__init__": arguments.recorded}
+        for name, wrap in (wrappers | (_WRAPPERS if cls._base is EvalMetric else {})).items():
             if name in vars(cls):
                 setattr(cls, name, wrap(vars(cls)[name]))
 
-    @subclassing.recording_arguments
+    @arguments.recorded
     def __init__(
         self,
         name: str,
@@ -69,7 +90,7 @@ class EvalMetric:
         label_names: Names = None,
         *,
         has_global_stats: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self.name = str(name)
         self.output_names = _name_list("output_names", output_names)
@@ -82,54 +103,56 @@ class EvalMetric:
     def _built(self) -> None:
         """Called once the outermost `__init__` has returned."""
 
-    def update(self, labels: Any, preds: Any) -> None:
+    def update(self, labels: ArrayLike, preds: ArrayLike) -> None:
         """Add a batch to the window, and so to the global value."""
         raise NotImplementedError(f"{type(self).__name__} must override update(labels, preds)")
 
     def update_dict(
-        self, labels: Mapping[str, Any], preds: Mapping[str, Any], **extras: Any
+        self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
     ) -> None:
-        """`update` with the entries named by `label_names` and `output_names`, or with all.
+        """`update` with two lists: the entries that `label_names` and `output_names` pick.
 
-        `extras` are `update`'s keywords.
+        Without `output_names`, a metric of plain values picks the entry of its own name, if there
+        is one. Otherwise all entries are picked. `extras` are `update`'s keywords.
         """
-        self.update(*self._pick(labels, preds), **extras)
+        picked, outputs = self._picked(labels, preds)
+        self.update(list(picked.values()) or None, list(outputs.values()), **extras)
 
-    def _named_entries(
-        self, labels: Any, preds: Any
-    ) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        if labels is not None and not _has_names(labels):  # One array, with no name to pick by.
-            labels = {(self.label_names or ["labels"])[0]: labels}
-        picked = _picked("label_names", self.label_names, {} if labels is None else labels)
-        return picked, _picked("output_names", self.output_names, preds)
+    def _picked(
+        self, labels: ArrayLike, preds: Mapping[str, ArrayLike]
+    ) -> tuple[dict[str, ArrayLike], dict[str, ArrayLike]]:
+        if not (labels is None or isinstance(labels, Mapping) or hasattr(labels, "columns")):
+            labels = {(self.label_names or ["labels"])[0]: labels}  # One array, without a name.
+        picked = pick("label_names", self.label_names, {} if labels is None else labels)
+        return picked, pick("output_names", self._outputs_among(preds), preds)
 
-    def _pick(self, labels: Any, preds: Any) -> tuple[Any, Any]:
-        picked, outputs = self._named_entries(labels, preds)
-        return list(picked.values()) or None, list(outputs.values())
+    def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
+        return self.output_names
 
-    @subclassing.clearing_closed_totals
+    @subclassing.clearing_epoch
     def reset(self) -> None:
         """Clear the window and the global value."""
-        self.sum_metric, self.num_inst = _ZERO, 0
-        self._global = [_ZERO, 0]
+        self.sum_metric, self.num_inst = WideTotal(), 0
+        self._global = [WideTotal(), 0]
 
-    @subclassing.closing_totals
+    @subclassing.closing_window
     def reset_local(self) -> None:
         """Clear the window. The global value stays."""
-        self.sum_metric, self.num_inst = _zeros_like(self.sum_metric), _zeros_like(self.num_inst)
+        self.sum_metric, self.num_inst = map(totals.zeros_like, (self.sum_metric, self.num_inst))
 
     @subclassing.locked
-    def get(self) -> tuple[Any, Any]:
+    def get(self) -> Reading:
         """`(name, value)` over the window; for several values, a list of each."""
         value = self.sum_metric / self.num_inst if self.num_inst else math.nan
         return self.name, float(value) if getattr(value, "shape", None) == () else value
 
     @subclassing.locked
-    def get_global(self) -> tuple[Any, Any]:
+    def get_global(self) -> Reading:
         """As `get`, over everything since `reset()`."""
-        view = copy.copy(self)
-        view.sum_metric, view.num_inst = self.global_sum_metric, self.global_num_inst
-        name, value = view.get()
+        subclassing.check_epoch(self)
+        whole = self._shallow_copy()
+        whole.sum_metric, whole.num_inst = self.global_sum_metric, self.global_num_inst
+        name, value = whole.get()
         return name, value
 
     def get_name_value(self) -> list[tuple[str, Any]]:
@@ -149,31 +172,32 @@ class EvalMetric:
         return self.get_global_name_value()
 
     @property
-    def global_sum_metric(self) -> Any:
+    def global_sum_metric(self) -> Total:
+        """`sum_metric` over everything since `reset()`."""
         return self._global_totals()[0]
 
     @global_sum_metric.setter
-    def global_sum_metric(self, value: Any) -> None:
+    def global_sum_metric(self, value: Total) -> None:
         self._global = [value, vars(self).get("_global", [0.0, 0])[1]]
 
     @property
-    def global_num_inst(self) -> Any:
+    def global_num_inst(self) -> Total:
+        """`num_inst` over everything since `reset()`."""
         return self._global_totals()[1]
 
     @global_num_inst.setter
-    def global_num_inst(self, value: Any) -> None:
+    def global_num_inst(self, value: Total) -> None:
         self._global = [vars(self).get("_global", [0.0, 0])[0], value]
 
-    def _global_totals(self) -> Sequence[Any]:
-        if self._has_global_stats and self._keeps_totals:
-            return vars(self).get("_global", [0.0, 0])  # type: ignore[no-any-return]
-        return self._totals_since_reset()
+    def _global_totals(self) -> Sequence[Total]:
+        own: Sequence[Total] = vars(self).get("_global", [0.0, 0])
+        return own if self._has_global_stats else self._totals_since_reset()
 
-    def _totals_since_reset(self) -> tuple[Any, Any]:
-        window = copy.deepcopy((self.sum_metric, self.num_inst))
+    def _totals_since_reset(self) -> tuple[Total, Total]:
+        total, count = totals.copied([self.sum_metric, self.num_inst])
         if self._closed is None:
-            return window
-        return _plus(self._closed[0], window[0]), _plus(self._closed[1], window[1])
+            return total, count
+        return totals.plus(self._closed[0], total), totals.plus(self._closed[1], count)
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
         """How many rows were set aside for each cause since `reset()`, or in this window."""
@@ -181,72 +205,122 @@ class EvalMetric:
 
     def get_config(self) -> dict[str, Any]:
         """The class's name and every argument, from which `create` makes a fresh metric."""
-        arguments = {name: _plain(value) for name, value in self._arguments.items()}
-        if "metric" in arguments:
-            arguments["wrapped"] = arguments.pop("metric")
+        given = {name: _plain(value) for name, value in self._arguments.items()}
+        if "metric" in given:
+            given["wrapped"] = given.pop("metric")
         names = {"output_names": self.output_names, "label_names": self.label_names}
-        return {"metric": type(self).__name__, **arguments, "name": self.name, **names}
+        return {"metric": type(self).__name__, **given, "name": self.name, **names}
 
     def state_dict(self) -> dict[str, Any]:
         """The window and the epoch as a versioned dict of NumPy arrays, for Orbax and the like."""
-        from metrix._core import checkpoints  # It knows this class's subclasses.
-
-        return checkpoints.state_dict(self)
+        return as_state_dict(self._holders())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace the window and the epoch with what `state_dict` gave for an equal metric."""
-        from metrix._core import checkpoints
+        """Replace the window and the epoch with what `state_dict` gave for an equal metric.
 
-        checkpoints.load_state_dict(self, state_dict)
+        Raises:
+            CheckpointError: if it is damaged or of another metric. Nothing has changed then.
+        """
+        restore_state_dict(self._holders(), state_dict)
 
-    def init(self) -> Any:
+    def init(self) -> PureState:
         """An empty state: a pytree to carry through `jit`, `scan`, `vmap` or `shard_map`."""
         self._refuse_pure()
 
     def accumulate(
         self,
-        state: Any,
-        labels: Any,
-        preds: Any,
-        mask: Any = None,
-        weight: Any = None,
-        group: Any = None,
-    ) -> Any:
+        state: PureState,
+        labels: ArrayLike,
+        preds: ArrayLike,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
+    ) -> PureState:
         """`state` with a batch added, as a pure function. The arguments are `update`'s."""
         self._refuse_pure()
 
-    def merge(self, a: Any, b: Any) -> Any:
+    def merge(self, a: PureState, b: PureState) -> PureState:
         """The state of both states' rows."""
         self._refuse_pure()
 
-    def all_reduce(self, state: Any, axis_name: Hashable) -> Any:
+    def all_reduce(self, state: PureState, axis_name: Hashable) -> PureState:
         """Inside `shard_map` or `pmap`, the merger of the states along a mapped axis."""
         self._refuse_pure()
 
-    def compute(self, state: Any) -> dict[str, Any]:
+    def compute(self, state: PureState) -> dict[str, Any]:
         """`{name: value}` of a state, worked out on the host in float64."""
         self._refuse_pure()
 
-    def merge_state(self, state: Any) -> None:
+    def merge_state(self, state: PureState) -> None:
         """Add a state to the window, and so to the global value."""
         self._refuse_pure()
 
     def _refuse_pure(self) -> NoReturn:
         raise TypeError(f"{self.name} works only through update(): {self._why_impure()}")
 
-    def _why_impure(self) -> str:
+    def _why_impure(self) -> str | None:
+        """Why the metric has no state to carry through `jit`, or None if it has one."""
         return (
             "it runs Python code on the host and has no state of a fixed shape; for one that has, "
             "use metrix.from_function or subclass metrix.Metric"
         )
 
-    def _names(self) -> list[str]:
-        """The names of the values."""
-        name: Any = self.name  # Subclasses with several values make it a list.
-        return list(name) if isinstance(name, list | tuple) else [name]
+    def _value_names(self) -> list[str]:
+        name: object = self.name  # Subclasses with several values make it a list.
+        return list(name) if isinstance(name, list | tuple) else [self.name]
+
+    def _walk(self, *, opens_subclasses: bool = True) -> Iterator["EvalMetric"]:
+        """This metric and, depth first, those inside it.
+
+        A composite's subclass that updates or reads in its own way can be left closed.
+        """
+        yield self
+
+    def _leaf_metrics(self, *, opens_subclasses: bool = True) -> list["EvalMetric"]:
+        """The metrics in `_walk` that were not opened."""
+        walked = self._walk(opens_subclasses=opens_subclasses)
+        return [each for each in walked if not each._opens(opens_subclasses)]
+
+    def _opens(self, opens_subclasses: bool) -> bool:
+        return False
+
+    def _holders(self) -> list[Holder]:
+        """What a checkpoint needs of each metric in here that holds rows."""
+        return [each._holder() for each in self._leaf_metrics()]
+
+    def _holder(self) -> Holder:
+        return AttributeHolder(self)
+
+    def _held(self) -> Any:
+        """A copy of what this metric has counted, for `_restore_held`."""
+        held = subclassing.snapshot(self)
+        return {
+            k: v for k, v in held.items() if k in totals.ATTRIBUTES or isinstance(v, int | float)
+        }
+
+    def _restore_held(self, held: Any) -> None:
+        vars(self).update(held)
+
+    def _state_arguments(self) -> dict[str, object]:
+        return self._arguments
+
+    def _settings(self) -> dict[str, Any]:
+        """The attributes that a copy takes over."""
+        return {name: value for name, value in vars(self).items() if name not in self._not_copied}
+
+    def _shallow_copy(self) -> Self:
+        """A copy to read from, made without any of a subclass's own code."""
+        twin = EvalMetric.__new__(type(self))
+        vars(twin).update(self._settings())
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        with self._metrix_lock.lock:
+            saved = subclassing.snapshot(self)
+        return subclassing.without_locks({k: saved[k] for k in saved if k not in self._not_copied})
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update(subclassing.with_new_locks(saved))
 
     def __str__(self) -> str:
         return f"EvalMetric: {dict(self.get_name_value())}"
@@ -255,12 +329,37 @@ class EvalMetric:
         return f"<{type(self).__name__} {self.name!r}>"
 
 
-def pairs(names: Any, values: Any) -> list[tuple[str, Any]]:
+EvalMetric._base = EvalMetric
+_WRAPPERS = {
+    "update": subclassing.checking_update,
+    "get": subclassing.locked,
+    "reset": subclassing.clearing_epoch,
+    "reset_local": subclassing.closing_window,
+}
+
+
+def leaves(metric: object) -> list[EvalMetric]:
+    """The metrics that hold rows, through any composites around them."""
+    if not isinstance(metric, EvalMetric):
+        raise TypeError(f"expected a metric; got {type(metric).__name__}")
+    return metric._leaf_metrics()
+
+
+def pairs(names: str | Sequence[str], values: Any) -> list[tuple[str, Any]]:
     """What `get` returns, as a list of `(name, value)`."""
     return [(names, values)] if isinstance(names, str) else list(zip(names, values, strict=True))
 
 
-def _name_list(option: str, names: Any) -> list[str] | None:
+def pick(option: str, names: Names, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    """The entries of a dict that `label_names` or `output_names` asks for; without names, all."""
+    if missing := [name for name in names or () if name not in given]:
+        raise KeyError(f"{option} asks for {missing}, but the dict has only {list(given)}")
+    picked = {name: given[name] for name in (given if names is None else names)}
+    # In a list of batches, a list of numbers would look like a row.
+    return {name: np.asarray(x) if isinstance(x, list) else x for name, x in picked.items()}
+
+
+def _name_list(option: str, names: object) -> list[str] | None:
     if names is None:
         return None
     listed = [names] if isinstance(names, str) else names
@@ -269,31 +368,7 @@ def _name_list(option: str, names: Any) -> list[str] | None:
     return list(listed)
 
 
-def _has_names(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "columns")
-
-
-def _picked(option: str, names: Names, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    if missing := [name for name in names or () if name not in given]:
-        raise KeyError(f"{option} asks for {missing}, but the dict has only {list(given)}")
-    picked = {name: given[name] for name in (given if names is None else names)}
-    # In a list of batches, a list of numbers would look like a row.
-    return {name: np.asarray(x) if isinstance(x, list) else x for name, x in picked.items()}
-
-
-def _plus(a: Any, b: Any) -> Any:
-    return list(map(_plus, a, b)) if isinstance(a, list) and isinstance(b, list) else a + b
-
-
-def _zeros_like(total: Any) -> Any:
-    if isinstance(total, list):
-        return list(map(_zeros_like, total))
-    if isinstance(total, np.ndarray) and total.ndim:
-        return np.zeros_like(total)
-    return 0 if isinstance(total, int | np.integer) else _ZERO
-
-
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, EvalMetric):
         return value.get_config()
     if isinstance(value, list | tuple):

@@ -1,36 +1,45 @@
 """Several metrics as one."""
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeGuard
 
-from metrix._core import ledger, plain
+from metrix._core import plain, subclassing
 from metrix._core.base import EvalMetric, Names
-from metrix._core.create import create
-from metrix._core.feed import Feed
-from metrix._core.metric import Metric, OnInvalid
-from metrix._core.registry import alias, register
+from metrix._core.metric import Metric, OnInvalid, Pure
+from metrix._core.registry import MetricLike, built_in, create
+from metrix._engine import store
+from metrix._engine.dispatcher import Dispatcher, Route
+from metrix._engine.functional import StateFormat
+from metrix._util.messages import Message, Option
+from metrix._util.typing import ArrayLike
 
 
-@register
-@alias("composite")
-class CompositeEvalMetric(EvalMetric):
+@built_in("composite")
+class CompositeEvalMetric(Pure, _is_base=True):
     """Metrics that one compiled call updates, and whose values are read as flat lists.
 
     Each member keeps its own state, `sum_metric` and `num_inst`, and can be read on its own.
 
+    >>> metric = CompositeEvalMetric(["mae", "mse"])
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    (['mae', 'mse'], [2.0, 5.0])
+
     Args:
         metrics: the members, in any form that `create` takes.
-        on_invalid: if given, set on every member. See `Metric`.
+        on_invalid: if given, it is set on every member.
+
+    Raises:
+        ValueError: if two members have one name.
     """
 
-    _keeps_totals: ClassVar[bool] = False
+    _not_copied = ("_metrix_lock", "_members")
 
     def __init__(
         self,
-        metrics: Iterable[Any] | None = None,
+        metrics: Iterable[MetricLike] | None = None,
         name: str = "composite",
         output_names: Names = None,
         label_names: Names = None,
@@ -40,19 +49,22 @@ class CompositeEvalMetric(EvalMetric):
         if isinstance(metrics, str | Mapping) or not isinstance(metrics, Iterable | None):
             raise TypeError(f"metrics must be a list; got {metrics!r}")
         self.metrics: list[EvalMetric] = []
-        self._members = _Members([])
         super().__init__(name, output_names, label_names)
-        for metric in metrics or ():
-            self.add(metric)
+        self.metrics += map(create, metrics or ())
+        self._current()
         if on_invalid is not None:
             self.on_invalid = on_invalid
 
-    def add(self, metric: Any) -> None:
+    def _built(self) -> None:
+        self._arguments.pop("metrics", None)
+
+    def add(self, metric: MetricLike) -> None:
         """Add a member, in any form that `create` takes."""
         member = create(metric)
-        if member is self or self in _nested(member):
+        if self in member._walk():
             raise ValueError("a composite cannot contain itself")
-        self._members = _Members([*self.metrics, member])
+        _check_names([*self.metrics, member])
+        self._metrix_lock.share_with(member._metrix_lock)
         self.metrics.append(member)
 
     def get_metric(self, index: int | str) -> EvalMetric:
@@ -67,12 +79,23 @@ class CompositeEvalMetric(EvalMetric):
         return self.metrics[index]
 
     def _current(self) -> "_Members":
-        if not self._members.is_of(self.metrics):  # `metrics` is a list that anyone may change.
-            self._members = _Members(self.metrics)
-        return self._members
+        """`metrics` is a list that anyone may change, so each use checks that it is the same."""
+        members: _Members | None = vars(self).get("_members")
+        if members is None or any(each.metrics != seen for each, seen in members.lists):
+            members = self._members = _Members(self)
+        return members
+
+    def _walk(self, *, opens_subclasses: bool = True) -> Iterator[EvalMetric]:
+        yield self
+        for member in self.metrics if self._opens(opens_subclasses) else ():
+            yield from member._walk(opens_subclasses=opens_subclasses)
+
+    def _opens(self, opens_subclasses: bool) -> bool:
+        return opens_subclasses or type(self) is CompositeEvalMetric
 
     @property
     def on_invalid(self) -> OnInvalid:
+        """It reads "skip" if every member skips bad rows. Setting it sets every member's."""
         choices = {getattr(member, "on_invalid", None) for member in self.metrics} - {None}
         return "skip" if choices == {"skip"} else "raise"
 
@@ -83,55 +106,71 @@ class CompositeEvalMetric(EvalMetric):
                 member.on_invalid = value
 
     def update(
-        self, labels: Any, preds: Any, mask: Any = None, weight: Any = None, group: Any = None
+        self,
+        labels: ArrayLike,
+        preds: ArrayLike,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
     ) -> None:
         """Add a batch to every member. See `Metric.update`."""
-        members = self._current()
-        if members.feed is not None and not members.others:
-            members.feed.update(labels, preds, mask, weight, group)
+        members, batch = self._current(), (labels, preds, mask, weight, group)
+        if members.why_named:
+            raise ValueError(members.why_named)
+        if members.dispatcher and not members.others:
+            members.dispatcher.update(batch)
         else:
-            for commit in members.prepare(labels, preds, mask, weight, group):
-                commit()
+            routes = [members.dispatcher.route_for(batch)] if members.dispatcher else []
+            self._add([plain.prepare(member, *batch) for member in members.others], routes)
 
     def update_dict(
-        self, labels: Mapping[str, Any], preds: Mapping[str, Any], **extras: Any
+        self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
     ) -> None:
         """Each member picks its own entries from those that the composite picks."""
-        if all(m.label_names is m.output_names is None for m in _nested(self)[1:]):
+        labels, preds = self._picked(labels, preds)
+        inside = list(self._walk())[1:]
+        if all(each.label_names is each._outputs_among(preds) is None for each in inside):
             super().update_dict(labels, preds, **extras)
             return
-        labels, preds = self._named_entries(labels, preds)
-        fields = _extras(**extras)
-        first: list[Callable[[], None]] = []
-        last = []
+        calls: list[Callable[[], None]] = []
+        routes = []
         for member in self.metrics:
-            if isinstance(member, Metric) and _inherits(member, "update", "update_dict"):
-                last.append(member._feed.prepare(*member._pick(labels, preds), *fields))
-            elif type(member).update_dict is EvalMetric.update_dict:
-                first.append(plain.prepare(member, *member._pick(labels, preds), *fields))
+            if isinstance(member, CompositeEvalMetric) or subclassing.overrides(
+                member, "update_dict"
+            ):
+                calls.append(functools.partial(member.update_dict, labels, preds, **extras))
+                continue
+            picked, outputs = member._picked(labels, preds)
+            batch = _batch(list(picked.values()) or None, list(outputs.values()), **extras)
+            if is_compiled(member, "update"):
+                routes.append(member._dispatcher.route_for(batch))
             else:
-                first.append(functools.partial(member.update_dict, labels, preds, **extras))
-        with self._together():
-            for commit in (*first, *last):
-                commit()
+                calls.append(plain.prepare(member, *batch))
+        self._add(calls, routes)
 
-    def _together(self) -> contextlib.AbstractContextManager[Any]:
-        """While it is held, other threads see no compiled member change."""
-        locks = [each.lock for each in self._current().ledgers().values()]
-        return locks[0] if locks else contextlib.nullcontext()
+    def _add(self, calls: Sequence[Callable[[], None]], routes: Sequence[Route]) -> None:
+        """Compiled members take the batch last, since those in plain Python may still refuse it."""
+        self._current()
+        with store.transaction(self._metrix_lock) as changes:
+            for call in calls:
+                call()
+            for route in routes:
+                route((), changes)
 
     def reset(self) -> None:
-        with self._together():
-            for member in self.metrics:
+        compiled, others = self._current().sorted_by("reset")
+        with store.transaction(self._metrix_lock) as changes:
+            for member in others:
                 member.reset()
+            for member in compiled:
+                member._store.replace({}, changes)
 
     def reset_local(self) -> None:
-        leaves = self._current().leaves
-        if ledgers := self._current().ledgers("reset_local"):
-            ledger.close_windows(list(ledgers.values()))
-        for member in leaves:
-            if member not in ledgers:
+        compiled, others = self._current().sorted_by("reset_local", "reset")
+        with store.transaction(self._metrix_lock) as changes:
+            for member in others:
                 member.reset_local()
+            store.close_windows([member._store for member in compiled], changes)
 
     def get(self) -> tuple[list[str], list[Any]]:
         return self._get(local=True)
@@ -140,15 +179,15 @@ class CompositeEvalMetric(EvalMetric):
         return self._get(local=False)
 
     def _get(self, *, local: bool) -> tuple[list[str], list[Any]]:
-        ledgers = self._current().ledgers("get" if local else "get_global")
-        read = ledger.read(list(ledgers.values()), local=local) if ledgers else []
-        states: dict[Any, Any] = dict(zip(ledgers, read, strict=True))
+        compiled, _ = self._current().sorted_by("get", "get_global")
+        states = store.read([member._store for member in compiled], local=local)
+        views = {id(m): m._holding(state) for m, state in zip(compiled, states, strict=True)}
         found = []
         for member in self._current().leaves:
-            if isinstance(member, Metric) and member in states:
-                found += member._report(states[member])
+            if id(member) in views or local:
+                found += views.get(id(member), member).get_name_value()
             else:
-                found += member.get_name_value() if local else member.get_global_name_value()
+                found += member.get_global_name_value()
         return [name for name, _ in found], [value for _, value in found]
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
@@ -163,111 +202,105 @@ class CompositeEvalMetric(EvalMetric):
         members = [member.get_config() for member in self.metrics]
         return {**super().get_config(), "metrics": members, "on_invalid": None}
 
-    def _names(self) -> list[str]:
-        return [name for member in self.metrics for name in member._names()]
+    def _value_names(self) -> list[str]:
+        return [name for member in self.metrics for name in member._value_names()]
 
-    def init(self) -> tuple[Any, ...]:
-        return tuple(member.init() for member in self._current().leaves)
+    def _compiled(self) -> tuple[Sequence[Metric], Dispatcher, StateFormat]:
+        members = self._current()
+        if members.why_named:
+            raise ValueError(members.why_named)
+        return members.pure
 
-    def accumulate(
-        self,
-        state: Any,
-        labels: Any,
-        preds: Any,
-        mask: Any = None,
-        weight: Any = None,
-        group: Any = None,
-    ) -> tuple[Any, ...]:
-        members, fields = self._current(), (labels, preds, mask, weight, group)
-        parts = self._parts(state)
-        if members.feed is None or members.others:
-            return tuple(member.accumulate(part, *fields) for member, part in parts)
-        return tuple(members.feed.accumulate(state, *fields))
-
-    def merge(self, a: Any, b: Any) -> tuple[Any, ...]:
-        both = zip(self._parts(a), self._parts(b), strict=True)
-        return tuple(member.merge(x, y) for (member, x), (_, y) in both)
-
-    def all_reduce(self, state: Any, axis_name: Hashable) -> tuple[Any, ...]:
-        return tuple(member.all_reduce(part, axis_name) for member, part in self._parts(state))
-
-    def compute(self, state: Any) -> dict[str, Any]:
-        return {
-            k: v for member, part in self._parts(state) for k, v in member.compute(part).items()
-        }
-
-    def merge_state(self, state: Any) -> None:
-        parts = self._parts(state)
-        for member, part in parts:
-            if not isinstance(member, Metric):
-                member._refuse_pure()
-            member._concrete(part)
-        with self._together():
-            for member, part in parts:
-                member.merge_state(part)
-
-    def _parts(self, state: Any) -> list[tuple[EvalMetric, Any]]:
-        leaves = self._current().leaves
-        if not isinstance(state, tuple | list) or len(state) != len(leaves):
-            raise TypeError(f"expected a state of the composite of {self._names()}, from init()")
-        return list(zip(leaves, state, strict=True))
+    def __copy__(self) -> Self:
+        """A composite of the same members, to which others can be added apart."""
+        twin = self._shallow_copy()
+        twin.metrics = list(self.metrics)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_members"}
+        # Members are copied one after another, while other threads may go on updating them. So
+        # what all hold at this one moment is kept too, and put in place of what they bring.
+        self._current()
+        with self._metrix_lock.lock:
+            held = [leaf._held() for leaf in self._leaf_metrics()]
+        return super().__getstate__() | {"_holdings": held}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
-        self._members = _Members(self.metrics)
-
-    def _built(self) -> None:
-        self._arguments.pop("metrics", None)
+        super().__setstate__(saved)
+        for leaf, held in zip(self._leaf_metrics(), vars(self).pop("_holdings"), strict=True):
+            leaf._restore_held(held)
+        self._current()
 
 
 class _Members:
-    """A composite's members with nested composites opened, and how to reach them."""
+    """A composite's members with nested composites opened, and the ways to reach them."""
 
-    def __init__(self, metrics: Sequence[EvalMetric]) -> None:
-        names = collections.Counter(name for member in metrics for name in member._names())
-        if repeated := [name for name, count in names.items() if count > 1]:
-            raise ValueError(f"two members are named {repeated[0]!r}; give one another name=")
-        self._metrics = list(metrics)
-        self._inner = {m: m._current() for m in metrics if type(m) is CompositeEvalMetric}
-        inner: Mapping[Any, _Members] = self._inner
-        self.leaves: list[EvalMetric] = [
-            leaf for m in metrics for leaf in (inner[m].leaves if m in inner else [m])
+    def __init__(self, composite: CompositeEvalMetric) -> None:
+        _check_names(composite.metrics)
+        walked = list(composite._walk())
+        for each in walked:
+            composite._metrix_lock.share_with(each._metrix_lock)
+        self.lists = [(m, list(m.metrics)) for m in walked if isinstance(m, CompositeEvalMetric)]
+        self._all = composite._leaf_metrics()
+        self.leaves = [
+            leaf for m in composite.metrics for leaf in m._leaf_metrics(opens_subclasses=False)
         ]
-        ledger.share_lock(list(self.ledgers().values()))
-        fed = self.ledgers("update")
-        self.feed = Feed(list(fed.values())) if fed else None
-        self.others = [member for member in self.leaves if member not in fed]
+        compiled, self.others = self.sorted_by("update")
+        self.dispatcher = _dispatcher(compiled) if compiled else None
+        self.why_named = _why_named(self.leaves)
 
-    def is_of(self, metrics: Sequence[EvalMetric]) -> bool:
-        return metrics == self._metrics and (
-            not self._inner or all(m._current() is seen for m, seen in self._inner.items())
-        )
+    def sorted_by(self, *methods: str) -> tuple[list[Metric], list[EvalMetric]]:
+        """The compiled members that don't override these methods, and the rest."""
+        compiled = [member for member in self.leaves if is_compiled(member, *methods)]
+        return compiled, [member for member in self.leaves if not is_compiled(member, *methods)]
 
-    def ledgers(self, *methods: str) -> dict[EvalMetric, ledger.Ledger]:
-        """Those of the compiled members that don't override these methods."""
-        return {
-            m: m._ledger for m in self.leaves if isinstance(m, Metric) and _inherits(m, *methods)
-        }
-
-    def prepare(self, *fields: Any) -> list[Callable[[], None]]:
-        """The calls that add a batch. Those that may still refuse it come first."""
-        last = [] if self.feed is None else [self.feed.prepare(*fields)]
-        return [*(plain.prepare(member, *fields) for member in self.others), *last]
+    @functools.cached_property
+    def pure(self) -> tuple[Sequence[Metric], Dispatcher, StateFormat]:
+        if not self._all:
+            raise TypeError("a composite without members has no state; add some")
+        for member in self._all:
+            if member._why_impure():
+                member._refuse_pure()
+        members = [member for member in self._all if isinstance(member, Metric)]
+        return members, _dispatcher(members), StateFormat([m._store.spec for m in members])
 
 
-def _inherits(member: EvalMetric, *methods: str) -> bool:
-    return isinstance(member, Metric) and all(
-        getattr(type(member), name) is getattr(Metric, name) for name in methods
-    )
+def is_compiled(member: EvalMetric, *methods: str) -> TypeGuard[Metric]:
+    """Whether this is a compiled metric that overrides none of these methods."""
+    return isinstance(member, Metric) and not subclassing.overrides(member, *methods)
 
 
-def _nested(metric: EvalMetric) -> list[EvalMetric]:
-    members = metric.metrics if isinstance(metric, CompositeEvalMetric) else []
-    return [metric, *(each for member in members for each in _nested(member))]
+def _dispatcher(members: Sequence[Metric]) -> Dispatcher:
+    return Dispatcher([m._store for m in members], [type(m).__name__ for m in members])
 
 
-def _extras(mask: Any = None, weight: Any = None, group: Any = None) -> tuple[Any, Any, Any]:
-    return mask, weight, group
+def _check_names(members: Sequence[EvalMetric]) -> None:
+    names = collections.Counter(name for member in members for name in member._value_names())
+    if repeated := [name for name, count in names.items() if count > 1]:
+        fault = f"two members are named {repeated[0]!r}; give one another "
+        raise ValueError(Message(fault, Option("name")))
+
+
+def _why_named(members: Sequence[EvalMetric]) -> str | None:
+    """Why one array of labels and one of predictions cannot be meant for all of these members."""
+    of_values = [m for m in members if isinstance(m, Metric) and not m.inputs._reads_labels]
+    for option in ("label_names", "output_names"):
+        asking = [member for member in members if getattr(member, option)]
+        # A member that names no input takes any, but the scores are never another's named value.
+        if option == "output_names" and any(member.output_names for member in of_values):
+            asking += [member for member in members if member not in of_values]
+        asked = {str(getattr(member, option)): member for member in asking}
+        if len(asked) > 1:
+            each = " and ".join(f"{m.name} has {option}={names}" for names, m in asked.items())
+            return f"{each}, so one batch cannot serve them all; pass two dicts to update_dict"
+    return None
+
+
+def _batch(
+    labels: ArrayLike,
+    preds: ArrayLike,
+    mask: ArrayLike = None,
+    weight: ArrayLike = None,
+    group: ArrayLike = None,
+) -> tuple[ArrayLike, ...]:
+    return labels, preds, mask, weight, group

@@ -1,28 +1,35 @@
 """The base of compiled metrics: three pure functions, and the whole protocol built on them."""
 
 import abc
+import functools
 import numbers
-from collections.abc import Hashable
-from typing import Any, ClassVar, Literal, Self, TypedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from metrix._core import collectives, invalid, ledger, settings
-from metrix._core.base import EvalMetric, Names
-from metrix._core.feed import Feed
-from metrix._core.placement import in_one_place
-from metrix._core.recipe import Recipe
-from metrix._core.state import State
+from metrix._core import arguments, subclassing
+from metrix._core.base import EvalMetric, Names, Reading
+from metrix._core.checkpoints.contents import Holder, StateHolder
+from metrix._core.totals import Total
+from metrix._engine import store
+from metrix._engine.dispatcher import Dispatcher
+from metrix._engine.functional import PureState, StateFormat
+from metrix._engine.state import MetricSpec, Packed, State
+from metrix._engine.store import Holdings, Slot, StateStore
 from metrix._kernels import limbs
 from metrix._util import checks
 from metrix._util.messages import warn
+from metrix._util.typing import ArrayLike, PyTree, Value
 from metrix.accumulators import Average, Count, Sum, merge
-from metrix.inputs._base import Inputs
-from metrix.inputs._gate import Gate
+from metrix.inputs import _causes
+from metrix.inputs._base import Inputs, Rows
+from metrix.inputs._filter import RowFilter
 
-OnInvalid = Literal["raise", "skip"]
+OnInvalid: TypeAlias = Literal["raise", "skip"]
+
+_WINDOW = Slot(closed=False, shared=False)
 
 
 class RowOptions(TypedDict, total=False):
@@ -40,11 +47,73 @@ class Options(RowOptions, total=False):
     label_names: Names
 
 
-class Metric(EvalMetric, abc.ABC):
+class Pure(EvalMetric, _is_base=True):
+    """The pure functions over a state, written once for a metric and for a composite of them."""
+
+    def _compiled(self) -> tuple[Sequence["Metric"], Dispatcher, StateFormat]:
+        """The metrics behind the state. Raises `TypeError` if any cannot have one."""
+        raise NotImplementedError
+
+    def init(self) -> PureState:
+        return self._compiled()[2].init()
+
+    def accumulate(
+        self,
+        state: PureState,
+        labels: ArrayLike,
+        preds: ArrayLike,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
+    ) -> PureState:
+        _, dispatcher, form = self._compiled()
+        batch = labels, preds, mask, weight, group
+        return form.wrap(dispatcher.accumulate(form.unwrap(state), batch))
+
+    def merge(self, a: PureState, b: PureState) -> PureState:
+        return self._compiled()[2].merge(a, b)
+
+    def all_reduce(self, state: PureState, axis_name: Hashable) -> PureState:
+        return self._compiled()[2].all_reduce(state, axis_name)
+
+    def compute(self, state: PureState) -> dict[str, Any]:
+        members, _, form = self._compiled()
+        parts = zip(members, form.split(store.on_host(_concrete(form, state))), strict=True)
+        views = [member._holding(member._store.spec.unpack(part)) for member, part in parts]
+        return dict(pair for view in views for pair in view.get_name_value())
+
+    def merge_state(self, state: PureState) -> None:
+        members, _, form = self._compiled()
+        with store.transaction(self._metrix_lock) as changes:
+            for member, part in zip(members, form.split(_concrete(form, state)), strict=True):
+                member._store.add(part, changes)
+
+
+def _concrete(form: StateFormat, state: PureState) -> Packed:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+        raise TypeError("a state is read on the host; return it from the jitted function first")
+    return form.unwrap(state)
+
+
+class Metric(Pure, abc.ABC, _is_base=True):
     """A metric that is compiled, exact and of a fixed size.
 
     A subclass sets `inputs` to one of `metrix.inputs`, and defines `empty`, `summarize` and
     `finalize` on `metrix.accumulators`. Its settings are fixed once it is constructed.
+
+    >>> import metrix
+    >>> class Worst(Metric):
+    ...     inputs = metrix.inputs.Pairs()
+    ...     def empty(self):
+    ...         return metrix.accumulators.Extremes.empty()
+    ...     def summarize(self, rows):
+    ...         return metrix.accumulators.Extremes.of(abs(rows.errors), rows.weights)
+    ...     def finalize(self, state):
+    ...         return state.maximum
+    >>> metric = Worst()
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    ('worst', 3.0)
 
     Args:
         name: what the value is called; by default `default_name`, or the class's name.
@@ -54,6 +123,10 @@ class Metric(EvalMetric, abc.ABC):
         on_invalid: what reading does after bad values. With "raise", the caller's mistakes raise
             `InvalidInputError`, and NaN predictions read NaN with a warning. With "skip", the
             value is that of the good rows. It can be changed at any time.
+
+    Raises:
+        TypeError: if an argument has the wrong type, or the subclass sets no `inputs`.
+        ValueError: if an argument is out of range, or the state would take more than 256 MB.
     """
 
     inputs: Inputs
@@ -61,11 +134,14 @@ class Metric(EvalMetric, abc.ABC):
     # A sum or a count reads zero before it has seen a row; anything else reads NaN.
     is_total: bool = False
 
-    _keeps_totals: ClassVar[bool] = False
+    _not_copied = ("_metrix_lock", "_store", "_dispatcher", "_state_format")
     # The arguments that the words after the default name stand for, as in "fbeta_2_macro".
     _variant_options: tuple[str, ...] = ()
     _num_groups: int | None = None
+    # The remedy for a state that is too large.
     _ways_to_shrink = "use fewer classes, groups or replicates, or a lower resolution"
+    # Whether a batch is added by an `_absorb` of the metric's own, in place of `summarize`.
+    _reads_own_state = False
 
     def __init__(
         self,
@@ -82,63 +158,71 @@ class Metric(EvalMetric, abc.ABC):
             raise TypeError(f"ignore_label must be one number or None; got {ignore_label!r}")
         self.ignore_label = np.asarray(ignore_label).item()
         self.on_invalid = on_invalid
-        self._ledger = ledger.Ledger()
+        self._store = StateStore(self._metrix_lock)
         name = name or self.default_name or type(self).__name__.lower()
         super().__init__(name, output_names, label_names)
 
     @abc.abstractmethod
-    def empty(self) -> Any:
+    def empty(self) -> PyTree:
         """The state before any row: an accumulator, or a pytree of them."""
 
     @abc.abstractmethod
-    def summarize(self, rows: Any) -> Any:
+    def summarize(self, rows: Any) -> PyTree:
         """The state of one batch, in JAX. `rows.weights` says which rows count, and how much."""
 
     @abc.abstractmethod
-    def finalize(self, state: Any) -> Any:
+    def finalize(self, state: PyTree) -> Value:
         """The value of a state, in NumPy: a number or an array."""
 
-    def _absorb(self, state: Any, rows: Any) -> Any:
+    def _absorb(self, state: PyTree, rows: Rows) -> PyTree:
+        """`state` with a batch in it."""
         return merge(state, self.summarize(rows))
 
-    def _values(self, state: Any) -> list[Any]:
-        """One value for each of `_names()`."""
+    def _finalize_all(self, state: PyTree) -> list[Value]:
+        """One value for each of `_value_names()`."""
         return [self.finalize(state)]
 
-    def _doubt(self, state: Any) -> str | None:
+    def _caveat(self, state: PyTree) -> str | None:
         """Why the value may be further off than a reader would think."""
         return None
 
-    def _next_window(self, closed: Any) -> Any:
+    def _next_window(self, closed: PyTree) -> PyTree:
         """The state that a new window starts from."""
         return self.empty()
 
-    def _blank(self) -> Self:
-        """A metric like this one that has seen nothing."""
-        blank = object.__new__(type(self))
-        blank.__setstate__(self._settings() | {"_held": {}})
-        return blank
-
     def _built(self) -> None:
-        if "_ledger" not in vars(self):
+        if "_store" not in vars(self):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         if not isinstance(getattr(self, "inputs", None), Inputs):
             raise TypeError(f"{type(self).__name__}.inputs must be set, from metrix.inputs")
-        gate = Gate(self.inputs, self.ignore_label, self._num_groups)
-        twin = object.__new__(type(self))
-        vars(twin).update(self._settings())
-        self._ledger.recipe = Recipe(twin, gate, settings.describe(self), settings.key(self))
-        self._feed = Feed([self._ledger])
+        row_filter = RowFilter(self.inputs, self.ignore_label, self._num_groups)
+        twin, kind, settings = (
+            super()._shallow_copy(),
+            arguments.describe(self),
+            arguments.key(self),
+        )
+        self._store.spec = MetricSpec(twin, row_filter, kind, settings)
 
-    def _settings(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_ledger", "_feed")}
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher([self._store], [type(self).__name__])
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_fixed = "_feed" in vars(self) and type(self).update is Metric.update
-        if (
-            is_fixed
-            and name in {"ignore_label", *self._arguments, *vars(self.inputs)} - settings.LABELS
-        ):
+    @functools.cached_property
+    def _state_format(self) -> StateFormat:
+        return StateFormat([self._store.spec])
+
+    def _compiled(self) -> tuple[Sequence["Metric"], Dispatcher, StateFormat]:
+        if self._why_impure():
+            self._refuse_pure()
+        return [self], self._dispatcher, self._state_format
+
+    def _why_impure(self) -> str | None:
+        return None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_fixed = hasattr(vars(self).get("_store"), "spec") and type(self).update is Metric.update
+        compiled = {"ignore_label", *self._arguments, *vars(self.inputs)} if is_fixed else set()
+        if name in compiled - arguments.NOT_SETTINGS:
             raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
         if name == "higher_is_better":
             value = bool(value) if isinstance(value, np.bool_) else value
@@ -147,6 +231,7 @@ class Metric(EvalMetric, abc.ABC):
 
     @property
     def on_invalid(self) -> OnInvalid:
+        """What reading does after bad values: "raise" or "skip"."""
         return self._on_invalid
 
     @on_invalid.setter
@@ -154,7 +239,12 @@ class Metric(EvalMetric, abc.ABC):
         self._on_invalid = checks.choice("on_invalid", value, ("raise", "skip"))
 
     def update(
-        self, labels: Any, preds: Any, mask: Any = None, weight: Any = None, group: Any = None
+        self,
+        labels: ArrayLike,
+        preds: ArrayLike,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
     ) -> None:
         """Add a batch to the window, and so to the global value. It never waits for a JAX array.
 
@@ -164,20 +254,36 @@ class Metric(EvalMetric, abc.ABC):
             mask: zero for rows to leave out. It has the labels' shape or a leading part of it.
             weight: how much each row counts, shaped like a mask.
             group: each row's group for `PerGroup`, shaped like a mask.
+
+        Raises:
+            TypeError: if an input does not hold numbers, or this is called inside `jit`.
+            ValueError: if the shapes don't fit. After any exception, the batch is not counted.
         """
-        self._feed.update(labels, preds, mask, weight, group)
+        self._dispatcher.update((labels, preds, mask, weight, group))
+
+    def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
+        is_own = not self.inputs._reads_labels and self.name in preds
+        return [self.name] if self.output_names is None and is_own else self.output_names
 
     def reset(self) -> None:
-        self._ledger.replace({})
+        vars(self).pop("_lost_counters", None)
+        with store.transaction(self._metrix_lock) as changes:
+            self._store.replace({}, changes)
 
     def reset_local(self) -> None:
-        ledger.close_windows([self._ledger])
+        subclassing.check_new_window(self)
+        with store.transaction(self._metrix_lock) as changes:
+            store.close_windows([self._store], changes)
 
-    def get(self) -> tuple[Any, Any]:
-        return self._named(self._read(local=True))
+    def get(self) -> Reading:
+        return self._reading(self._read(local=True))
 
-    def get_global(self) -> tuple[Any, Any]:
-        return self._named(self._read(local=False))
+    def get_global(self) -> Reading:
+        whole = self._read(local=False)
+        if subclassing.overrides(self, "get_global"):  # That applies the subclass's own formula.
+            return self._reading(whole)
+        subclassing.check_epoch(self)
+        return self._holding(whole).get()
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
         return {cause.name.lower(): n for cause, n in self._read(local=local).set_aside.items()}
@@ -189,113 +295,102 @@ class Metric(EvalMetric, abc.ABC):
         return config
 
     def _read(self, *, local: bool) -> State:
-        return ledger.read([self._ledger], local=local)[0]
+        return store.read([self._store], local=local)[0]
+
+    def _holding(self, state: State | None) -> Self:
+        """A copy whose window is this host state. A subclass's own `get` can then read it."""
+        twin = super()._shallow_copy()
+        twin._store = StateStore(twin._metrix_lock, None if state is None else {_WINDOW: state})
+        twin._store.spec = self._store.spec
+        return twin
+
+    def _shallow_copy(self) -> Self:
+        return self._holding(None)
 
     def _is_readable(self, state: State) -> bool:
         """Whether the value means anything. Raises or warns if rows were set aside."""
         if self.on_invalid == "raise" and (set_aside := state.set_aside):
-            invalid.report(self.name, set_aside)
+            _causes.report(self.name, set_aside, self.inputs._explain)
             return False
         return state.has_rows or self.is_total
 
-    def _report(self, state: State) -> list[tuple[str, Any]]:
+    def _reading(self, state: State) -> Reading:
         is_readable = self._is_readable(state)
         with np.errstate(all="ignore"):
-            values = [np.asarray(value) for value in self._values(state.totals)]
+            arrays = [np.asarray(value) for value in self._finalize_all(state.totals)]
         if not is_readable:
-            values = [np.full(value.shape, np.nan) for value in values]
-        elif doubt := self._doubt(state.totals):
-            warn(f"{self.name} {doubt}")
-        plain = [value if value.ndim else float(value) for value in values]
-        return list(zip(self._names(), plain, strict=True))
+            arrays = [np.full(array.shape, np.nan) for array in arrays]
+        elif caveat := self._caveat(state.totals):
+            warn(f"{self.name} {caveat}")
+        names, values = self._value_names(), [x if x.ndim else float(x) for x in arrays]
+        return (names[0], values[0]) if len(values) == 1 else (names, values)
 
-    def _named(self, state: State) -> tuple[Any, Any]:
-        found = self._report(state)
-        return found[0] if len(found) == 1 else ([n for n, _ in found], [v for _, v in found])
-
-    def init(self) -> State:
-        state: State = jax.tree.map(jnp.array, self._ledger.recipe.empty)
-        return state
-
-    def accumulate(
-        self,
-        state: Any,
-        labels: Any,
-        preds: Any,
-        mask: Any = None,
-        weight: Any = None,
-        group: Any = None,
-    ) -> State:
-        return self._feed.accumulate([state], labels, preds, mask, weight, group)[0]
-
-    def merge(self, a: Any, b: Any) -> State:
-        a, b = map(self._ledger.recipe.check, (a, b))
-        on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves((a, b)))
-        merged: State = a.merge(b) if on_host else _compiled_merge(*in_one_place(a, b))
-        return merged
-
-    def all_reduce(self, state: Any, axis_name: Hashable) -> State:
-        return collectives.all_reduce(self._ledger.recipe.check(state), axis_name)
-
-    def compute(self, state: Any) -> dict[str, Any]:
-        return dict(self._report(ledger.on_host(self._concrete(state))))
-
-    def merge_state(self, state: Any) -> None:
-        self._ledger.add(self._concrete(state))
-
-    def _concrete(self, state: Any) -> State:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
-            raise TypeError("a state is read on the host; return it from the jitted function first")
-        return self._ledger.recipe.check(state)
-
-    def _totals(self, *, local: bool) -> tuple[Any, Any]:
+    def _sum_and_count(self, *, local: bool) -> tuple[Total, Total]:
         """The sum and the weight behind a mean. For other metrics, the value times the rows."""
         state = self._read(local=local)
         if isinstance(state.totals, Average):
             return state.totals.total.value.tolist(), state.totals.weight.value.tolist()
         rows = int(state.tally.value[0])
         with np.errstate(all="ignore"):
-            return np.multiply(self._values(state.totals)[0], rows).tolist() if rows else 0.0, rows
+            total = np.multiply(self._finalize_all(state.totals)[0], rows).tolist() if rows else 0.0
+        return total, rows
 
-    def _totals_since_reset(self) -> tuple[Any, Any]:
-        return self._totals(local=False)
+    def _totals_since_reset(self) -> tuple[Total, Total]:
+        return self._sum_and_count(local=False)
 
     @property
-    def sum_metric(self) -> Any:
-        return self._totals(local=True)[0]
+    def sum_metric(self) -> Total:
+        """The window's sum behind a mean. For other metrics, the value times the rows."""
+        return self._sum_and_count(local=True)[0]
 
     @sum_metric.setter
-    def sum_metric(self, value: Any) -> None:
-        self._add_to_totals(value - self.sum_metric, 0)
+    def sum_metric(self, value: Total) -> None:
+        self._set_total(0, value)
 
     @property
-    def num_inst(self) -> Any:
-        return self._totals(local=True)[1]
+    def num_inst(self) -> Total:
+        """The weight of the window's rows."""
+        return self._sum_and_count(local=True)[1]
 
     @num_inst.setter
-    def num_inst(self, value: Any) -> None:
-        self._add_to_totals(0.0, value - self.num_inst)
+    def num_inst(self, value: Total) -> None:
+        self._set_total(1, value)
 
-    def _add_to_totals(self, total: Any, count: Any) -> None:
-        """Serves MXNet-style subclasses of the built-in means, which add to the totals."""
-        if not (total or count):
+    def _set_total(self, which: int, value: Total) -> None:
+        """Serves subclasses of the built-in means that add to the totals, as in MXNet."""
+        is_built = hasattr(self._store, "spec")  # A subclass's `reset` runs before that.
+        if not (change := value - self._sum_and_count(local=True)[which] if is_built else 0):
             return
-        empty = self._ledger.recipe.empty
-        if not isinstance(empty.totals, Average):
+        spec = self._store.spec
+        if not isinstance(spec.empty.totals, Average):
             raise AttributeError(f"{self.name} is no plain mean, so its totals cannot be set")
-        tally = np.zeros(empty.tally.limbs.shape[0])
+        total, count = (0.0, float(change)) if which else (float(change), 0.0)
+        tally = np.zeros(len(spec.empty.tally.limbs))
         tally[0] = count > 0
-        totals = Average(Sum(limbs.from_host(float(total))), Count(limbs.from_host(float(count))))
-        self._ledger.add(State(totals, Count(limbs.from_host(tally)), empty.kind))
+        totals = Average(Sum(limbs.from_host(total)), Count(limbs.from_host(count)))
+        with store.transaction(self._metrix_lock) as changes:
+            self._store.add(spec.pack(State(totals, Count(limbs.from_host(tally)))), changes)
+
+    def _merge_window_of(self, other: "Metric") -> None:
+        """Add the window of an equal metric to this one's."""
+        packed = self._store.spec.pack(other._read(local=True))
+        with store.transaction(self._metrix_lock) as changes:
+            self._store.add(packed, changes)
+
+    def _holder(self) -> Holder:
+        return StateHolder(self._store, self.higher_is_better)
+
+    def _held(self) -> Holdings:
+        return store.holdings([self._store])[0]
+
+    def _restore_held(self, held: Holdings) -> None:
+        with store.transaction(self._metrix_lock) as changes:
+            self._store.replace(held, changes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._settings() | {"_held": ledger.holdings([self._ledger])[0]}
+        return super().__getstate__() | {"_holdings": self._held()}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
-        self._ledger = ledger.Ledger()
-        self._ledger.host = dict(vars(self).pop("_held"))
+        super().__setstate__(saved)
+        self._store = StateStore(self._metrix_lock, vars(self).pop("_holdings"))
         self._built()
-
-
-_compiled_merge = jax.jit(State.merge)

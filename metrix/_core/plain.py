@@ -3,57 +3,59 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
-from metrix._core.convert import as_array, is_array_list, pair_up
-from metrix.inputs._layout import squeezed
+from metrix._engine.convert import FIELDS, as_array, is_array_list, pair_up
+from metrix._util.typing import ArrayLike, HostArray
+from metrix.inputs._layout import broadcast_to_rows, fits_rows, squeezed
 
 
-def prepare(metric: EvalMetric, *fields: Any) -> Callable[[], None]:
+def prepare(metric: EvalMetric, *fields: ArrayLike) -> Callable[[], None]:
     """The call of `metric.update` for these labels, predictions, mask, weights and group ids."""
-    labels, preds = fields[:2]
-    extras = zip(("mask", "weight", "group"), fields[2:], strict=True)
-    given = {name: value for name, value in extras if value is not None}
-    unknown = {name for name in given if not takes(type(metric).update, name)}
-    if "weight" in unknown:
+    given = {name: x for name, x in zip(FIELDS[2:], fields[2:], strict=True) if x is not None}
+    keywords = {name: x for name, x in given.items() if takes(type(metric).update, name)}
+    if "weight" in given and "weight" not in keywords:
         raise TypeError(f"{metric.name} cannot be weighted: its update() takes no weight=")
-    if "mask" in unknown:
-        kept = [unmasked(*batch[:3]) for batch in pair_up(*fields)]
+    labels, preds = fields[:2]
+    # An `update` that takes `**kwargs` may well drop a mask unread, unless it hands them on to a
+    # compiled metric's. So its rows are left out for it.
+    heeds_mask = "mask" in keywords and (
+        "mask" in _parameters(type(metric).update)
+        or "weight" in keywords
+        or metric._base is not EvalMetric
+    )
+    if "mask" in given and not heeds_mask:
+        kept = [unmasked(*batch[:3]) for batch in pair_up(fields)]
         labels, preds = map(list, zip(*kept, strict=True)) if is_array_list(preds) else kept[0]
-    known = {name: value for name, value in given.items() if name not in unknown}
-    return functools.partial(metric.update, labels, preds, **known)
+        keywords.pop("mask", None)
+    return functools.partial(metric.update, labels, preds, **keywords)
 
 
-def unmasked(labels: Any, preds: Any, mask: Any) -> tuple[Any, Any]:
+def unmasked(
+    labels: ArrayLike, preds: ArrayLike, mask: ArrayLike
+) -> tuple[HostArray | None, HostArray]:
     """NumPy labels and predictions of only the rows that `mask` keeps, along one leading axis."""
-    arrays = [None if x is None else np.asarray(as_array(x, "a batch")) for x in (labels, preds)]
+    labels, preds = (
+        x if x is None else np.asarray(as_array(x, "a batch")) for x in (labels, preds)
+    )
     if mask is None:
-        return arrays[0], arrays[1]
-    keep = as_keep(mask)
-    shapes = [array.shape for array in arrays if array is not None]
-    rows = shapes[0][: keep.ndim]
-    if not covers(keep.shape, rows) or shapes[-1][: keep.ndim] != rows:
-        raise ValueError(f"a mask of shape {np.shape(mask)} is no leading part of each of {shapes}")
-    labels, preds = (None if x is None else x[np.broadcast_to(keep, rows)] for x in arrays)
-    return labels, preds
-
-
-def as_keep(mask: Any) -> NDArray[np.bool_]:
-    """A mask as booleans on the host, with an axis at least and no trailing ones."""
+        return labels, preds
     keep = np.asarray(as_array(mask, "mask"), bool)
-    return keep.reshape(squeezed(keep.shape) or (1,))
+    shapes = [array.shape for array in (labels, preds) if array is not None]
+    rows = shapes[0][: len(squeezed(keep.shape)) or 1]
+    if not (rows and fits_rows(keep.shape, rows) and shapes[-1][: len(rows)] == rows):
+        raise ValueError(f"a mask of shape {keep.shape} is no leading part of each of {shapes}")
+    keep = broadcast_to_rows(keep, rows, np)
+    return None if labels is None else labels[keep], preds[keep]
 
 
-def covers(mask: tuple[int, ...], rows: tuple[int, ...]) -> bool:
-    """Whether a mask of this shape has each of the rows' axes, or a one in its place."""
-    return len(mask) == len(rows) and all(a in (1, b) for a, b in zip(mask, rows, strict=True))
+def takes(update: Callable[..., None], keyword: str) -> bool:
+    parameters = _parameters(update)
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 @functools.cache
-def takes(update: Callable[..., None], keyword: str) -> bool:
-    parameters = inspect.signature(update).parameters
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+def _parameters(update: Callable[..., None]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(update).parameters)

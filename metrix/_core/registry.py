@@ -1,23 +1,112 @@
-"""The names by which `create` finds metric classes."""
+"""Makes a metric from any description of one, and keeps the names that classes are found by."""
 
 import difflib
-from collections.abc import Callable
-from typing import Any, TypeVar
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
+from metrix._core import arguments
 from metrix._core.base import EvalMetric
+from metrix._core.option_docs import documented
 
 Class = TypeVar("Class", bound=type[EvalMetric])
+
+MetricLike: TypeAlias = (
+    str | EvalMetric | Mapping[str, Any] | Sequence[Any] | Callable[..., Any] | type[EvalMetric]
+)
+
+_NAMES = ("name", "output_names", "label_names")
 
 _classes: dict[str, type[EvalMetric]] = {}
 
 
+def create(metric: MetricLike | None = None, /, *args: Any, **kwargs: Any) -> EvalMetric:
+    """Make a metric from any description of one.
+
+    >>> create("top_k_accuracy_5").name
+    'top_k_accuracy_5'
+    >>> create(["acc", "ce"], from_logits=True).get()[0]
+    ['accuracy', 'cross-entropy']
+
+    Args:
+        metric: a registered name in any letter case, a class, an instance (returned as it is), a
+            list of any of these (a composite), what `get_config` returns, that as JSON, the JSON
+            `[name, kwargs]`, or a function for `CustomMetric`.
+        *args: for the constructor; with a list, for each member's.
+        **kwargs: likewise.
+
+    Returns:
+        The metric.
+
+    Raises:
+        ValueError: if no metric has that name. The message suggests the nearest.
+        TypeError: if the description or an argument is of the wrong kind.
+    """
+    if metric is None and "metric" in kwargs:  # As from `create(**config)`.
+        given = kwargs.pop("metric")
+        return _from_config({"metric": given, **kwargs}) if kwargs else create(given)
+    if isinstance(metric, EvalMetric):
+        if args or kwargs:
+            raise TypeError(f"{metric!r} is already made, so it cannot take {args or kwargs}")
+        return metric
+    if isinstance(metric, type) and issubclass(metric, EvalMetric):
+        return metric(*args, **kwargs)
+    if isinstance(metric, list | tuple):
+        return create("composite", [create(member, *args, **kwargs) for member in metric])
+    if isinstance(metric, Mapping):
+        return _from_config({**metric, **kwargs}, *args)
+    if isinstance(metric, str) and metric.lstrip().startswith(("{", "[")):
+        return create(_from_json(metric), *args, **kwargs)
+    if isinstance(metric, str):
+        cls, implied = find(metric)
+        return cls(*args, **implied, **kwargs)
+    if callable(metric) and not isinstance(metric, type):
+        return create("custommetric", metric, *args, **kwargs)
+    raise TypeError(
+        "a metric is given as a name, an EvalMetric or its class, a list, a config or a function; "
+        f"got {metric!r}"
+    )
+
+
 def register(cls: Class) -> Class:
-    """Class decorator: let `create` find the class by its name and its `default_name`."""
+    """A class decorator that lets `create` and `load` find a metric by its name.
+
+    >>> @register
+    ... class Doubled(EvalMetric):
+    ...     pass
+    >>> create("doubled", "twice")
+    <Doubled 'twice'>
+
+    Args:
+        cls: the class. It is found by its own name and its `default_name`, in any letter case.
+
+    Returns:
+        The same class.
+
+    Raises:
+        TypeError: if it is no subclass of `EvalMetric`.
+    """
     return alias(*filter(None, [getattr(cls, "__name__", ""), vars(cls).get("default_name")]))(cls)
 
 
 def alias(*names: str) -> Callable[[Class], Class]:
-    """Class decorator: let `create` find the class by these names too. The last to ask has one."""
+    """Make a class decorator that lets `create` find a metric by other names.
+
+    >>> @alias("x2")
+    ... class Doubled(EvalMetric):
+    ...     pass
+    >>> create("X2", "twice")
+    <Doubled 'twice'>
+
+    Args:
+        *names: the names, in any letter case. A name belongs to the last class that asks for it.
+
+    Returns:
+        The decorator.
+
+    Raises:
+        TypeError: if a name is no string, or the class is no subclass of `EvalMetric`.
+    """
     if not all(isinstance(name, str) for name in names):
         raise TypeError('alias takes names, as in @metrix.alias("short")')
 
@@ -26,6 +115,16 @@ def alias(*names: str) -> Callable[[Class], Class]:
             raise TypeError(f"only a subclass of metrix.EvalMetric can be registered; got {cls!r}")
         _classes.update(dict.fromkeys(map(str.lower, names), cls))
         return cls
+
+    return decorate
+
+
+def built_in(*aliases: str) -> Callable[[Class], Class]:
+    """Make a class decorator that registers and documents one of metrix's own metrics."""
+
+    def decorate(cls: Class) -> Class:
+        cls._is_built_in = True
+        return register(alias(*aliases)(documented(cls)))
 
     return decorate
 
@@ -49,8 +148,37 @@ def find(name: str) -> tuple[type[EvalMetric], dict[str, Any]]:
     raise ValueError(f"no metric is registered as {name!r}; {hint}")
 
 
-def _argument(word: str) -> Any:
+def _argument(word: str) -> float | str | None:
     try:
         return int(word) if word.isdecimal() else float(word)
     except ValueError:
         return word or None
+
+
+def _from_json(text: str) -> Any:
+    try:
+        parsed = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{text!r} looks like a metric's JSON, but isn't valid: {error}") from None
+    match parsed:
+        case [str(name), dict(given)] if "metric" not in given:
+            return {"metric": name, **given}
+    return parsed
+
+
+def _from_config(config: dict[str, Any], *args: object) -> EvalMetric:
+    if not isinstance(name := config.pop("metric", None), str):
+        raise ValueError(f'a config names its class under "metric"; got the keys {list(config)}')
+    cls, implied = find(name)
+    if "wrapped" in config:  # The key "metric" is taken, so an inner metric goes by this one.
+        config["metric"] = config.pop("wrapped")
+    # Every config has the three names, but a subclass's constructor need not take them.
+    taken = arguments.keywords(cls.__init__)
+    later = {
+        n: config.pop(n) for n in _NAMES if n in config and taken is not None and n not in taken
+    }
+    metric = cls(*args, **implied, **config)
+    if not isinstance(later.get("name", ""), str | list | tuple):
+        raise TypeError(f"name must be a string; got {later['name']!r}")
+    vars(metric).update(later)
+    return metric

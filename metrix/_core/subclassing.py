@@ -1,71 +1,175 @@
-"""Wrappers that let any subclass of `EvalMetric` keep the protocol without knowing of it."""
+"""Lets subclasses written for MXNet keep the protocol without knowing of it.
 
+They may override any method, keep counters of their own and hold locks. Each either gives the right
+window and epoch, or gets an error that says what to change. Here, `metric` is a user's object.
+"""
+
+import contextlib
+import copy
 import functools
-import inspect
-import re
+import pickle
+import threading
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+from metrix._core import totals
 
 Method: TypeAlias = Callable[..., Any]
 
-_signature = functools.cache(inspect.signature)
-# Python would name the base class that an argument reached, which the caller has never heard of.
-_CALL_FAULT = re.compile(r"(?:Metric|ClassScore|Ranking)\.__init__\(\) ((got|takes) .*)")
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
+_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_left_over", "_lost_counters"}
+_KEEP_TOTALS = (
+    "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
+    "define both reset_local() and get_global()"
+)
 
 
-def recording_arguments(init: Method) -> Method:
-    """The outermost `__init__` records its arguments, defaults included, and calls `_built`."""
+class NewLock(NamedTuple):
+    """Stands for a lock in a copy or a pickle, since a lock cannot be copied."""
 
-    @functools.wraps(init)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        is_outermost = "_arguments" not in vars(self)
-        if is_outermost:
-            self._arguments = {}
-        try:
-            init(self, *args, **kwargs)
-        except TypeError as error:
-            if is_outermost and (fault := _CALL_FAULT.match(str(error))):
-                hint = "; pass its options by keyword" if fault[2] == "takes" else ""
-                raise TypeError(f"{type(self).__name__}() {fault[1]}{hint}") from None
-            raise
-        if is_outermost:
-            bound = _signature(init).bind(self, *args, **kwargs)
-            bound.apply_defaults()
-            for name, value in list(bound.arguments.items())[1:]:
-                kind = bound.signature.parameters[name].kind
-                if kind is inspect.Parameter.VAR_KEYWORD:
-                    self._arguments.update(value)
-                elif kind is not inspect.Parameter.VAR_POSITIONAL:
-                    self._arguments.setdefault(name, value)
-            self._built()
+    make: Callable[[], object]
+
+
+def without_locks(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {k: NewLock(_LOCKS[type(v)]) if type(v) in _LOCKS else v for k, v in attributes.items()}
+
+
+def with_new_locks(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {k: v.make() if isinstance(v, NewLock) else v for k, v in attributes.items()}
+
+
+def overrides(metric: Any, *methods: str) -> bool:
+    """Whether any of these methods is not the one that metrix's base class has."""
+    cls = type(metric)
+    return any(m in vars(metric) or getattr(cls, m) is not getattr(cls._base, m) for m in methods)
+
+
+def snapshot(metric: Any) -> dict[str, Any]:
+    """The attributes of a metric in MXNet's style, with copies of its totals."""
+    return {k: totals.copied(v) if k in totals.ATTRIBUTES else v for k, v in vars(metric).items()}
+
+
+def all_or_nothing(method: Method) -> Method:
+    """Hold the lock, and after any exception put the metric's attributes back as they were."""
+
+    @functools.wraps(method)
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        with metric._metrix_lock.lock:
+            before = snapshot(metric)
+            try:
+                return method(metric, *args, **kwargs)
+            except BaseException:
+                metric.__dict__ = before
+                raise
 
     return wrapper
 
 
 def locked(method: Method) -> Method:
     @functools.wraps(method)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            return method(self, *args, **kwargs)
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        with metric._metrix_lock.lock:
+            return method(metric, *args, **kwargs)
 
     return wrapper
 
 
-def clearing_closed_totals(reset: Method) -> Method:
+def checking_update(update: Method) -> Method:
+    """Refuse an `update` that works the totals out from counters which outlived the window."""
+
+    @functools.wraps(update)
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        before = metric.sum_metric
+        result = update(metric, *args, **kwargs)
+        is_assigned = metric.sum_metric is not before and not getattr(before, "was_added_to", True)
+        if is_assigned and (left_over := vars(metric).get("_left_over")):
+            raise TypeError(
+                f"{type(metric).__name__}.update sets sum_metric in place of adding to it, and "
+                f"reset_local() did not clear {', '.join(left_over)}; {_KEEP_TOTALS}"
+            )
+        return result
+
+    return all_or_nothing(wrapper)
+
+
+def clearing_epoch(reset: Method) -> Method:
     @functools.wraps(reset)
-    def wrapper(self: Any) -> None:
-        reset(self)
-        self._closed = None
-        vars(self).pop("_shared", None)
+    def wrapper(metric: Any) -> None:
+        reset(metric)
+        metric._closed = None
+        for name in ("_shared", "_left_over", "_lost_counters"):
+            vars(metric).pop(name, None)
 
-    return locked(wrapper)
+    return all_or_nothing(wrapper)
 
 
-def closing_totals(reset_local: Method) -> Method:
+def closing_window(reset_local: Method) -> Method:
     @functools.wraps(reset_local)
-    def wrapper(self: Any) -> None:
-        totals, shared = self._totals_since_reset(), self._shared
-        reset_local(self)
-        self._closed, self._shared = totals, (0, 0, *shared[2:])
+    def wrapper(metric: Any) -> None:
+        check_new_window(metric)
+        closed, shared = metric._totals_since_reset(), metric._shared
+        reset_local(metric)
+        metric._closed, metric._shared = closed, (0, 0, *shared[2:])
+        if "_left_over" in vars(metric) and isinstance(metric.sum_metric, int):
+            metric.sum_metric = totals.WideTotal()  # This shows whether `update` adds to it.
 
-    return locked(wrapper)
+    return all_or_nothing(wrapper)
+
+
+def check_new_window(metric: Any) -> None:
+    """Raise if the window would go on, and note what the global value is about to lose."""
+    if overrides(metric, "reset_local") and overrides(metric, "get_global"):
+        return
+    own = own_state(metric)
+    counters = own if own and overrides(metric, "get") and _get_reads(metric, own) else []
+    if overrides(metric, "reset_local"):
+        vars(metric).update({"_lost_counters": counters} if counters else {})
+    elif counters:
+        raise TypeError(
+            f"reset_local() cannot start a new window of {type(metric).__name__}, whose get() "
+            f"reads state of its own ({', '.join(counters)}); {_KEEP_TOTALS}"
+        )
+    elif own:
+        vars(metric)["_left_over"] = own
+
+
+def check_epoch(metric: Any) -> None:
+    if counters := vars(metric).get("_lost_counters"):
+        raise TypeError(
+            f"{type(metric).__name__} has no global value, since its reset_local() cleared state "
+            f"that get() reads ({', '.join(counters)}); {_KEEP_TOTALS}"
+        )
+
+
+def own_state(metric: Any) -> list[str]:
+    """The attributes beside the totals that hold something which `reset()` would clear."""
+    if not overrides(metric, "reset"):
+        return []
+    before = {k: v for k, v in metric._settings().items() if k not in _BOOKKEEPING}
+    trial = metric._shallow_copy()
+    for name, value in metric._settings().items():
+        with contextlib.suppress(TypeError):  # What cannot be copied is no counter.
+            vars(trial)[name] = before[name] = copy.deepcopy(value)
+    pickled = {name: _pickled(value) for name, value in before.items() if name not in _BOOKKEEPING}
+    trial.reset()
+    return sorted(name for name in pickled if pickled[name] != _pickled(vars(trial).get(name)))
+
+
+def _pickled(value: object) -> object:
+    try:
+        return pickle.dumps(value)
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return repr(value)
+
+
+def _get_reads(metric: Any, names: list[str]) -> bool:
+    trial = metric._shallow_copy()
+    for name in names:
+        del vars(trial)[name]
+    try:
+        trial.get()
+    except AttributeError:
+        return True
+    except ArithmeticError:  # The window may be empty.
+        return False
+    return any(hasattr(trial, name) for name in names)  # The class has a default that it may read.

@@ -5,19 +5,19 @@ from jax import Array, lax
 
 from metrix._kernels import reduce
 from metrix._kernels.exponential import SATURATED, saturating_exp
-from metrix._kernels.scores import Columns, Facts, Jobs, Scores
+from metrix._kernels.scores import Columns, Jobs, Scores, Stats
 
 
-def with_log_loss(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Facts:
+def with_log_loss(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Stats:
     """What `jobs` find, and "log_loss" for the `live` rows. `own` is the label's logit."""
-    facts: Facts = lax.platform_dependent(
+    stats: Stats = lax.platform_dependent(
         cpu=lambda: _quick(scores, jobs, labels, own, live),
         default=lambda: _branchless(scores, jobs, labels, own),
     )
-    return facts
+    return stats
 
 
-def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Facts:
+def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Stats:
     """Measured from the label's score, the sum needs no row maximum first. A NaN or an
     overflow shows in it, and then the batch is done again.
     """
@@ -34,18 +34,18 @@ def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -
         peak = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_peak)
         return _shifted(scores, labels, own, peak)
 
-    facts = scores.sweep(with_odds, is_costly=True)
-    odds = facts.pop("odds")
+    stats = scores.sweep(with_odds, is_costly=True)
+    odds = stats.pop("odds")
     settled = (odds < SATURATED) & jnp.isfinite(own)
     unsettled = reduce.alone(reduce.total((live & ~settled).ravel()), 0)
-    return facts | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}
+    return stats | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}
 
 
-def _branchless(scores: Scores, jobs: Jobs, labels: Array, own: Array) -> Facts:
+def _branchless(scores: Scores, jobs: Jobs, labels: Array, own: Array) -> Stats:
     """In two passes, since the host would have to wait for a GPU to learn a branch's condition."""
-    facts = scores.sweep(lambda part: jobs(part) | {"peak": reduce.maximum(scores.logits(part))})
-    peak = facts.pop("peak")
-    return facts | {"log_loss": _shifted(scores, labels, own, peak)}
+    stats = scores.sweep(lambda part: jobs(part) | {"peak": reduce.maximum(scores.logits(part))})
+    peak = stats.pop("peak")
+    return stats | {"log_loss": _shifted(scores, labels, own, peak)}
 
 
 def _shifted(scores: Scores, labels: Array, own: Array, peak: Array) -> Array:

@@ -35,7 +35,7 @@ class Columns(NamedTuple):
         return self.spread(ids) - self.base
 
 
-Facts: TypeAlias = dict[str, Array]
+Stats: TypeAlias = dict[str, Array]
 # What to add up, or find the extreme of, in some classes' scores.
 Jobs: TypeAlias = Callable[[Columns], dict[str, reduce.Reduction]]
 
@@ -66,7 +66,7 @@ class Scores:
     def count(self) -> int:
         return self.source.shape[self.axis]
 
-    def sweep(self, jobs: Jobs, *, is_costly: bool = False) -> Facts:
+    def sweep(self, jobs: Jobs, *, is_costly: bool = False) -> Stats:
         """Do the jobs over each row, all in one pass.
 
         Long rows go by blocks, or one sum would round a vocabulary's long tail away.
@@ -103,7 +103,7 @@ class Scores:
         return self.within_width(part, order.widen(part.scores), -np.inf)
 
 
-def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> Facts:
+def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> Stats:
     return {
         name: functools.reduce(first.combine, (part[name].operand for part in parts))
         for name, first in parts[0].items()

@@ -1,1 +1,1 @@
-"""The catalogue, one file for each family."""
+"""The catalogue, with a file or a package for each domain."""

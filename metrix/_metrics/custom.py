@@ -7,17 +7,20 @@ from jax import Array
 
 from metrix._core import plain
 from metrix._core.base import EvalMetric, Names
-from metrix._core.convert import is_array_list, pair_up
 from metrix._core.metric import Metric, Options
-from metrix._core.registry import register
-from metrix._core.wide_total import widened
+from metrix._core.option_docs import documented
+from metrix._core.registry import built_in
+from metrix._core.totals import widened
+from metrix._engine.convert import is_array_list, pair_up
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.typing import ArrayLike
 from metrix.inputs._function import Mapped, MappedRows
 
 
 class FunctionMean(MeanOf):
-    """See `from_function`."""
+    """What `from_function` makes."""
 
+    _is_built_in = True
     _may_cancel = True
 
     def __init__(
@@ -36,6 +39,7 @@ class FunctionMean(MeanOf):
         return rows.values
 
 
+@documented
 def from_function(
     function: Callable[[Any, Any], Any],
     *,
@@ -54,12 +58,14 @@ def from_function(
             row's value must not depend on other rows, since batches are joined, cut and padded
             along their first axis. A row whose value or prediction is NaN is set aside.
         higher_is_better: which way is good, for `PerGroup`'s worst group and for verdicts.
-        **options: those of `Metric`.
+
+    Returns:
+        The metric. It is named after the function.
     """
     return FunctionMean(function, higher_is_better=higher_is_better, **options)
 
 
-@register
+@built_in()
 class CustomMetric(EvalMetric):
     """A NumPy function of each batch. It runs on the host, so it waits for its arrays.
 
@@ -87,18 +93,18 @@ class CustomMetric(EvalMetric):
         own_name = _name_of(feval)
         super().__init__(name or own_name, output_names, label_names)
 
-    def update(self, labels: Any, preds: Any, mask: Any = None) -> None:
+    def update(self, labels: ArrayLike, preds: ArrayLike, mask: ArrayLike = None) -> None:
         """Add a batch, less the rows where `mask` is zero."""
         if self._allow_extra_outputs and is_array_list(preds):
             preds = preds[: len(labels) if is_array_list(labels) else 1]
         total, count = self.sum_metric, self.num_inst
-        for batch in pair_up(labels, preds, mask, None, None):
-            kept = plain.unmasked(*batch[:3])
+        for batch in pair_up((labels, preds, mask)):
+            kept = plain.unmasked(*batch)
             if kept[1].size:
                 result = self._feval(*kept)
                 value, rows = result if isinstance(result, tuple) else (result, 1)
                 total, count = total + widened(value), count + widened(rows)
-        self.sum_metric, self.num_inst = total, count
+        vars(self).update(sum_metric=total, num_inst=count)  # An interrupt cannot part them.
 
 
 def np(
@@ -106,16 +112,47 @@ def np(
     name: str | None = None,
     allow_extra_outputs: bool = False,
 ) -> CustomMetric:
-    """MXNet's way to make a `CustomMetric`."""
+    """Make a `CustomMetric` of a NumPy function, as `mxnet.metric.np` does.
+
+    >>> metric = np(lambda labels, preds: abs(labels - preds).max(), "worst")
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    ('worst', 3.0)
+
+    Args:
+        feval: gives `(sum, count)`, or one number, which makes the value a mean over batches.
+        name: what the value is called; by default the function's name.
+        allow_extra_outputs: whether a list of predictions may be longer than that of labels.
+
+    Returns:
+        The metric.
+
+    Raises:
+        TypeError: if `feval` cannot be called.
+    """
     return CustomMetric(feval, name, allow_extra_outputs)
 
 
 def check_label_shapes(
-    labels: Any, preds: Any, wrap: bool = False, shape: bool = False
-) -> tuple[Any, Any]:
-    """Return labels and predictions if they are equally long, or with `shape` equally shaped.
+    labels: ArrayLike, preds: ArrayLike, wrap: bool = False, shape: bool = False
+) -> tuple[ArrayLike, ArrayLike]:
+    """Check that labels and predictions match, as MXNet's metrics do at the top of `update`.
 
-    With `wrap`, an array that is not in a list is returned in one.
+    >>> import numpy
+    >>> check_label_shapes(numpy.array([1]), numpy.array([0]), wrap=True)
+    ([array([1])], [array([0])])
+
+    Args:
+        labels: an array, or a list of them.
+        preds: likewise.
+        wrap: whether to return an array that is not in a list in one.
+        shape: whether to compare whole shapes, and not only lengths.
+
+    Returns:
+        The labels and the predictions.
+
+    Raises:
+        ValueError: if they differ.
     """
     sizes = [tuple(each.shape) if shape else len(each) for each in (labels, preds)]
     if sizes[0] != sizes[1]:
@@ -128,7 +165,7 @@ def check_label_shapes(
     return labels, preds
 
 
-def _name_of(function: Any) -> str:
+def _name_of(function: object) -> str:
     if not callable(function):
         raise TypeError(f"expected a function of labels and predictions; got {function!r}")
     name = getattr(function, "__name__", type(function).__name__)

@@ -3,16 +3,22 @@
 import abc
 from typing import Any
 
+from jax import Array
+
 from metrix._core.metric import Metric
+from metrix._kernels.wide import Parts
+from metrix._util.typing import Value
 from metrix.accumulators import Average
 
 
 class MeanOf(Metric):
+    """A subclass says what to average in `_per_row`."""
+
     # Whether large values of opposite signs may meet, which takes a slower sum.
     _may_cancel = False
 
     @abc.abstractmethod
-    def _per_row(self, rows: Any) -> Any:
+    def _per_row(self, rows: Any) -> Array | Parts:
         """What to average."""
 
     def empty(self) -> Average:
@@ -22,5 +28,5 @@ class MeanOf(Metric):
         weights = rows.weights if self._may_cancel else rows.weights._inexact()
         return Average.of(self._per_row(rows), weights)
 
-    def finalize(self, state: Average) -> Any:
+    def finalize(self, state: Average) -> Value:
         return state.value

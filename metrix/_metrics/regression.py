@@ -1,6 +1,6 @@
 """How close predicted numbers are to the labels. Every element is a row, unless said otherwise."""
 
-from typing import Any, Literal, Unpack
+from typing import Literal, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +8,17 @@ from jax import Array
 
 from metrix._core.base import Names
 from metrix._core.metric import Metric, Options, RowOptions
-from metrix._core.registry import alias, register
-from metrix._metrics import averaging
+from metrix._core.registry import built_in
+from metrix._metrics.classification import averaging
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
+from metrix._util.typing import Totals, Value
 from metrix.accumulators import Average, Comoments, Moments, Sum
 from metrix.inputs import Pairs
 from metrix.inputs._numbers import PairRows
 
 
-@register
+@built_in()
 class MAE(MeanOf):
     """The mean of `|prediction - label|`.
 
@@ -34,7 +35,7 @@ class MAE(MeanOf):
         return abs(rows.errors)
 
 
-@register
+@built_in()
 class MSE(MeanOf):
     """The mean of `(prediction - label)²`.
 
@@ -51,7 +52,7 @@ class MSE(MeanOf):
         return rows.errors**2
 
 
-@register
+@built_in()
 class RMSE(MSE):
     """The square root of `MSE` over all rows.
 
@@ -61,11 +62,11 @@ class RMSE(MSE):
     ('rmse', 5.0)
     """
 
-    def finalize(self, state: Average) -> Any:
+    def finalize(self, state: Average) -> Value:
         return np.sqrt(state.value)
 
 
-@register
+@built_in()
 class MAPE(MeanOf):
     """The mean of `|prediction - label| / |label|`, as a fraction.
 
@@ -84,7 +85,7 @@ class MAPE(MeanOf):
         return abs(rows.errors) / jnp.maximum(abs(rows.labels), 2.0**-52)
 
 
-@register
+@built_in()
 class R2(Metric):
     """One less the ratio of the squared errors to the labels' squared deviations from their mean.
 
@@ -108,30 +109,31 @@ class R2(Metric):
         self.inputs = Pairs() if is_pooled else Pairs(axis=-1, _length=num_outputs)
         super().__init__(**options)
 
-    def empty(self) -> dict[str, Any]:
+    def empty(self) -> Totals:
         return {"labels": Moments.empty(self._shape), "errors": Sum.empty(self._shape)}
 
-    def summarize(self, rows: PairRows) -> dict[str, Any]:
+    def summarize(self, rows: PairRows) -> Totals:
         return {
             "labels": Moments.of(rows.exact_labels, rows.weights),
             "errors": Sum.of(rows.errors**2, rows.weights._inexact()),
         }
 
-    def finalize(self, state: dict[str, Any]) -> Any:
+    def finalize(self, state: Totals) -> Value:
         errors, spread = state["errors"].value, state["labels"].squares.value
-        return np.where(spread > 0, 1 - errors / spread, errors == 0).mean()
+        return float(np.where(spread > 0, 1 - errors / spread, errors == 0).mean())
 
 
-@register
+@built_in()
 class PearsonCorrelation(Metric):
-    """The correlation of predictions with labels; NaN if either is constant.
-
-    `average` can only be "micro", MXNet's word for the value over all rows.
+    """`cov(labels, preds) / (std(labels) std(preds))`, or NaN if either is constant.
 
     >>> metric = PearsonCorrelation()
     >>> metric.update([1, 2, 3], [6, 4, 2])
     >>> metric.get()
     ('pearsonr', -1.0)
+
+    Args:
+        average: it can only be "micro", which is MXNet's word for the value over all rows.
     """
 
     inputs = Pairs()
@@ -155,13 +157,12 @@ class PearsonCorrelation(Metric):
     def summarize(self, rows: PairRows) -> Comoments:
         return Comoments.of(rows.exact_labels, rows.exact_preds, rows.weights)
 
-    def finalize(self, state: Comoments) -> Any:
+    def finalize(self, state: Comoments) -> Value:
         spread = np.sqrt(state.x.squares.value * state.y.squares.value)
-        return np.clip(state.products.value / spread, -1, 1)
+        return float(np.clip(state.products.value / spread, -1, 1))
 
 
-@register
-@alias("cos_sim")
+@built_in("cos_sim")
 class CosineSimilarity(MeanOf):
     """The mean cosine of the angle between a label's vector along `axis` and its prediction.
 
@@ -171,6 +172,9 @@ class CosineSimilarity(MeanOf):
     >>> metric.update([[1, 0], [0, 2]], [[3, 0], [1, 0]])
     >>> metric.get()
     ('cosine_similarity', 0.5)
+
+    Args:
+        axis: the axis that the vectors lie along.
     """
 
     default_name = "cosine_similarity"

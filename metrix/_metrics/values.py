@@ -1,25 +1,26 @@
 """Statistics of any values. Every element of the predictions is a row, and labels may be None."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from metrix import accumulators
 from metrix._core.metric import Metric, Options
-from metrix._core.registry import register
+from metrix._core.registry import built_in
 from metrix._kernels import bins, wide
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
+from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Extremes, Histogram, Moments
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Values
 from metrix.inputs._numbers import ValueRows
 
 
-@register
+@built_in()
 class Mean(MeanOf):
-    """The weighted mean.
+    """The weighted mean, `sum(weight * value) / sum(weight)`.
 
     >>> metric = Mean()
     >>> metric.update(None, [1, 2, 6])
@@ -34,7 +35,7 @@ class Mean(MeanOf):
         return rows.exact_values
 
 
-@register
+@built_in()
 class Loss(Mean):
     """The mean of a loss that the model has already computed. Lower is better.
 
@@ -47,7 +48,7 @@ class Loss(Mean):
     higher_is_better = False
 
 
-@register
+@built_in()
 class Sum(Metric):
     """The weighted sum; 0 without rows.
 
@@ -66,7 +67,7 @@ class Sum(Metric):
     def summarize(self, rows: ValueRows) -> accumulators.Sum:
         return accumulators.Sum.of(rows.exact_values, rows.weights)
 
-    def finalize(self, state: accumulators.Sum) -> Any:
+    def finalize(self, state: accumulators.Sum) -> Value:
         return state.value
 
 
@@ -80,7 +81,7 @@ class Extreme(Metric):
         return Extremes.of(rows.values, rows.weights)
 
 
-@register
+@built_in()
 class Min(Extreme):
     """The least value, as a float32.
 
@@ -90,11 +91,11 @@ class Min(Extreme):
     ('min', 2.0)
     """
 
-    def finalize(self, state: Extremes) -> Any:
+    def finalize(self, state: Extremes) -> Value:
         return state.minimum
 
 
-@register
+@built_in()
 class Max(Extreme):
     """The greatest value, as a float32.
 
@@ -104,11 +105,11 @@ class Max(Extreme):
     ('max', 3.0)
     """
 
-    def finalize(self, state: Extremes) -> Any:
+    def finalize(self, state: Extremes) -> Value:
         return state.maximum
 
 
-@register
+@built_in()
 class Std(Metric):
     """The square root of the squared deviations from the mean, over the weight less `ddof`.
 
@@ -116,6 +117,9 @@ class Std(Metric):
     >>> metric.update(None, [1e9 + 1, 1e9 + 5])
     >>> metric.get()
     ('std', 2.0)
+
+    Args:
+        ddof: 0 for the standard deviation of the population, and 1 for that of a sample.
     """
 
     inputs = Values()
@@ -132,12 +136,12 @@ class Std(Metric):
     def summarize(self, rows: ValueRows) -> Moments:
         return Moments.of(rows.exact_values, rows.weights)
 
-    def finalize(self, state: Moments) -> Any:
+    def finalize(self, state: Moments) -> Value:
         freedom = state.weight.value - self.ddof
         return np.sqrt(state.squares.value / freedom) if freedom > 0 else np.nan
 
 
-@register
+@built_in()
 class Quantile(Metric):
     """The value below which a share `q` of the weight lies, from a histogram that needs no range.
 
@@ -170,18 +174,18 @@ class Quantile(Metric):
         self.default_name = "quantile_" + "_".join(f"{share:.12g}" for share in shares)
         super().__init__(**options)
 
-    def empty(self) -> dict[str, Any]:
+    def empty(self) -> Totals:
         size = bins.num_bins(self.resolution)
         return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}
 
-    def summarize(self, rows: ValueRows) -> dict[str, Any]:
+    def summarize(self, rows: ValueRows) -> Totals:
         index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
         return {
             "weights": Histogram.of(index, rows.weights, size),
             "spans": Spans.of(index, rows.values, rows.weights, size),
         }
 
-    def finalize(self, state: dict[str, Any]) -> Any:
+    def finalize(self, state: Totals) -> Value:
         weights = state["weights"].value
         used = np.flatnonzero(weights)
         if not len(used):
@@ -190,10 +194,12 @@ class Quantile(Metric):
         low, high = (x[used].astype(np.float64) for x in (state["spans"].low, state["spans"].high))
         wanted = np.multiply(self.q, below[-1])
 
-        def value_at(rank: Any) -> Any:
+        def value_at(rank: Floats) -> Floats:
             at = np.minimum(np.searchsorted(below, rank), len(used) - 1)
             share = np.clip(1 - (below[at] - wanted) / weights[at], 0, 1)
-            return np.where(low[at] == high[at], low[at], low[at] + share * (high[at] - low[at]))
+            return np.asarray(
+                np.where(low[at] == high[at], low[at], low[at] + share * (high[at] - low[at]))
+            )
 
         # The slack keeps the rounding of `q` from deciding which side of a boundary it is on.
         return (value_at(wanted * (1 - 1e-14)) + value_at(wanted * (1 + 1e-14))) / 2

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from metrix._core.convert import from_torch
-from metrix._core.padding import pad_batch
+from metrix._engine.convert import from_torch
+from metrix._engine.padding import pad_batch
 from metrix._scoring._batch import Batch, num_rows, take_rows
 from metrix._util.trees import is_array, map_in_order
 from metrix.inputs._layout import narrowed

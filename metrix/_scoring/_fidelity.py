@@ -11,7 +11,6 @@ from metrix._core.base import EvalMetric
 from metrix._scoring._batch import Batch
 from metrix._scoring._outputs import kept_positions
 from metrix.inputs import Classes
-from metrix.inputs._class_rows import _checks_probabilities
 
 _CHUNK = 2**20  # Values at a time, so that float64 copies of large outputs stay small.
 _RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
@@ -59,7 +58,7 @@ class Fidelity:
         classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
         self._is_told = bool(classes) or from_logits is not None
         if from_logits is None:
-            from_logits = not any(map(_checks_probabilities, classes))
+            from_logits = not any(each._takes_probabilities for each in classes)
         self._classes = classes[0] if classes else None
         self._may_classify = bool(classes) or all(kind is None for kind in kinds)
         self._from_logits = from_logits

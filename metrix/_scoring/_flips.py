@@ -2,22 +2,22 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import Array
 
-from metrix._core import host
 from metrix._core.base import EvalMetric
-from metrix._core.convert import as_batches
-from metrix._core.recipe import Recipe
-from metrix._metrics.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from metrix._engine import host_memory
+from metrix._engine.convert import as_batches
+from metrix._engine.state import MetricSpec
+from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring._batch import Batch, num_rows
 from metrix._scoring._intervals import Flips
 from metrix._scoring._scorer import fields
-from metrix.inputs._gate import admit
+from metrix.inputs._filter import filter_rows
 from metrix.inputs._layout import Arrays
 
 _ACCURACIES = Accuracy, BinaryAccuracy, TopKAccuracy  # A subclass may count in its own way.
@@ -55,14 +55,14 @@ class FlipCounter:
         return Flips(self.lost, self.won, self._rows) if self._is_simple and self._rows else None
 
     def _hits(self, batch: Batch, outputs: Any) -> Any:
-        recipe, found = self._accuracy._ledger.recipe, [np.zeros((2, 0), bool)]
-        for arrays in as_batches(*fields(self._accuracy, batch, outputs)[:4], None):
-            owned = host.owned(arrays, scores=recipe.gate.layout(arrays).scores)
-            found.append(np.array(_kept_and_right(recipe, owned)))
+        spec, found = self._accuracy._store.spec, [np.zeros((2, 0), bool)]
+        for arrays in as_batches(fields(self._accuracy, batch, outputs)[:4])[0]:
+            owned = Arrays(*map(host_memory.owned, arrays))
+            found.append(np.array(_kept_and_right(spec, owned)))
         return np.concatenate(found, axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _kept_and_right(recipe: Recipe, arrays: Arrays) -> tuple[Array, Array]:
-    ((rows, _),) = admit([recipe.gate], arrays)
-    return rows.weights.keep, rows.weights.keep & recipe._metric._per_row(rows)
+def _kept_and_right(spec: MetricSpec, arrays: Arrays) -> tuple[Array, Array]:
+    ((rows, _),) = filter_rows([spec.row_filter], [arrays])
+    return rows.weights.keep, rows.weights.keep & cast(Accuracy, spec.metric)._per_row(rows)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
-from metrix._core.composite import _inherits
-from metrix._core.state import State
+from metrix._core.composite import is_compiled
+from metrix._engine.state import State
 from metrix._scoring._batch import Batch
 from metrix._scoring._examples import Examples
 from metrix._scoring._scorer import Scorer
@@ -45,7 +45,7 @@ class Folds:
                 member.on_invalid = "skip"
         merging: list[Any] = [each for each in blank if can_merge(each)]
         plain = [each for each in blank if each not in merging]
-        size = sum(x.nbytes for each in merging for x in jax.tree.leaves(each._ledger.recipe.empty))
+        size = sum(x.nbytes for each in merging for x in jax.tree.leaves(each._store.spec.empty))
         self._count = FOLDS
         while self._count > _FEWEST_FOLDS and self._count * size > _MAX_BYTES:
             self._count //= 2
@@ -92,9 +92,9 @@ class Folds:
         for copies in zip(*(self._within[fold].members for fold in used), strict=True):
             members: Sequence[Any] = copies
             states = [member._read(local=True) for member in members]
-            rests = _all_but_each(states, members[0]._ledger.recipe.empty)
+            rests = _all_but_each(states, members[0]._store.spec.empty)
             for values, rest in zip(found, rests, strict=True):
-                values.update(members[0]._report(rest))
+                values.update(members[0]._holding(rest).get_name_value())
         return {
             name: LeftOut(np.array([each[name] for each in found], np.float64), self._sizes[used])
             for name in found[0]
@@ -113,7 +113,7 @@ class Folds:
 
 
 def can_merge(member: EvalMetric) -> bool:
-    return _inherits(member, "update", "get", "get_name_value")
+    return is_compiled(member, "update", "get", "get_name_value")
 
 
 def _all_but_each(states: Sequence[State], empty: State) -> list[State]:

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._core.convert import as_array, from_torch
-from metrix._core.plain import as_keep, covers
+from metrix._engine.convert import as_array, from_torch
 from metrix._util.trees import map_in_order
+from metrix.inputs._layout import fits_rows, squeezed
 
 
 def main_output(outputs: Any) -> Any:
@@ -50,10 +50,11 @@ def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> An
     """
     if mask is None or not outputs.ndim:
         return outputs
-    keep = as_keep(mask)
+    keep = np.asarray(as_array(mask, "mask"), bool)
+    keep = keep.reshape(squeezed(keep.shape) or (1,))
     for depth in range(min(keep.ndim, max(outputs.ndim - own_axes, 1)), 0, -1):
         leading = outputs.shape[:depth]
-        if covers(keep.shape[:depth], leading):
+        if fits_rows(keep.shape[:depth], leading):
             rows = keep.any(axis=tuple(range(depth, keep.ndim)))
             return outputs[np.broadcast_to(rows, leading)]
     # The outputs have the examples' positions along one axis.

@@ -10,9 +10,9 @@ import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.convert import as_array
-from metrix._core.create import create
-from metrix._metrics.accuracy import Accuracy, TopKAccuracy
+from metrix._core.registry import create
+from metrix._engine.convert import as_array
+from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
 from metrix._scoring._batch import Batch
 from metrix._scoring._outputs import main_output
 from metrix._scoring.mxnet_style import as_lists, expects_lists

@@ -1,22 +1,27 @@
 """The least and the greatest value."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._kernels import limbs, order, reduce, wide
-from metrix.accumulators._base import Accumulator, Shape
+from metrix._util.typing import AnyArray, Floats, Shape
+from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Values, Weights, as_parts
 
 
-class Extremes(Accumulator):
-    """The least and the greatest of the kept values, in float32."""
+class Extremes(Accumulator, _knows_groups=True):
+    """The least and the greatest of the kept values, in float32.
 
-    low: Any
-    high: Any
+    >>> bounds = Extremes.of(jnp.array([3.0, -1.0]), Weights(jnp.ones(2, bool)))
+    >>> float(bounds.minimum), float(bounds.maximum)
+    (-1.0, 3.0)
+    """
+
+    low: AnyArray
+    high: AnyArray
 
     @classmethod
     def empty(cls, shape: Shape = ()) -> Self:
@@ -38,15 +43,15 @@ class Extremes(Accumulator):
         return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
 
     @property
-    def minimum(self) -> NDArray[np.float64]:
+    def minimum(self) -> Floats:
         """The least value; NaN without rows."""
         return self._or_nan(self.low)
 
     @property
-    def maximum(self) -> NDArray[np.float64]:
+    def maximum(self) -> Floats:
         """The greatest value; NaN without rows."""
         return self._or_nan(self.high)
 
-    def _or_nan(self, bound: Any) -> NDArray[np.float64]:
+    def _or_nan(self, bound: AnyArray) -> Floats:
         seen = np.asarray(self.low) <= np.asarray(self.high)
         return np.where(seen, np.asarray(bound, np.float64), np.nan)

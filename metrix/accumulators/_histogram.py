@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import limbs, totals
+from metrix._util.typing import HostArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Tally
 from metrix.accumulators._weights import Weights, along_rows
@@ -17,8 +18,12 @@ _SPARSE_RATIO = 8
 _MAX_SPARSE_ENTRIES = 2**24  # Entries are numbered in a float32.
 
 
-class Histogram(Tally):
-    """The weight in each of a fixed number of bins. Reshape `value` for a table."""
+class Histogram(Tally, _knows_groups=True, _adds=True):
+    """The weight in each of a fixed number of bins. Reshape `value` for a table.
+
+    >>> Histogram.of(jnp.array([0, 2, 2]), Weights(jnp.ones(3, bool)), bins=3).value.tolist()
+    [1, 0, 2]
+    """
 
     @classmethod
     def empty(cls, bins: int) -> Self:
@@ -63,11 +68,14 @@ class _Entries(Accumulator):
         return table.reshape(*self.shape, limbs.LIMBS)
 
     @property
-    def value(self) -> Any:
-        return Histogram(self.limbs).value
+    def value(self) -> HostArray:
+        return self._as_table().value
 
     def merge(self, other: Any) -> Any:
-        return Histogram(self.limbs).merge(other)
+        return self._as_table().merge(other)
+
+    def _as_table(self) -> Histogram:
+        return Histogram(self.limbs)
 
     def _totals(self, segments: totals.Segments) -> Array:
         if self.weight is None:

@@ -1,21 +1,26 @@
 """Centred moments, which stay accurate however far the values lie from zero."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from metrix._kernels import limbs, reduce, wide
-from metrix.accumulators._base import Accumulator, Shape
+from metrix._util.typing import AnyArray, Floats, Shape
+from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts, safe_divide
 
 
-class Moments(Accumulator):
-    """The weight, the mean and the sum of squared deviations of values."""
+class Moments(Accumulator, _knows_groups=True):
+    """The weight, the mean and the sum of squared deviations of values.
+
+    >>> moments = Moments.of(jnp.array([1.0, 5.0]), Weights(jnp.ones(2, bool)))
+    >>> float(moments.mean), float(moments.variance)
+    (3.0, 4.0)
+    """
 
     weight: Count
     centre: Sum
@@ -70,20 +75,25 @@ class Moments(Accumulator):
         return within.merge(Sum(limbs.from_float(between)))
 
     @property
-    def mean(self) -> NDArray[np.float64]:
+    def mean(self) -> Floats:
         """The weighted mean; NaN without rows."""
-        weight: Any = self.weight.value
-        centre: Any = self.centre.value
+        weight: AnyArray = self.weight.value
+        centre: AnyArray = self.centre.value
         return np.where(along_rows(weight, centre) > 0, centre, np.nan)
 
     @property
-    def variance(self) -> NDArray[np.float64]:
+    def variance(self) -> Floats:
         """The weighted population variance; NaN without rows."""
         return ratio(self.squares, self.weight)
 
 
-class Comoments(Accumulator):
-    """The moments of two series, and the sum of the products of their deviations."""
+class Comoments(Accumulator, _knows_groups=True):
+    """The moments of two series, and the sum of the products of their deviations.
+
+    >>> x, y = jnp.array([1.0, 5.0]), jnp.array([2.0, 0.0])
+    >>> float(Comoments.of(x, y, Weights(jnp.ones(2, bool))).covariance)
+    -2.0
+    """
 
     x: Moments
     y: Moments
@@ -106,7 +116,7 @@ class Comoments(Accumulator):
         return type(self)(self.x.merge(other.x), self.y.merge(other.y), products)
 
     @property
-    def covariance(self) -> NDArray[np.float64]:
+    def covariance(self) -> Floats:
         """The weighted population covariance; NaN without rows."""
         return ratio(self.products, self.x.weight)
 

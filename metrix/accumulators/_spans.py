@@ -7,15 +7,16 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs
+from metrix._util.typing import AnyArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights, along_rows
 
 
-class Spans(Accumulator):
-    """They tell a bin of equal values from one of close ones. Both bounds are float32."""
+class Spans(Accumulator, _knows_groups=True):
+    """The bounds of each bin's values, which tell a bin of equal values from one of close ones."""
 
-    low: Any
-    high: Any
+    low: AnyArray
+    high: AnyArray
 
     @classmethod
     def empty(cls, bins: int) -> Self:

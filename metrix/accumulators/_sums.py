@@ -1,21 +1,21 @@
 """Sums, counts and averages."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from metrix._kernels import limbs
-from metrix.accumulators._base import Accumulator, Shape
+from metrix._util.typing import AnyArray, Floats, HostArray, Shape
+from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts
 
 
 class Total(Accumulator):
     """Whatever merges by addition. It keeps 72 bits, within float32's range."""
 
-    limbs: Any
+    limbs: AnyArray
 
     @classmethod
     def _zeros(cls, shape: Shape) -> Self:
@@ -26,13 +26,18 @@ class Total(Accumulator):
         return type(self)(limbs.add(self.limbs, other.limbs))
 
     @property
-    def value(self) -> NDArray[Any]:
+    def value(self) -> HostArray:
         """The total, in float64."""
         return limbs.to_host_float(self.limbs)
 
 
-class Sum(Total):
-    """The weighted sum of values."""
+class Sum(Total, _knows_groups=True, _adds=True):
+    """The weighted sum of values.
+
+    >>> weights = Weights(jnp.array([True, True, False]), jnp.array([1.0, 2.0, 1.0]))
+    >>> float(Sum.of(jnp.array([1.0, 3.0, jnp.nan]), weights).value)
+    7.0
+    """
 
     @classmethod
     def empty(cls, shape: Shape = ()) -> Self:
@@ -48,7 +53,7 @@ class Tally(Total):
     """A total of weights, which is exact up to 2**63 while they are whole."""
 
     @property
-    def value(self) -> NDArray[Any]:
+    def value(self) -> HostArray:
         """The count: int64 if every entry is whole, otherwise float64."""
         host = np.asarray(self.limbs)
         if np.array_equal(host, np.rint(host)) and host.max(initial=0) <= 2.0**63:
@@ -58,8 +63,12 @@ class Tally(Total):
         return limbs.to_host_float(self.limbs)
 
 
-class Count(Tally):
-    """The weight of the rows where a flag is set."""
+class Count(Tally, _knows_groups=True, _adds=True):
+    """The weight of the rows where a flag is set.
+
+    >>> int(Count.of(jnp.array([True, False]), Weights(jnp.ones(2, bool))).value)
+    1
+    """
 
     @classmethod
     def empty(cls, shape: Shape = ()) -> Self:
@@ -71,8 +80,12 @@ class Count(Tally):
         return cls(weights._count(jnp.asarray(flags, bool)))
 
 
-class Average(Accumulator):
-    """The weighted mean of values, kept as a sum and a weight."""
+class Average(Accumulator, _knows_groups=True, _adds=True):
+    """The weighted mean of values, kept as a sum and a weight.
+
+    >>> float(Average.of(jnp.array([1.0, 4.0]), Weights(jnp.ones(2, bool))).value)
+    2.5
+    """
 
     total: Sum
     weight: Count
@@ -92,13 +105,13 @@ class Average(Accumulator):
         return type(self)(self.total.merge(other.total), self.weight.merge(other.weight))
 
     @property
-    def value(self) -> NDArray[np.float64]:
+    def value(self) -> Floats:
         """The mean; NaN without rows."""
         return ratio(self.total, self.weight)
 
 
-def ratio(total: Total, weight: Total) -> NDArray[np.float64]:
-    numerator: Any = total.value
-    denominator: Any = weight.value
+def ratio(total: Total, weight: Total) -> Floats:
+    numerator: AnyArray = total.value
+    denominator: AnyArray = weight.value
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.asarray(numerator / along_rows(denominator, numerator))

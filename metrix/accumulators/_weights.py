@@ -21,6 +21,10 @@ def as_parts(values: Values) -> wide.Parts:
 class Weights:
     """One entry per row. A row that is not kept may hold anything, NaN included.
 
+    >>> weights = Weights(jnp.array([True, True, False])).times(jnp.array([0.0, 2.0, 2.0]))
+    >>> weights.keep.tolist()
+    [False, True, False]
+
     Args:
         keep: booleans of shape `(rows,)`.
         weight: non-negative float32 weights of that shape, or None for ones.

@@ -5,8 +5,8 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from metrix._core.base import EvalMetric
-from metrix._core.convert import is_array_list
-from metrix._core.create import create
+from metrix._core.registry import create
+from metrix._engine.convert import is_array_list
 from metrix._scoring._batch import is_iterable
 from metrix._util import checks
 from metrix.callbacks._loggers import LogValidationMetricsCallback, log, log_epoch

@@ -2,8 +2,7 @@
 what the `rows` given to its `summarize` offer.
 """
 
-from metrix.inputs._class_rows import ClassRows
-from metrix.inputs._classes import Classes
+from metrix.inputs._classes import Classes, ClassRows
 from metrix.inputs._numbers import PairRows, Pairs, ValueRows, Values
 
 __all__ = ["ClassRows", "Classes", "PairRows", "Pairs", "ValueRows", "Values"]

@@ -1,37 +1,52 @@
-"""What every kind of input has in common."""
+"""What every kind of input has in common. A new kind subclasses `Inputs` and `Rows`."""
 
 import abc
 import copy
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeAlias, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import wide
+from metrix._util.typing import AnyArray, ArrayLike
 from metrix.accumulators import Weights
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Arrays, Layout, by_row
+from metrix.inputs._layout import Arrays, Layout
 
 T = TypeVar("T")
 
+Encoder: TypeAlias = Callable[[ArrayLike, ArrayLike], tuple[ArrayLike, ArrayLike]]
+
 
 class Inputs(abc.ABC):
-    """A kind of input. Subclasses are frozen dataclasses, so equal kinds share their work."""
+    """A kind of input. Subclasses are frozen dataclasses, so that equal kinds share their work."""
 
     @abc.abstractmethod
     def _layout(self, arrays: Arrays) -> Layout:
         """How a batch lines up. Raises `ValueError`, naming what would fit, if it doesn't."""
 
     @abc.abstractmethod
-    def _rows(self, batch: "Traced", layout: Layout) -> "Rows":
+    def _rows(self, batch: "TracedBatch", layout: Layout) -> "Rows":
         """The rows of a batch, without their weights yet."""
 
     def _flat(self) -> Self:
         """This kind, for a batch that has been flattened to one axis of rows."""
         return self
+
+    def _explain(self, cause: Cause) -> str:
+        """What was wrong with a row that was set aside, and what to do about it."""
+        return cause.explanation
+
+    @property
+    def _encoder(self) -> Encoder | None:
+        """Turns labels and predictions that are not numbers, such as strings, into arrays.
+
+        It runs on the host, before anything else. Metrics with equal encoders share one call.
+        """
+        return None
 
     @property
     def _needs_labels(self) -> bool:
@@ -48,23 +63,31 @@ class Inputs(abc.ABC):
 
 
 @dataclasses.dataclass
-class Traced:
-    """A batch inside a compiled program, and what the metrics that read it have worked out."""
+class TracedBatch:
+    """A batch inside a compiled program.
+
+    Args:
+        arrays: the batch.
+        readers: every kind of input that reads these labels and predictions, with its layout and
+            its own mask.
+        cache: what those readers have worked out, so that they share it.
+    """
 
     arrays: Arrays
-    readers: Sequence[tuple[Inputs, Layout]]
-    _shared: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    readers: Sequence[tuple[Inputs, Layout, AnyArray]]
+    cache: dict[Hashable, object]
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._shared:
-            self._shared[key] = make()
-        made: T = self._shared[key]
-        return made
+        if key not in self.cache:
+            self.cache[key] = make()
+        return cast(T, self.cache[key])
 
-    def unmasked(self, layout: Layout) -> Array:
-        """For each row, whether the mask keeps it."""
-        mask = self.arrays.mask
-        return jnp.ravel(layout.spread(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
+
+def unmasked(mask: AnyArray, layout: Layout) -> Array:
+    """For each row, whether the mask keeps it."""
+    if isinstance(mask, wide.Packed):
+        mask = ~wide.equals(mask, 0)
+    return jnp.ravel(layout.spread(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
 
 
 class Rows(abc.ABC):
@@ -74,7 +97,7 @@ class Rows(abc.ABC):
     # Each row's group, for a metric that has groups.
     _group: Array
 
-    def __init__(self, batch: Traced, layout: Layout) -> None:
+    def __init__(self, batch: TracedBatch, layout: Layout) -> None:
         self._batch, self._layout = batch, layout
 
     @abc.abstractmethod
@@ -86,10 +109,9 @@ class Rows(abc.ABC):
         """How many neighbouring rows here come from one example, and so are not independent."""
         return math.prod(self._layout.rows[axis] for axis in self._layout.mask_axes)
 
-    def _has_label(self, label: float) -> Array:
-        assert self._layout.label_axes is not None
-        matches = by_row(wide.equals(self._batch.arrays.labels, label), self._layout.label_axes)
-        return jnp.all(matches, axis=tuple(range(1, matches.ndim)))
+    def _has_label(self, label: float) -> tuple[Array, Array | None]:
+        """The rows with only this label, and for rows of several labels, those with any of it."""
+        return wide.equals(self._batch.arrays.labels, label).ravel(), None
 
     def _with_weights(self, weights: Weights) -> Self:
         rows = copy.copy(self)

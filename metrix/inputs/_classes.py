@@ -1,35 +1,54 @@
-"""A classifier's inputs: which shapes mean scores, class ids or one score for each row."""
+"""A classifier's inputs: which shapes fit, and what its metrics may ask about each row."""
 
 import dataclasses
+import functools
 import math
 from typing import Self
 
-from metrix._util import checks
-from metrix.inputs._base import Inputs, Traced
-from metrix.inputs._class_rows import FEATURES, ClassRows
-from metrix.inputs._layout import Arrays, Layout, Shape, find_axis, same_rows, without
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
+from metrix._kernels import order, wide
+from metrix._kernels.row_stats import row_stats
+from metrix._kernels.scores import Scores
+from metrix._kernels.window import load
+from metrix._util import checks
+from metrix._util.messages import Message, Option
+from metrix._util.typing import AnyArray, Floats, Shape
+from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
+from metrix.inputs._causes import Cause
+from metrix.inputs._layout import Arrays, Layout, by_row, find_axis, same_rows, without
+
+_FROM_PROBABILITIES = ("label_log_probability", "confidence", "probabilities")
+_FEATURES = ("hit", "predicted", "rank", "scores", *_FROM_PROBABILITIES)
 _FROM_IDS = {"hit", "predicted"}
 _NEED_CLASS_AXIS = {"rank", "label_log_probability"}
+# The one threshold that a probability of zero is above. A curve's last point may have it.
+BELOW_ZERO = -(2.0**-149)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classes(Inputs):
     """Class labels, with scores along a class axis, class ids, or one score for class 1.
 
-    Its rows offer `labels`, as int32, and whichever of these the metric names in `uses`:
+    A metric with these inputs is given `ClassRows` to summarize.
 
-    - `hit`: whether the predicted class is the label.
-    - `predicted`: the class id given, the first highest score, or whether the score for class 1
-      is above `threshold`.
-    - `rank`: how many classes come before the label's.
-    - `label_log_probability`: the logarithm of the label's probability.
-    - `confidence`: the highest probability.
-    - `scores`: of shape `(rows, classes)`, or `(rows,)` for one score, in at least float32.
-    - `probabilities`: the same through a softmax or sigmoid, if they are logits.
+    >>> import metrix
+    >>> class MeanRank(metrix.Mean):
+    ...     inputs = Classes(uses=("rank",))
+    ...     def summarize(self, rows):
+    ...         return metrix.accumulators.Average.of(rows.rank, rows.weights)
+    >>> metric = MeanRank()
+    >>> metric.update([0, 2], [[0.9, 0.1, 0.0], [0.5, 0.3, 0.2]])
+    >>> metric.get()
+    ('meanrank', 1.0)
 
     Args:
-        uses: the names above. Metrics in a composite find theirs in one pass over the scores.
+        uses: which members of `ClassRows` the metric reads, out of "hit", "predicted", "rank",
+            "label_log_probability", "confidence", "scores" and "probabilities". Naming them lets
+            the members of a composite find theirs in one pass over the scores.
         axis: the class axis.
         num_classes: how many classes there are. None takes any number.
         threshold: the probability above which one score for each row means class 1.
@@ -39,6 +58,10 @@ class Classes(Inputs):
             holds.
         multilabel: whether each of `num_classes` entries along the class axis is a yes or no of
             its own. Each is then a row with two classes, and `column` says which entry it is.
+
+    Raises:
+        TypeError: if an argument has the wrong type.
+        ValueError: if one is out of range, or two contradict each other.
     """
 
     uses: tuple[str, ...] = ("hit",)
@@ -52,7 +75,7 @@ class Classes(Inputs):
 
     def __post_init__(self) -> None:
         uses = (self.uses,) if isinstance(self.uses, str) else self.uses
-        object.__setattr__(self, "uses", tuple(checks.choice("uses", u, FEATURES) for u in uses))
+        object.__setattr__(self, "uses", tuple(checks.choice("uses", u, _FEATURES) for u in uses))
         checks.whole("axis", self.axis)
         for name in ("from_logits", "one_hot", "soft_labels", "multilabel"):
             checks.flag(name, getattr(self, name))
@@ -63,12 +86,12 @@ class Classes(Inputs):
         if self.one_hot + self.soft_labels + self.multilabel > 1:
             raise ValueError("pass only one of one_hot, soft_labels and multilabel")
         if self.threshold is not None:
-            checks.number("threshold, a probability,", self.threshold, least=0, most=1)
+            if self.threshold != BELOW_ZERO:
+                checks.number("threshold, a probability,", self.threshold, least=0, most=1)
             if not self.multilabel and self.num_classes not in (None, 2):
-                raise ValueError(
-                    f"a threshold decides between two classes, not {self.num_classes}; leave it "
-                    "out, or pass multilabel=True if a row can have several labels"
-                )
+                fault = f"a threshold decides between two classes, not {self.num_classes}; "
+                remedy = "leave it out, or for rows with several labels pass "
+                raise ValueError(Message(fault, remedy, Option("multilabel", True)))
 
     def _layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
@@ -118,7 +141,8 @@ class Classes(Inputs):
         if count == 0:
             raise ValueError(found)
         if self.num_classes not in (None, count):
-            raise ValueError(f"{found}, not {self.num_classes}; pass num_classes={count}")
+            fault = f"{found}, not {self.num_classes}"
+            raise ValueError(Message(fault, "; pass ", Option("num_classes", count)))
         if binary and count != 2:
             raise ValueError(f"{found}, but one score or a threshold decides between only two")
 
@@ -127,17 +151,18 @@ class Classes(Inputs):
         if self.one_hot or self.soft_labels:
             return f"{message}; one-hot and soft labels have the scores' shape"
         if same_rows(labels, preds):
-            return (
+            return Message(
                 f"{message}; this metric needs a score for each class, such as "
-                f"({', '.join([*map(str, labels), 'classes'])}). For one-hot labels, pass "
-                "one_hot=True"
+                f"({', '.join([*map(str, labels), 'classes'])}). For one-hot labels, pass ",
+                Option("one_hot", True),
             )
         axes = [axis for axis in range(len(preds)) if self._fits(labels, preds, axis)]
         if axes:
-            return f"{message} with classes along axis {self.axis}; pass axis={axes[0]}"
+            message += f" with classes along axis {self.axis}; pass "
+            return Message(message, Option("axis", axes[0]))
         return f"{message}; scores have the labels' shape with one more axis, for the classes"
 
-    def _rows(self, batch: Traced, layout: Layout) -> ClassRows:
+    def _rows(self, batch: TracedBatch, layout: Layout) -> "ClassRows":
         return ClassRows(batch, layout, self)
 
     def _flat(self) -> Self:
@@ -152,3 +177,238 @@ class Classes(Inputs):
     def _takes_padding(self) -> bool:
         is_open = self.num_classes is None and self.threshold is None and not self.soft_labels
         return is_open and not {"scores", "probabilities"} & set(self.uses)
+
+    @property
+    def _takes_probabilities(self) -> bool:
+        """Whether scores must lie in [0, 1]."""
+        uses_them = self.threshold is not None or any(u in _FROM_PROBABILITIES for u in self.uses)
+        return uses_them and not self.from_logits
+
+    @property
+    def _wanted_stats(self) -> set[str]:
+        """What `row_stats` must find for these rows."""
+        uses = set(self.uses) - (set() if self.threshold is None else _FROM_IDS)
+        needs = {
+            "hit": "hit" in uses,
+            "rank": "rank" in uses,
+            "argmax": bool(uses & {"predicted", "confidence"}),
+            "log_loss": "label_log_probability" in uses and self.from_logits,
+            "improbable": self._takes_probabilities,
+        }
+        return {name for name, is_needed in needs.items() if is_needed}
+
+
+def logit(probability: float | Floats) -> Floats:
+    """A threshold on the scale of logits."""
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.log(np.divide(probability, 1 - probability)))
+
+
+class ClassRows(Rows):
+    """What `summarize` receives for `Classes`, which has an example.
+
+    Attributes:
+        weights: which rows count and how much. Pass it to every accumulator.
+        labels: the class ids, as int32.
+        hit: whether the predicted class is the label.
+        predicted: the class id given, the first highest score, or whether the score for class 1
+            is above `threshold`.
+        rank: how many classes come before the label's. Ties go to the lower index.
+        label_log_probability: the logarithm of the label's probability.
+        confidence: the highest probability.
+        scores: of shape `(rows, classes)`, or `(rows,)` for one score, in at least float32.
+        probabilities: the same through a softmax or a sigmoid, if they are logits.
+        column: with `multilabel`, which of an example's entries the row is.
+    """
+
+    def __init__(self, batch: TracedBatch, layout: Layout, inputs: Classes) -> None:
+        super().__init__(batch, layout)
+        self._inputs = inputs
+        self._has_class_axis = bool(layout.pred_axes) and not inputs.multilabel
+        self._label_ids, self._bad_label = batch.once((layout, "labels"), self._read_labels)
+
+    @property
+    def labels(self) -> Array:
+        if self._inputs.soft_labels:
+            return wide.to_native(self._label_table).astype(jnp.float32)
+        return self._label_ids
+
+    @property
+    def column(self) -> Array:
+        columns = self._inputs.num_classes if self._inputs.multilabel else 1
+        return jnp.arange(len(self._label_ids), dtype=jnp.int32) % (columns or 1)
+
+    @property
+    def hit(self) -> Array:
+        self._require("hit")
+        if self._has_class_axis and self._inputs.threshold is None and "argmax" not in self._stats:
+            return jnp.equal(self._stats["rank"], 0)
+        return jnp.equal(self._predicted, self._label_ids)
+
+    @property
+    def predicted(self) -> Array:
+        self._require("predicted")
+        return self._predicted
+
+    @property
+    def rank(self) -> Array:
+        self._require("rank")
+        return self._stats["rank"]
+
+    @property
+    def label_log_probability(self) -> Array:
+        self._require("label_log_probability")
+        if self._inputs.from_logits:
+            return -self._stats["log_loss"]
+        return jnp.log(self._label_score)
+
+    @property
+    def confidence(self) -> Array:
+        self._require("confidence")
+        if not self._has_class_axis:
+            return jnp.maximum(self._probabilities, 1 - self._probabilities)
+        top = self._shaped(self._stats["argmax"])
+        if not self._inputs.from_logits:
+            return order.widen(self._kernel.pick(top)).ravel()
+        live = self._shaped(self.weights.keep)
+        return jnp.exp(-row_stats(self._kernel, top, live, {"log_loss"})["log_loss"]).ravel()
+
+    @property
+    def scores(self) -> Array:
+        self._require("scores")
+        return self._scores
+
+    @property
+    def probabilities(self) -> Array:
+        self._require("probabilities")
+        return self._probabilities
+
+    @property
+    def _label_score(self) -> Array:
+        return order.widen(self._kernel.pick(self._shaped(self._label_ids))).ravel()
+
+    @property
+    def _scores(self) -> Array:
+        table: Array = by_row(order.widen(load(self._batch.arrays.preds)), self._layout.pred_axes)
+        return table if self._has_class_axis else table.ravel()
+
+    @property
+    def _probabilities(self) -> Array:
+        if not self._inputs.from_logits:
+            return self._scores
+        if not self._has_class_axis:
+            return jax.nn.sigmoid(self._scores)
+        return jax.nn.softmax(self._logits_below_top, axis=1)
+
+    @property
+    def _logits_below_top(self) -> Array:
+        """Logits less the row's highest, which is defined for infinite ones too."""
+        top = self._scores.max(axis=1, keepdims=True)
+        return jnp.where(self._scores == top, 0, self._scores - top)
+
+    @property
+    def _log_odds(self) -> Array:
+        """Each class's softmax probability on the logit scale, where high ones don't round to 1."""
+        logits = self._logits_below_top
+        if logits.shape[1] == 2:
+            return logits - logits[:, ::-1]
+        is_top = logits == 0
+        below_top = jnp.sum(jnp.where(is_top, 0, jnp.exp(logits)), axis=1, keepdims=True)
+        tops = jnp.sum(is_top, axis=1, keepdims=True, dtype=logits.dtype)
+        return logits - jnp.log(below_top + (tops - jnp.exp(logits)))
+
+    @property
+    def _predicted(self) -> Array:
+        if not self._layout.scores:
+            return wide.to_ids(self._given_ids).ravel()
+        threshold = self._inputs.threshold
+        if threshold is None and self._has_class_axis:
+            return self._stats["argmax"]
+        score, cut = self._scores, 0.5 if threshold is None else float(threshold)
+        if self._inputs.from_logits:
+            cut = float(logit(cut))
+            if self._has_class_axis:
+                score = self._logits_below_top[:, 1] - self._logits_below_top[:, 0]
+        elif self._has_class_axis:
+            score = score[:, 1]
+        return (order.key(score) > order.key(jnp.asarray(cut, score.dtype))).astype("i4")
+
+    @property
+    def _given_ids(self) -> AnyArray:
+        return by_row(self._batch.arrays.preds, self._layout.pred_axes)
+
+    @property
+    def _label_table(self) -> AnyArray:
+        return by_row(self._batch.arrays.labels, self._layout.label_axes or ())
+
+    def _require(self, feature: str) -> None:
+        if feature not in self._inputs.uses:
+            raise TypeError(f"to read rows.{feature}, name it in Classes(uses=...)")
+
+    def _shaped(self, per_row: Array) -> Array:
+        return per_row.reshape(without(self._batch.arrays.preds.shape, self._layout.pred_axes))
+
+    @functools.cached_property
+    def _kernel(self) -> Scores:
+        arrays = self._batch.arrays
+        return Scores(arrays.preds, self._layout.pred_axes[0], arrays.width)
+
+    @property
+    def _stats(self) -> dict[str, Array]:
+        return self._batch.once((self._layout, "stats"), self._find_stats)
+
+    def _find_stats(self) -> dict[str, Array]:
+        """One pass over the scores, for all the metrics that read them."""
+        alike = [each for each in self._batch.readers if each[1] == self._layout]
+        readers = [inputs for inputs, _, _ in alike if isinstance(inputs, Classes)]
+        wanted = set().union(*(reader._wanted_stats for reader in readers))
+        if "hit" in wanted and "argmax" not in wanted:
+            wanted.add("rank")
+        masks = {id(mask): mask for _, _, mask in alike}.values()
+        live = functools.reduce(jnp.logical_or, (unmasked(mask, self._layout) for mask in masks))
+        if not any(reader.soft_labels for reader in readers):
+            live &= ~self._bad_label
+        stats = row_stats(self._kernel, self._shaped(self._label_ids), self._shaped(live), wanted)
+        return {name: each.ravel() for name, each in stats.items()}
+
+    def _read_labels(self) -> tuple[Array, Array]:
+        """Ids that are safe to index the scores with, and whether each stands in for a bad one."""
+        arrays, layout = self._batch.arrays, self._layout
+        ids = wide.to_ids(self._label_table)
+        if layout.label_axes and not layout.mask_axes:
+            is_one_hot = jnp.all((ids == 0) | (ids == 1), axis=1) & (ids.sum(axis=1) == 1)
+            classes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
+            ids = jnp.where(is_one_hot, jnp.sum(ids * classes, axis=1, dtype=jnp.int32), -1)
+        ids = ids.ravel()
+        bad = ids < 0
+        if self._has_class_axis:
+            count = arrays.preds.shape[layout.pred_axes[0]]
+            bad |= ids >= (count if arrays.width is None else arrays.width)
+        return jnp.where(bad, 0, ids), bad
+
+    def _has_label(self, label: float) -> tuple[Array, None]:
+        if self._inputs.one_hot:
+            return ~self._bad_label & wide.equals(self._label_ids, label), None
+        return wide.equals(self._label_table, label).ravel(), None
+
+    def _faults(self) -> dict[Cause, Array]:
+        inputs, layout = self._inputs, self._layout
+        is_binary = inputs.multilabel or (layout.scores and not self._has_class_axis)
+        count = 2 if is_binary else inputs.num_classes
+        if count is None and inputs.one_hot:
+            count = self._label_table.shape[1]
+        last = min(count or inputs._class_limit, 2**31) - 1
+        faults = {Cause.BAD_LABEL: self._bad_label | (self._label_ids > last)}
+        if inputs.soft_labels:
+            faults[Cause.BAD_LABEL] = ~jnp.all((self.labels >= 0) & (self.labels <= 1), axis=1)
+
+        if self._has_class_axis:
+            nan, improbable = self._stats["nan"], self._stats.get("improbable")
+        elif layout.scores:
+            nan, improbable = jnp.isnan(self._scores), (self._scores < 0) | (self._scores > 1)
+        else:
+            nan, improbable = jnp.isnan(wide.parts(self._given_ids)[0]).ravel(), None
+            faults[Cause.BAD_CLASS_ID] = ~nan & ((self._predicted < 0) | (self._predicted > last))
+        if improbable is not None and inputs._takes_probabilities:
+            faults[Cause.BAD_PROBABILITY] = improbable
+        return faults | {Cause.NAN_PREDICTION: nan}

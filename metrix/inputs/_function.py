@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import wide
-from metrix.inputs._base import Inputs, Rows, Traced
+from metrix._util.typing import AnyArray, Shape
+from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Arrays, Layout, Shape, same_rows, squeezed, without
+from metrix.inputs._layout import Arrays, Layout, same_rows, squeezed, without
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +35,15 @@ class Mapped(Inputs):
     def _reads_labels(self) -> bool:
         return True
 
+    def _explain(self, cause: Cause) -> str:
+        if cause is not Cause.BAD_LABEL:
+            return cause.explanation
+        return (
+            "ignore_label among other labels, which the function's one value for the row cannot "
+            "leave out; return a value for each label, or drop ignore_label and leave them out in "
+            "the function"
+        )
+
     def _layout(self, arrays: Arrays) -> Layout:
         shapes = [None if x is None else x.shape for x in arrays[:2]]
         if not shapes[1] or (shapes[0] is not None and shapes[0][:1] != shapes[1][:1]):
@@ -52,12 +62,12 @@ class Mapped(Inputs):
         inner = [None if shape is None else tuple(range(1, len(shape))) for shape in shapes]
         return Layout(leading, inner[0], inner[1] or (), tuple(range(1, len(leading))))
 
-    def _apply(self, labels: Any, preds: Any) -> Array:
+    def _apply(self, labels: Array | None, preds: Array) -> Array:
         if labels is not None and same_rows(labels.shape, preds.shape):
             labels = labels.reshape(preds.shape)  # (N, 1) and (N,) would broadcast to (N, N).
         return jnp.asarray(self.function(labels, preds))
 
-    def _rows(self, batch: Traced, layout: Layout) -> "MappedRows":
+    def _rows(self, batch: TracedBatch, layout: Layout) -> "MappedRows":
         return MappedRows(batch, layout, self)
 
 
@@ -67,23 +77,24 @@ def _other_axes(shape: Shape, rows: Shape) -> Shape | None:
     return next((axes for axes in choices if without(shape, axes) == rows), None)
 
 
-def _abstract(x: Any) -> jax.ShapeDtypeStruct:
+def _abstract(x: AnyArray) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return jax.ShapeDtypeStruct(x.shape, jnp.float32 if is_narrow else dtype)
 
 
 class MappedRows(Rows):
-    def __init__(self, batch: Traced, layout: Layout, inputs: Mapped) -> None:
+    def __init__(self, batch: TracedBatch, layout: Layout, inputs: Mapped) -> None:
         super().__init__(batch, layout)
-        labels, self._preds = (None if x is None else wide.to_native(x) for x in batch.arrays[:2])
+        labels, self._preds = batch.arrays.labels, wide.to_native(batch.arrays.preds)
+        labels = None if labels is None else wide.to_native(labels)
         self.values = inputs._apply(labels, self._preds).ravel()
 
-    def _has_label(self, label: float) -> Array:
-        return self._by_row(wide.equals(self._batch.arrays.labels, label), jnp.all)
+    def _has_label(self, label: float) -> tuple[Array, Array]:
+        matches = wide.equals(self._batch.arrays.labels, label)
+        return self._by_row(matches, jnp.all), self._by_row(matches, jnp.any)
 
     def _faults(self) -> dict[Cause, Array]:
-        assert self._preds is not None
         is_nan = self._by_row(jnp.isnan(self._preds), jnp.any) | jnp.isnan(self.values)
         return {Cause.NAN_PREDICTION: is_nan}
 

@@ -2,22 +2,23 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, TypeAlias
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 
-Shape: TypeAlias = tuple[int, ...]
+from metrix._util.typing import AnyArray, Shape
 
 
 class Arrays(NamedTuple):
-    """One batch. `width` is each row's class count, where scores have been padded."""
+    """One batch. Where rows of scores have been padded, `width` is each row's class count."""
 
-    labels: Any
-    preds: Any
-    mask: Any = None
-    weight: Any = None
-    group: Any = None
-    width: Any = None
+    labels: AnyArray
+    preds: AnyArray
+    mask: AnyArray = None
+    weight: AnyArray = None
+    group: AnyArray = None
+    width: AnyArray = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Layout:
 
     Args:
         rows: the shape that a mask must fit.
-        label_axes: the labels' axes within a row; None if the labels aren't read.
+        label_axes: the labels' axes within a row, or None if the labels aren't read.
         pred_axes: the predictions' axes within a row.
         mask_axes: the axes of `rows` that must stay whole, since their index has a meaning.
         scores: whether predictions are class scores, which may be narrowed to float32.
@@ -47,42 +48,52 @@ class Layout:
         """Whether the first axis of the labels and of the predictions counts rows."""
         return 0 not in (*self.pred_axes, *(self.label_axes or ()))
 
-    def check_fits(self, name: str, shape: Shape) -> None:
-        """Raise unless a mask, weights or group ids of this shape fit the rows."""
-        leading = squeezed(shape)
-        if len(leading) > len(self.rows) or any(
-            size not in (1, wanted) for size, wanted in zip(leading, self.rows, strict=False)
-        ):
-            raise ValueError(
-                f"{name} has shape {shape}, but the rows have shape {self.rows}; it must have "
-                "that shape or a leading part of it, where any size may be 1"
-            )
-
-    def spread(self, x: Any, xp: Any) -> Any:
+    def spread(self, x: AnyArray, xp: ModuleType) -> AnyArray:
         """A mask, weights or group ids, with one entry for each row."""
 
-        def broadcast(leaf: Any) -> Any:
-            leading, words = squeezed(x.shape), leaf.shape[len(x.shape) :]
-            leaf = leaf.reshape(leading + (1,) * (len(self.rows) - len(leading)) + words)
-            return flatten(xp.broadcast_to(leaf, self.rows + words), self.mask_axes, xp, words)
+        def one(leaf: AnyArray) -> AnyArray:
+            words = leaf.shape[len(x.shape) :]
+            return flatten(broadcast_to_rows(leaf, self.rows, xp, words), self.mask_axes, xp, words)
 
-        return jax.tree.map(broadcast, x)
+        return jax.tree.map(one, x)
 
 
-def narrowed(mask: Any, kept: Any, xp: Any) -> Any:
-    """A mask, which may be None, less what `kept` leaves out along the first axis."""
+def fits_rows(shape: Shape, rows: Shape) -> bool:
+    """Whether a mask of this shape has the rows' shape or a leading part of it, or ones there."""
+    leading = squeezed(shape)
+    sizes = zip(leading, rows, strict=False)
+    return len(leading) <= len(rows) and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def check_fits_rows(name: str, shape: Shape, rows: Shape) -> None:
+    if not fits_rows(shape, rows):
+        raise ValueError(
+            f"{name} has shape {shape}, but the rows have shape {rows}; it must have that shape or "
+            "a leading part of it, where any size may be 1"
+        )
+
+
+def broadcast_to_rows(x: AnyArray, rows: Shape, xp: ModuleType, words: Shape = ()) -> AnyArray:
+    """A mask that fits the rows, in their shape. A packed array keeps its last axis of `words`."""
+    leading = squeezed(x.shape[: x.ndim - len(words)])
+    aligned = x.reshape(leading + (1,) * (len(rows) - len(leading)) + words)
+    return xp.broadcast_to(aligned, rows + words)
+
+
+def narrowed(mask: AnyArray, kept: AnyArray, xp: ModuleType) -> AnyArray:
+    """A mask, which may be None, less the rows that `kept` leaves out along the first axis."""
     mask = xp.atleast_1d(xp.asarray(True if mask is None else mask)).astype(bool)
     return mask & kept.reshape(-1, *[1] * (mask.ndim - 1))
 
 
-def flatten(x: Any, axes: Shape, xp: Any, words: Shape = ()) -> Any:
+def flatten(x: AnyArray, axes: Shape, xp: ModuleType, words: Shape = ()) -> AnyArray:
     """`x` with shape `(rows, *sizes along axes, *words)`."""
     shape = x.shape[: x.ndim - len(words)]
     moved = xp.moveaxis(x, axes, range(len(shape) - len(axes), len(shape))) if axes else x
     return moved.reshape(math.prod(without(shape, axes)), *(shape[a] for a in axes), *words)
 
 
-def by_row(x: Any, axes: Shape) -> Any:
+def by_row(x: AnyArray, axes: Shape) -> AnyArray:
     """`flatten` for a traced array, packed or not."""
     return jax.tree.map(lambda leaf: flatten(leaf, axes, jax.numpy, leaf.shape[len(x.shape) :]), x)
 

@@ -9,17 +9,27 @@ from jax import Array
 
 from metrix._kernels import wide
 from metrix._util import checks
-from metrix.inputs._base import Inputs, Rows, Traced
+from metrix._util.typing import Shape
+from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
-from metrix.inputs._layout import Arrays, Layout, Shape, by_row, find_axis, same_rows, without
+from metrix.inputs._layout import Arrays, Layout, by_row, find_axis, same_rows, without
 
 
 @dataclasses.dataclass(frozen=True)
 class Values(Inputs):
     """Predictions of any shape, each element a row. Labels are read only for `ignore_label`.
 
-    Its rows offer `values`, in float32, and `exact_values`, which accumulators take in their place
-    to keep every digit of 64-bit input.
+    A metric with these inputs is given `ValueRows` to summarize.
+
+    >>> import metrix
+    >>> class MeanSquare(metrix.Mean):
+    ...     inputs = Values()
+    ...     def summarize(self, rows):
+    ...         return metrix.accumulators.Average.of(rows.values**2, rows.weights)
+    >>> metric = MeanSquare()
+    >>> metric.update(None, [1, 3])
+    >>> metric.get()
+    ('meansquare', 5.0)
     """
 
     def _layout(self, arrays: Arrays) -> Layout:
@@ -27,7 +37,7 @@ class Values(Inputs):
             return Layout(arrays.preds.shape, label_axes=None)
         return _elementwise(arrays.labels.shape, arrays.preds.shape)
 
-    def _rows(self, batch: Traced, layout: Layout) -> "ValueRows":
+    def _rows(self, batch: TracedBatch, layout: Layout) -> "ValueRows":
         return ValueRows(batch, layout)
 
     @property
@@ -37,14 +47,27 @@ class Values(Inputs):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pairs(Inputs):
-    """Labels and predictions of one shape. Each element is a row; with `axis`, each vector is.
+    """Labels and predictions of one shape, which a metric is given as `PairRows`.
 
-    Its rows offer `labels`, `preds` and `errors` (predictions less labels, taken before rounding)
-    in float32, and `exact_labels` and `exact_preds`, which accumulators take in their place.
+    >>> import metrix
+    >>> class Bias(metrix.Mean):
+    ...     inputs = Pairs()
+    ...     def summarize(self, rows):
+    ...         return metrix.accumulators.Average.of(rows.errors, rows.weights)
+    >>> metric = Bias()
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    ('bias', 2.0)
+
+    Args:
+        axis: if given, each vector along this axis is a row. By default each element is.
+
+    Raises:
+        TypeError: if `axis` is not an integer.
     """
 
     axis: int | None = None
-    # The length that each vector must have, if any.
+    # For vectors of separate outputs, how many there must be.
     _length: int | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -64,8 +87,13 @@ class Pairs(Inputs):
             )
         return Layout(without(preds, axes), axes, axes)
 
-    def _rows(self, batch: Traced, layout: Layout) -> "PairRows":
-        return PairRows(batch, layout)
+    def _rows(self, batch: TracedBatch, layout: Layout) -> "PairRows":
+        return PairRows(batch, layout, self)
+
+    def _explain(self, cause: Cause) -> str:
+        if cause is not Cause.BAD_LABEL:
+            return cause.explanation
+        return "ignore_label for only some outputs; mask whole rows, or score each output apart"
 
     def _flat(self) -> Self:
         return self if self.axis is None else dataclasses.replace(self, axis=-1)
@@ -85,7 +113,13 @@ def _any_in_row(flags: Array) -> Array:
 
 
 class ValueRows(Rows):
-    """What `summarize` receives for `Values`."""
+    """What `summarize` receives for `Values`, which has an example.
+
+    Attributes:
+        weights: which rows count and how much. Pass it to every accumulator.
+        values: the values, in float32.
+        exact_values: the same with every digit of 64-bit input, which only accumulators take.
+    """
 
     @functools.cached_property
     def exact_values(self) -> wide.Parts:
@@ -100,7 +134,20 @@ class ValueRows(Rows):
 
 
 class PairRows(Rows):
-    """What `summarize` receives for `Pairs`."""
+    """What `summarize` receives for `Pairs`, which has an example.
+
+    Attributes:
+        weights: which rows count and how much. Pass it to every accumulator.
+        labels: the labels, in float32.
+        preds: the predictions, in float32.
+        errors: the predictions less the labels, subtracted before they are rounded to float32.
+        exact_labels: the labels with every digit of 64-bit input, which only accumulators take.
+        exact_preds: likewise.
+    """
+
+    def __init__(self, batch: TracedBatch, layout: Layout, inputs: Pairs) -> None:
+        super().__init__(batch, layout)
+        self._has_outputs = inputs._length is not None
 
     @functools.cached_property
     def exact_labels(self) -> wide.Parts:
@@ -121,6 +168,11 @@ class PairRows(Rows):
     @property
     def errors(self) -> Array:
         return wide.subtract(self.exact_preds, self.exact_labels)
+
+    def _has_label(self, label: float) -> tuple[Array, Array | None]:
+        matches = by_row(wide.equals(self._batch.arrays.labels, label), self._layout.pred_axes)
+        # Within one vector, such as an embedding, the number may well be an ordinary entry.
+        return ~_any_in_row(~matches), _any_in_row(matches) if self._has_outputs else None
 
     def _faults(self) -> dict[Cause, Array]:
         return {

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._core.invalid import InvalidInputError
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
 from metrix._scoring._folds import can_merge
 from metrix._util.messages import warn
+from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
 from metrix.quant._stored import check, field, real, whole
 
@@ -87,9 +87,9 @@ def _entries(member: EvalMetric) -> dict[str, Entry]:
 def _merged(name: str, a: Entry | None, b: Entry | None) -> Entry | None:
     if a is None or b is None:
         return None
-    if a.metric and b.metric and a.metric._ledger.recipe.kind == b.metric._ledger.recipe.kind:
+    if a.metric and b.metric and a.metric._store.spec.kind == b.metric._store.spec.kind:
         both = copy.deepcopy(a.metric)
-        both.merge_state(b.metric._read(local=True))
+        both._merge_window_of(b.metric)
         return _entries(both)[name]
     if a.weight is None or b.weight is None:
         return None

@@ -11,10 +11,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from metrix._core import plain
-from metrix._core.base import EvalMetric
-from metrix._core.create import create
-from metrix._core.members import members
+from metrix._core.base import EvalMetric, leaves
 from metrix._core.metric import Metric
+from metrix._core.registry import create
 from metrix.testing import _laws, _state_laws
 from metrix.testing._strategies import Batches, batches_for
 from metrix.testing._trial import Sample, Trial
@@ -58,9 +57,9 @@ def check_metric(
 def _laws_for(metric: EvalMetric) -> list[Law]:
     laws: list[Law] = [_laws.batching, _laws.windows, _laws.wide_attributes]
     for keyword, law in (("mask", _laws.masking), ("weight", _laws.weighting)):
-        if all(plain.takes(type(member).update, keyword) for member in members(metric)):
+        if all(plain.takes(type(member).update, keyword) for member in leaves(metric)):
             laws.append(law)
-    if any(isinstance(member, Metric) for member in members(metric)):
+    if any(isinstance(member, Metric) for member in leaves(metric)):
         laws.append(_laws.either_precision)
     try:
         metric.init()
@@ -80,7 +79,7 @@ def _matches(reference: Callable[[Any, Any], Any], trial: Trial) -> None:
 
 
 def _run(law: Law, metric: EvalMetric, batches: Batches, count: int, tolerance: float) -> None:
-    counts = [getattr(member, "_num_groups", None) for member in members(metric)]
+    counts = [getattr(member, "_num_groups", None) for member in leaves(metric)]
     num_groups = min(filter(None, counts), default=None)
 
     def test(data: st.DataObject) -> None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from hypothesis import strategies as st
 
-from metrix._core.members import members
+from metrix._core.base import leaves
 from metrix._core.metric import Metric
 from metrix.testing._strategies import masks, splits, weights
 from metrix.testing._trial import Trial
@@ -60,7 +60,7 @@ def either_precision(trial: Trial) -> None:
 
 def wide_attributes(trial: Trial) -> None:
     """A metric in plain Python cannot be run for long enough, so its totals' types are read."""
-    once, twice = (members(trial.fed([trial.sample] * times)) for times in (1, 2))
+    once, twice = (leaves(trial.fed([trial.sample] * times)) for times in (1, 2))
     for a, b in zip(once, twice, strict=True):
         for name, value in ({} if isinstance(a, Metric) else vars(b)).items():
             if _is_narrow(value) and np.any(value) and np.array_equal(value, 2 * vars(a)[name]):

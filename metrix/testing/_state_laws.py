@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from hypothesis import strategies as st
 
-from metrix._core.padding import pad_batch
+from metrix._engine.padding import pad_batch
 from metrix.testing._strategies import splits
 from metrix.testing._trial import Sample, Trial
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.typing import NDArray
 
-from metrix._core.base import EvalMetric
-from metrix._core.members import members
+from metrix._core.base import EvalMetric, leaves
 from metrix._util import checks
 from metrix.inputs import Classes, Pairs, Values
 
@@ -51,11 +50,11 @@ def value_batches(*, max_rows: int = 16) -> Batches:
 
 def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
     """Batches that suit the metric's `inputs`. For one that has none, pairs of numbers."""
-    every = [getattr(member, "inputs", None) for member in members(metric)]
+    every = [getattr(member, "inputs", None) for member in leaves(metric)]
     if classes := [each for each in every if isinstance(each, Classes)]:
         return _class_batches_for(classes, max_rows)
     if every and all(isinstance(each, Values) for each in every):
-        has_labels = any(getattr(m, "ignore_label", None) is not None for m in members(metric))
+        has_labels = any(getattr(m, "ignore_label", None) is not None for m in leaves(metric))
         return (regression_batches if has_labels else value_batches)(max_rows=max_rows)
     sizes = [i._length or 3 for i in every if isinstance(i, Pairs) and i.axis is not None]
     return regression_batches(tuple(sizes[:1]), max_rows=max_rows)

@@ -81,6 +81,11 @@ if index:
     metric.reset_local()
 refusal("out of step", lambda: metrix.sync(metric))
 
+metric.reset()
+stacked = jax.jit(jax.vmap(reduced, axis_name="rows"))(np.full((8, 1), index + 1, "f4"))
+metric.merge_state(jax.tree.map(lambda x: x[0], stacked))
+report("over vmap", metric)
+
 print(json.dumps(found), flush=True)
 if index == count - 1:
     os._exit(0)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
@@ -226,3 +227,16 @@ def test_a_killed_save_leaves_the_last_good_file(good, tmp_path):
     code += "metrix.save(metrix.Min(), sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 7
     assert metrix.load(path).get_global()[1] == [3, 2, 1.5]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pure_state_goes_through_flax_and_orbax(tmp_path):
+    metric = metrix.create(["sum", "std", metrix.Quantile(q=[0.5, 0.9], resolution=0)])
+    state, fresh = metric.accumulate(metric.init(), None, [1.0, 3.0]), {"metrics": metric.init()}
+    restored = [serialization.from_bytes(fresh, serialization.to_bytes({"metrics": state}))]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "step", {"metrics": state})
+        checkpointer.wait_until_finished()
+        restored.append(checkpointer.restore(tmp_path / "step", fresh))
+    for each in restored:
+        assert np.hstack(list(metric.compute(each["metrics"]).values())).tolist() == [4, 1, 2, 3]

@@ -62,3 +62,24 @@ def test_sync_never_returns_without_a_process_that_died(run):
     for out, _, code in run[:-1]:
         assert code != 0
         assert "sync returned" not in out
+
+
+def test_a_reduction_within_each_process_is_not_taken_for_everyones(found):
+    for each in found:
+        assert each["over vmap"] == [8 * (1 + 2 + 3)] * 2
+
+
+def test_torch_distributed(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("torch_process.py")]
+    processes = [
+        subprocess.Popen([*command, rank, tmp_path], stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    for each in (json.loads(output.splitlines()[-1]) for output in outputs):
+        assert (each["values"], each["rows"]) == ([0.5, 0.5], [8, 8])
+        assert "init_process_group" in each["unconnected"]

@@ -10,10 +10,10 @@ from hypothesis.extra.numpy import arrays
 from scipy.special import logsumexp
 
 import metrix
-from metrix._core import programs
-from metrix._core.placement import Placement
+from metrix._engine import programs
+from metrix._engine.placement import Placement
+from metrix._kernels.row_stats import row_stats
 from metrix._kernels.scores import Scores
-from metrix._kernels.survey import survey as compute_survey
 from metrix.inputs._layout import Arrays
 
 TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
@@ -22,7 +22,7 @@ TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
 def jitted_survey():
     @functools.partial(jax.jit, static_argnums=2)
     def run(labels, scores, wanted):
-        return compute_survey(Scores(scores, 1), labels, jnp.ones(len(labels), bool), wanted)
+        return row_stats(Scores(scores, 1), labels, jnp.ones(len(labels), bool), wanted)
 
     return run
 
@@ -96,10 +96,10 @@ def test_a_composite_makes_no_temporary_the_size_of_the_scores(dtype, shape):
     members += [metrix.CrossEntropy(from_logits=True), metrix.NegativeLogLikelihood()]
     if len(shape) == 3:
         members.append(metrix.Recall(num_classes=4096))
-    recipes = tuple(member._ledger.recipe for member in members)
+    specs = tuple(member._store.spec for member in members)
     batch = Arrays(jax.ShapeDtypeStruct(shape[:-1], "i4"), jax.ShapeDtypeStruct(shape, dtype))
-    program = programs.update(recipes, Placement.default(), False)
-    compiled = program.lower([recipe.pack(recipe.empty) for recipe in recipes], batch).compile()
+    program = programs.update(tuple(map(programs.Reader, specs)), Placement.default())
+    compiled = program.lower([spec.pack(spec.empty) for spec in specs], batch).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < np.prod(shape) / 2
 
 

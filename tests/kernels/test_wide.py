@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays, from_dtype
 
-from metrix._core.host import packed
+from metrix._engine.host_memory import packed
 from metrix._kernels import wide
 
 parts, to_ids = jax.jit(wide.parts), jax.jit(wide.to_ids)

@@ -57,3 +57,14 @@ def test_check_label_shapes():
         metrix.check_label_shapes(a, a[:, 0], shape=True)
     with pytest.raises(ValueError, match="length 1 and predictions 2"):
         metrix.check_label_shapes([a], [a, a])
+
+
+def test_an_ignored_label_is_never_scored_within_a_row():
+    labels, preds = [[1, 2], [3, -100], [-100, -100]], [[1, 3], [3, 3], [0, 0]]
+    sequences = metrix.from_function(lambda y, p: abs(y - p).sum(1), ignore_label=-100)
+    with pytest.raises(metrix.InvalidInputError, match="1 row had ignore_label among other"):
+        value(sequences, labels, preds)
+    sequences.on_invalid = "skip"
+    assert sequences.get()[1] == 1
+    with pytest.raises(metrix.InvalidInputError, match="1 row had ignore_label for only some"):
+        value(metrix.R2(num_outputs=2, ignore_label=-100), labels, preds)

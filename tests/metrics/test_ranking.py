@@ -118,3 +118,19 @@ def test_a_nan_score_blanks_every_point_of_the_curve():
     with pytest.warns(RuntimeWarning, match="reads NaN"):
         curve = metric.curve()
     np.testing.assert_array_equal([curve.recall, curve.precision], np.full((2, 3), np.nan))
+
+
+@pytest.mark.parametrize(
+    ("scores", "from_logits"),
+    [([1, 0.75, 0.5, 0.5, 0.3, 0], False), ([20, 2, 1e-3, 0, -1, -30], True)],
+)
+def test_a_curves_thresholds_give_its_points(scores, from_logits):
+    labels, scores = [1, 0, 1, 1, 0, 1], np.float32(scores)
+    metric = metrix.AveragePrecision(from_logits=from_logits)
+    metric.update(labels, scores)
+    _, precisions, thresholds = (each[1:].tolist() for each in metric.curve())
+    cuts = [{"threshold": t, "name": str(n)} for n, t in enumerate(thresholds)]
+    at_each = metrix.create([metrix.Precision(from_logits=from_logits, **cut) for cut in cuts])
+    at_each.update(labels, scores)
+    assert at_each.get()[1] == precisions
+    assert len(precisions) == len(set(scores))

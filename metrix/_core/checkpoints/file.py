@@ -1,5 +1,6 @@
 """The checkpoint file: a preamble, a JSON header, the arrays' bytes, and a checksum of them all."""
 
+import copy
 import hashlib
 import json
 import math
@@ -9,7 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from metrix._core import arguments
+from metrix._core.base import EvalMetric, leaves
+from metrix._core.checkpoints import contents
 from metrix._core.checkpoints.contents import VERSION, CheckpointError, Contents, check_version
+from metrix._core.metric import Metric
+from metrix._core.registry import create
 from metrix._util.files import PathLike, replacing
 
 MAX_FILE_BYTES = 2**31
@@ -21,10 +27,98 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _LIMITS = f"the limit is {MAX_FILE_BYTES >> 30} GiB, with a header of {MAX_HEADER_BYTES >> 20} MiB"
 
 
-def write(contents: Contents, path: PathLike) -> None:
-    arrays = {name: x.astype(x.dtype.newbyteorder("<"), "C") for name, x in contents.arrays.items()}
+def save(metric: EvalMetric, path: PathLike) -> None:
+    """Write a metric's configuration, window and epoch to a file that later releases read too.
+
+    The file holds no pickle. It is written atomically, so a killed save leaves the last good one.
+
+    >>> import metrix, tempfile
+    >>> metric = metrix.Mean()
+    >>> metric.update(None, [1, 3])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(metric, f"{folder}/epoch.metrix")
+    ...     load(f"{folder}/epoch.metrix").get()
+    ('mean', 2.0)
+
+    Args:
+        metric: any metric, which is not changed.
+        path: the file.
+
+    Raises:
+        TypeError: if a metric in MXNet's style keeps something that a file cannot hold.
+        OSError: if the file cannot be written.
+    """
+    leaves(metric)
+    header, arrays = contents.capture(metric._holders(), keep_empty=False)
+    config = metric.get_config()
+    _write(Contents({"config": config if _is_json(config) else None, **header}, arrays), path)
+
+
+def load(path: PathLike, like: EvalMetric | None = None) -> EvalMetric:
+    """Read a metric that `save` wrote. It goes on with any number of devices.
+
+    >>> import metrix, tempfile
+    >>> metric = metrix.from_function(lambda labels, preds: 2 * preds, name="twice")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(metric, f"{folder}/epoch.metrix")
+    ...     load(f"{folder}/epoch.metrix", like=metric)
+    <FunctionMean 'twice'>
+
+    Args:
+        path: the file.
+        like: a metric made as the saved one was, which is not changed. It is needed for those
+            made of a function, and for classes that are not registered.
+
+    Returns:
+        A new metric, with the saved window and epoch.
+
+    Raises:
+        CheckpointError: if the file is damaged, foreign, newer or of another metric.
+    """
+    with contents.errors_of(f"cannot load {path}"):
+        stored = _read(path)
+        metric = _rebuild(stored) if like is None else copy.deepcopy(like)
+        contents.restore(metric._holders(), stored)
+    return metric
+
+
+def _rebuild(stored: Contents) -> EvalMetric:
+    config, entries = stored.header["config"], stored.header["members"]
+    kinds = [entry["kind"] for entry in entries]
+
+    def refusal(reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"it holds {', '.join(kinds)}, which cannot be rebuilt ({reason}); make that metric, "
+            "and pass it as like="
+        )
+
+    if not isinstance(config, dict):
+        raise refusal("it is made of a function or another object that a file cannot hold")
+    try:
+        metric = create(config)
+    except (ValueError, TypeError) as error:
+        raise refusal(str(error)[:200]) from None
+    if list(map(arguments.describe, leaves(metric))) != kinds:
+        raise refusal("another class is registered under its name")
+    for member, entry in zip(leaves(metric), entries, strict=True):
+        # It is no argument, and may have been set since the metric was made.
+        if isinstance(member, Metric) and entry["higher_is_better"] is not member.higher_is_better:
+            member.higher_is_better = entry["higher_is_better"]
+    return metric
+
+
+def _is_json(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(each) for key, each in value.items())
+    if isinstance(value, list):
+        return all(map(_is_json, value))
+    return isinstance(value, str | int | float | None)
+
+
+def _write(stored: Contents, path: PathLike) -> None:
+    arrays = {name: x.astype(x.dtype.newbyteorder("<"), "C") for name, x in stored.arrays.items()}
     index = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
-    header = json.dumps(contents.header | {"arrays": index}).encode()
+    header = json.dumps(stored.header | {"arrays": index}).encode()
     size = _PREAMBLE.size + len(header) + sum(x.nbytes for x in arrays.values()) + _CHECKSUM_BYTES
     if size > MAX_FILE_BYTES or len(header) > MAX_HEADER_BYTES:
         raise ValueError(f"cannot save {size:,} bytes: {_LIMITS}; save the members one by one")
@@ -37,7 +131,7 @@ def write(contents: Contents, path: PathLike) -> None:
         file.write(checksum.digest())
 
 
-def read(path: PathLike) -> Contents:
+def _read(path: PathLike) -> Contents:
     if Path(path).exists() and not Path(path).is_file():
         raise CheckpointError("it is a folder or a device; name the file that metrix.save wrote")
     with Path(path).open("rb") as file:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from metrix._core.convert import from_torch
+from metrix._engine.convert import from_torch
 from metrix._kernels.integer import Codes, Grid
 from metrix._models.activations import Activations, Mask
 from metrix._models.base import Forward, Inputs, Layer, Outputs

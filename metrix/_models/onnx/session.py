@@ -9,7 +9,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from metrix._core.convert import from_torch
+from metrix._engine.convert import from_torch
 from metrix._models.base import Input, Inputs
 from metrix._models.onnx import file
 from metrix._models.onnx.file import explaining

@@ -1,0 +1,50 @@
+"""Explains the options that many metrics share once, and adds them to each one's docstring."""
+
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import TypeVar
+
+from metrix._core import arguments
+
+Documented = TypeVar("Documented", bound=Callable[..., object])
+
+_OPTIONS = {
+    "num_classes": "how many classes there are; None for a binary problem.",
+    "average": '"binary" scores class 1. "micro" pools the classes, "macro" is the mean over those '
+    'seen in labels or predictions, "weighted" weights them by their labels, and None gives each. '
+    '"auto" is "binary" without `num_classes` and "macro" with it.',
+    "multilabel": "whether each of `num_classes` entries of a row is a yes or no of its own.",
+    "axis": "the class axis of the scores.",
+    "threshold": "the probability above which one score for each row means class 1. Without it, "
+    "predictions that are shaped like the labels are class ids.",
+    "from_logits": "whether scores are logits, and not probabilities.",
+    "one_hot": "whether labels are one-hot along the class axis.",
+    "name": "what the value is called.",
+    "output_names": "the predictions that `update_dict` picks; by default all.",
+    "label_names": "the labels that `update_dict` picks; by default all.",
+    "ignore_label": "rows with this label, such as padding, are left out.",
+    "on_invalid": 'what reading does after bad values. With "raise", mistakes such as a label out '
+    'of range raise `InvalidInputError`, and NaN predictions read NaN with a warning. With "skip", '
+    "the value is that of the good rows. It can be changed at any time.",
+}
+_RAISES = """
+Raises:
+    TypeError: if an argument is unknown or has the wrong type.
+    ValueError: if an argument is out of range, or two contradict each other."""
+
+
+def documented(public: Documented) -> Documented:
+    """Complete a docstring with the shared options that it doesn't explain, so `help` shows all."""
+    text, has_raises, raises = inspect.cleandoc(public.__doc__ or "").partition("\n\nRaises:")
+    text, has_returns, returns = text.partition("\n\nReturns:")
+    taken = arguments.keywords(public.__init__ if isinstance(public, type) else public) or ()  # type: ignore[misc]
+    entries = [
+        textwrap.fill(f"{name}: {meaning}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name, meaning in _OPTIONS.items()
+        if name in taken and f"\n    {name}: " not in text
+    ]
+    heading = [] if "\nArgs:" in text else ["\nArgs:"]
+    ending = has_returns + returns + (has_raises + raises or f"\n{_RAISES}")
+    public.__doc__ = "\n".join([text, *heading, *entries]) + ending
+    return public

@@ -1,0 +1,109 @@
+"""Turns whatever `update` is given into batches of NumPy or JAX arrays."""
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._util.trees import is_array
+from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
+
+FIELDS = ("labels", "preds", "mask", "weight", "group")
+
+
+def as_batches(
+    inputs: Sequence[ArrayLike], names: Sequence[str] = FIELDS, paired: Sequence[int] = (0, 1)
+) -> tuple[list[list[AnyArray]], bool]:
+    """The batches in some inputs, less the empty ones, and whether they came in lists.
+
+    `paired` gives the positions of the labels and the predictions among the inputs.
+    """
+    listed = pair_up(inputs, names, paired)
+    batches = [list(map(as_array, each, names)) for each in listed]
+    has_rows = [b for b in batches if any(b[at] is not None and b[at].size for at in paired)]
+    return has_rows, listed[0] is not inputs
+
+
+def pair_up(
+    inputs: Sequence[ArrayLike], names: Sequence[str] = FIELDS, paired: Sequence[int] = (0, 1)
+) -> list[Sequence[ArrayLike]]:
+    """The inputs for each position in lists of arrays. Without such lists, there is one batch."""
+    count = max((len(inputs[at]) for at in paired if is_array_list(inputs[at])), default=0)
+    if not count:
+        return [inputs]
+    entries = (_entries(each, name, count) for each, name in zip(inputs, names, strict=False))
+    return list(zip(*entries, strict=True))
+
+
+def is_array_list(value: ArrayLike) -> bool:
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    return is_array(value[0]) and not isinstance(value[0], np.generic)
+
+
+def _entries(given: ArrayLike, name: str, count: int) -> list[ArrayLike]:
+    is_list = isinstance(given, list | tuple)
+    if is_list and len(given) == count and (count > 1 or not np.isscalar(given[0])):
+        return list(given)
+    if given is None or np.isscalar(given) or (count == 1 and not is_array_list(given)):
+        return [given] * count
+    found = f"a list of {len(given)}" if is_list else "one array"
+    raise ValueError(
+        f"lists of arrays are paired by position, so {name} must be a list of {count} too, not "
+        f"{found}; if the arrays are the rows of one batch, stack them"
+    )
+
+
+def as_array(value: ArrayLike, name: str) -> AnyArray:
+    """A JAX array as it is, None as it is, and anything else as a NumPy array of real numbers."""
+    if value is None:
+        return None
+    if not isinstance(value, jax.Array):
+        value = _on_host(value, name)
+    elif not isinstance(value, jax.core.Tracer) and value.is_deleted():
+        raise ValueError(f"{name} has been deleted or donated; update the metric before that")
+    if not _is_real(value.dtype):
+        raise TypeError(f"{name} must hold real numbers; got an array of {value.dtype}")
+    return value
+
+
+def from_torch(leaf: object, name: str = "a model's input") -> AnyArray:
+    """A PyTorch tensor as a NumPy array, and anything else as it is."""
+    return as_array(leaf, name) if hasattr(leaf, "detach") else leaf
+
+
+@functools.cache
+def _is_real(dtype: DType) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+
+
+def _on_host(value: ArrayLike, name: str) -> HostArray:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
+        if value.is_floating_point() and value.itemsize < 4:
+            # NumPy itself lacks bfloat16 and the 8-bit floats, which JAX has by the same names.
+            bits = value.view({1: torch.int8, 2: torch.int16}[value.itemsize]).numpy(force=True)
+            return np.asarray(bits.view(jnp.dtype(str(value.dtype).removeprefix("torch."))))
+        return np.asarray(value.numpy(force=True))
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass its .data, and mask=~array.mask")
+    if isinstance(value, Mapping):
+        raise TypeError(f"{name} is a dict; pass one of its arrays, or call update_dict")
+    try:
+        array = np.asarray(value.todense() if hasattr(value, "todense") else value)
+        if array.dtype == object:  # As pandas gives for nullable or mixed columns.
+            array = np.asarray(array.tolist())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be made into one array: {error}") from None
+    if array.dtype.kind not in "biufV":
+        raise TypeError(
+            f"{name} must hold real numbers that fit 64 bits, without missing values; got a "
+            f"{type(value).__name__} of {array.dtype}"
+        )
+    if array.dtype.itemsize > 8 and array.dtype.kind == "f":
+        return array.astype(np.float64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -1,0 +1,227 @@
+"""Checks a batch and takes it to some metrics, by a route chosen once for each kind of batch."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from metrix._engine import convert, host_memory, programs
+from metrix._engine.host_route import HostCache, HostRoute
+from metrix._engine.placement import Placement, in_one_place
+from metrix._engine.programs import Positions, Reader
+from metrix._engine.state import Packed
+from metrix._engine.store import INSIDE_JIT, StateStore, Transaction, reduce_batch
+from metrix._util.messages import Message, message_of
+from metrix._util.typing import AnyArray, ArrayLike, DType
+from metrix.inputs._base import Encoder
+from metrix.inputs._layout import Layout
+
+Route: TypeAlias = Callable[[Sequence[AnyArray], Transaction], None]
+
+_x64, _ndarray = jax.enable_x64, np.ndarray  # Even a look-up shows in the time of a small update.
+
+_MAX_ROUTES = 256
+# Up to this size, copying JAX arrays that are ready in host memory costs less than a call.
+_MAX_BUFFERED_JAX_BYTES = 32 * 1024
+
+
+class Dispatcher:
+    """The way into some metrics that share a lock, all of which one compiled call updates.
+
+    Args:
+        stores: the metrics' stores.
+        titles: what errors call each metric.
+        names: what errors call each input.
+        positions: for each metric, where its batch lies among the inputs. By default, all read
+            labels, predictions, a mask, weights and group ids, in that order.
+    """
+
+    def __init__(
+        self,
+        stores: Sequence[StateStore],
+        titles: Sequence[str],
+        names: Sequence[str] = convert.FIELDS,
+        positions: Sequence[Positions] | None = None,
+    ) -> None:
+        self._stores, self._titles, self._names = stores, titles, list(names)
+        self._shared = stores[0].shared
+        self._routes: dict[Hashable, Route] = {}
+        self._host_cache = HostCache()
+        # What an encoder makes of labels and predictions is appended to the inputs.
+        self._encoders: dict[tuple[Encoder, Positions], Positions] = {}
+        readers, read = [], set()
+        for store, at in zip(stores, positions or [(0, 1, 2, 3, 4)] * len(stores), strict=True):
+            row_filter = store.spec.row_filter
+            if encoder := row_filter.inputs._encoder:
+                if (encoder, at[:2]) not in self._encoders:
+                    self._encoders[encoder, at[:2]] = len(self._names), len(self._names) + 1
+                    self._names += convert.FIELDS[:2]
+                at = self._encoders[encoder, at[:2]] + at[2:]
+            readers.append(Reader(store.spec, at))
+            is_read = (row_filter.reads_labels, True, True, True, row_filter.num_groups)
+            read |= {place for place, is_used in zip(at, is_read, strict=True) if is_used}
+        self._readers = tuple(readers)
+        self._unread = [place for place in range(len(self._names)) if place not in read]
+
+    def update(self, inputs: Sequence[ArrayLike]) -> None:
+        """Add a batch to every metric, or after an exception, to none."""
+        try:
+            route = self._routes[_signature(inputs)]
+        except (AttributeError, KeyError):
+            route = self.route_for(inputs)
+        with self._shared.lock:
+            changes = Transaction()
+            route(inputs, changes)
+            changes.commit()
+
+    def route_for(self, inputs: Sequence[ArrayLike]) -> Route:
+        """Check and convert a batch, or lists of batches. Returns the way to add these inputs."""
+        batches, is_listed = self._batches(inputs)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batches)):
+            raise TypeError(INSIDE_JIT)
+        with self._shared.lock:
+            routes = [self._route(batch, is_listed) for batch in batches]
+
+        def add_converted(_: Sequence[ArrayLike], changes: Transaction) -> None:
+            for route, batch in zip(routes, batches, strict=True):
+                route(batch, changes)
+
+        if len(batches) == 1 and not (is_listed or self._encoders):
+            unchanged = (a is b or b is None for a, b in zip(inputs, batches[0], strict=True))
+            if all(unchanged) and all(isinstance(x, np.ndarray | jax.Array | None) for x in inputs):
+                self._remember(_signature(inputs), routes[0])  # The next needs no conversion.
+        return add_converted
+
+    def accumulate(self, joined: Packed, inputs: Sequence[ArrayLike]) -> Packed:
+        """The pure counterpart of `update`, on the metrics' joined states."""
+        for batch in self._batches(inputs)[0]:
+            owned = list(map(host_memory.owned, batch, self._host_types(batch)))
+            _, owned, joined = in_one_place(self._readers[0].batch(owned).preds, owned, joined)
+            joined = programs.accumulate(self._readers)(joined, owned)
+        return joined
+
+    def _batches(self, inputs: Sequence[ArrayLike]) -> tuple[list[list[AnyArray]], bool]:
+        given = list(inputs)
+        for encoder, at in self._encoders:
+            given += encoder(*(None if place is None else inputs[place] for place in at))
+        for place in self._unread:
+            given[place] = None
+        if any(reader.batch(given).preds is None for reader in self._readers):
+            raise TypeError("preds is None; a metric without labels is fed by update(None, values)")
+        paired = [place for r in self._readers for place in r.positions[:2] if place is not None]
+        return convert.as_batches(given, self._names, paired)
+
+    def _layouts(self, batch: Sequence[AnyArray]) -> list[Layout]:
+        layouts = []
+        for reader, title in zip(self._readers, self._titles, strict=True):
+            try:
+                layouts.append(reader.row_filter.layout(reader.batch(batch)))
+            except ValueError as error:
+                raise ValueError(Message(f"{title}: ", message_of(error))) from None
+        return layouts
+
+    def _host_types(self, batch: Sequence[AnyArray]) -> list[DType | None]:
+        """For each input that may be narrowed on its way to a device, the type that it gets."""
+        wanted: list[set[DType | None]] = [set() for _ in batch]
+        for reader, layout in zip(self._readers, self._layouts(batch), strict=True):
+            scores = host_memory.score_type(reader.batch(batch).preds.dtype)
+            types = None, scores if layout.scores else None, np.dtype(bool), None, None
+            for place, dtype in zip(reader.positions, types, strict=True):
+                if place is not None:
+                    wanted[place].add(dtype)
+        return [each.pop() if len(each) == 1 else None for each in wanted]
+
+    def _route(self, batch: Sequence[AnyArray], is_listed: bool) -> Route:
+        key = (*_signature(batch), "listed") if is_listed else _signature(batch)
+        return self._routes.get(key) or self._remember(key, self._choose_route(batch, is_listed))
+
+    def _remember(self, key: Hashable, route: Route) -> Route:
+        if len(self._routes) >= _MAX_ROUTES:
+            self._routes.clear()
+        self._routes[key] = route
+        return route
+
+    def _choose_route(self, batch: Sequence[AnyArray], is_listed: bool) -> Route:
+        preds = [reader.batch(batch).preds for reader in self._readers]
+        on_device = [x for x in jax.tree.leaves((preds, batch)) if isinstance(x, jax.Array)]
+        placement = Placement.widest(on_device)
+        if placement is None:
+            return self._host_route(batch)
+        direct = self._device_route(batch, placement)
+        is_small = sum(x.nbytes for x in jax.tree.leaves(batch)) <= _MAX_BUFFERED_JAX_BYTES
+        is_near = placement.is_cpu and placement == Placement.default()
+        if is_listed or not (is_small and is_near and all(map(placement.holds, on_device))):
+            return direct
+        buffered = self._host_route(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
+        # NumPy first tries the buffer protocol, which fails slowly for types such as bfloat16.
+        converters = [
+            (place, np.asarray if x.dtype.kind != "V" else operator.methodcaller("__array__"))
+            for place, x in enumerate(batch)
+            if isinstance(x, jax.Array)
+        ]
+
+        def buffered_if_ready(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+            on_host = list(inputs)
+            for place, to_numpy in converters:
+                if not inputs[place].is_ready():
+                    return direct(inputs, changes)
+                on_host[place] = to_numpy(inputs[place])
+            return buffered(on_host, changes)
+
+        return buffered_if_ready
+
+    def _host_route(self, batch: Sequence[AnyArray]) -> Route:
+        alike: dict[tuple[Positions, Layout], list[StateStore]] = {}
+        for store, reader, layout in zip(
+            self._stores, self._readers, self._layouts(batch), strict=True
+        ):
+            alike.setdefault((reader.positions, layout), []).append(store)
+        routes = [
+            HostRoute(self._host_cache, stores, Reader(stores[0].spec, at), layout, batch).add
+            for (at, layout), stores in alike.items()
+            if layout.num_rows
+        ]
+
+        def each_in_turn(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+            for route in routes:
+                route(inputs, changes)
+
+        return routes[0] if len(routes) == 1 else each_in_turn
+
+    def _device_route(self, batch: Sequence[AnyArray], placement: Placement) -> Route:
+        program = programs.update(self._readers, placement)
+        targets = [store.on(placement) for store in self._stores]
+        steps: list[tuple[int, Callable[[AnyArray], AnyArray]]] = []
+        for place, (x, dtype) in enumerate(zip(batch, self._host_types(batch), strict=True)):
+            if x is None:
+                steps.append((place, lambda _: None))  # No metric reads whatever is given here.
+            elif isinstance(x, np.ndarray):
+                steps.append((place, functools.partial(host_memory.owned, dtype=dtype)))
+            elif not placement.holds(x):
+                steps.append((place, placement.put))
+
+        def on_device(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+            arrays = list(inputs)
+            for place, step in steps:
+                arrays[place] = step(arrays[place])
+            result = reduce_batch(program, targets, arrays, changes)
+            for states in targets:
+                states.follows_caller = result
+
+        return on_device
+
+
+def _signature(inputs: Sequence[ArrayLike]) -> tuple[object, ...]:
+    """What a route depends on. Raises `AttributeError` for all but NumPy and JAX arrays."""
+    found: list[object] = [_x64.value]
+    for x in inputs:
+        if x is None:
+            found.append(None)
+        elif type(x) is _ndarray:
+            found += x.shape, x.dtype
+        else:
+            found += type(x), x.shape, x.dtype, x.sharding
+    return tuple(found)

@@ -1,0 +1,33 @@
+"""Exchanges messages among the processes of `jax.distributed` or `torch.distributed`."""
+
+import os
+
+import jax
+import numpy as np
+
+from metrix._engine.placement import call
+from metrix._util.processes import torch_distributed
+
+
+def all_gather(message: bytes) -> list[bytes]:
+    """Every process's message, in the order of their ranks."""
+    distributed = torch_distributed()
+    if distributed and distributed.get_world_size() > jax.process_count():
+        messages = [b""] * distributed.get_world_size()
+        distributed.all_gather_object(messages, message)
+        return messages
+    if jax.process_count() > 1:
+        from jax.experimental.multihost_utils import process_allgather
+
+        lengths = call(process_allgather, np.array(len(message), np.uint32)).tolist()
+        # Padding to a power of two keeps the number of compiled programs small.
+        padded = np.frombuffer(message.ljust(1 << max(lengths).bit_length()), np.uint8)
+        rows = call(process_allgather, padded)
+        return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise RuntimeError(
+            f"this is one of {os.environ['WORLD_SIZE']} processes (WORLD_SIZE), but they are not "
+            "connected; call sync after torch.distributed.init_process_group() and before "
+            "destroy_process_group(), or after jax.distributed.initialize()"
+        )
+    return [message]

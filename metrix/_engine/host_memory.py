@@ -1,0 +1,64 @@
+"""Hands host arrays to JAX, without loss and without needless copies.
+
+JAX narrows 64-bit numbers, copies an array that isn't aligned, and reads an aligned one in place
+and later, when its owner may have overwritten it.
+"""
+
+import math
+
+import jax
+import numpy as np
+
+from metrix._kernels import wide
+from metrix._kernels.window import Window
+from metrix._util.typing import AnyArray, DType, HostArray, Shape
+
+ALIGNMENT = 64
+_MIN_ALIGNED_BYTES = 2**15
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> HostArray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: HostArray, dtype: DType | None = None) -> HostArray:
+    """A contiguous copy. Only a large one is aligned, since JAX copies a small one sooner."""
+    if array.nbytes < _MIN_ALIGNED_BYTES and (dtype is None or dtype == array.dtype):
+        return array.copy()
+    copy = aligned_empty(array.shape, array.dtype if dtype is None else dtype)
+    with np.errstate(over="ignore"):
+        copy[...] = array
+    return copy
+
+
+def score_type(dtype: DType) -> DType:
+    """The type in which class scores of this type are ranked."""
+    return np.dtype(np.float32) if _would_narrow(dtype) else dtype
+
+
+def packed(array: AnyArray) -> AnyArray:
+    """A contiguous host array in a form that JAX won't narrow; anything else as it is."""
+    is_wide = isinstance(array, np.ndarray) and _would_narrow(array.dtype)
+    return wide.pack(array) if is_wide else array
+
+
+def owned(array: AnyArray, dtype: DType | None = None) -> AnyArray:
+    """A copy of a host array, which JAX can read in place at any time; anything else as it is."""
+    return packed(aligned_copy(array, dtype)) if isinstance(array, np.ndarray) else array
+
+
+def window(table: HostArray, start: int, stop: int) -> Window:
+    """Rows of a contiguous table, in a view that is aligned. It reaches a little into the rows on
+    either side, so those must exist and be at least `ALIGNMENT` bytes wide.
+    """
+    width, slack = table.shape[1], ALIGNMENT // table.itemsize
+    offset = (table.ctypes.data + start * width * table.itemsize) % ALIGNMENT // table.itemsize
+    view = table.reshape(-1)[start * width - offset : stop * width - offset + slack]
+    return Window(view, np.int32(offset), (stop - start, width))
+
+
+def _would_narrow(dtype: DType) -> bool:
+    return dtype.itemsize == 8 and not jax.enable_x64.value

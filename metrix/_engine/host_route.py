@@ -1,0 +1,188 @@
+"""Takes host batches to the device: flattened, then buffered or reduced in a few fixed sizes."""
+
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._engine import host_memory
+from metrix._engine.placement import Placement
+from metrix._engine.programs import Reader
+from metrix._engine.row_buffer import Columns, RowBuffer
+from metrix._engine.store import StateStore, Transaction
+from metrix._kernels.window import Window
+from metrix._util.typing import DType, HostArray, Shape
+from metrix.inputs._layout import Arrays, Layout, flatten
+
+# A stream mostly has one batch size and a shorter last one. Those get programs of their own, and
+# so do the first class counts. Any others are cut or padded to fit a few more programs.
+_OWN_PROGRAMS = 2
+_MAX_BUFFERS = 64
+# Below this, copying the scores costs less than waiting for them to be read in place.
+_MIN_IN_PLACE_BYTES = 1_500_000
+
+
+class HostCache:
+    """The buffers and the batch sizes that the host routes of one dispatcher share."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[Hashable, RowBuffer] = {}
+        self._seen: dict[Hashable, set[int]] = {}
+
+    def buffer(self, stores: Sequence[StateStore], columns: Columns, mask: Shape) -> RowBuffer:
+        key = tuple(stores), Placement.default(), columns, mask
+        if key not in self._buffers:
+            if len(self._buffers) >= _MAX_BUFFERS:
+                self._buffers.clear()  # The stores keep hold of any that have rows.
+            self._buffers[key] = RowBuffer(*key)
+        return self._buffers[key]
+
+    def gets_own_program(self, what: Hashable, size: int) -> bool:
+        seen = self._seen.setdefault(what, set())
+        if len(seen) < _OWN_PROGRAMS:
+            seen.add(size)
+        return size in seen
+
+
+class HostRoute:
+    """Takes host batches shaped like `example` to metrics that read them in the same layout."""
+
+    def __init__(
+        self,
+        cache: HostCache,
+        stores: Sequence[StateStore],
+        reader: Reader,
+        layout: Layout,
+        example: Sequence[HostArray],
+    ) -> None:
+        self._cache, self._reader, self._layout = cache, reader, layout
+        self._rows, batch = layout.num_rows, reader.batch(example)
+        self._is_grouped = any(store.spec.row_filter.num_groups for store in stores)
+        self._pred_type = batch.preds.dtype
+        if layout.scores:
+            self._pred_type = host_memory.score_type(self._pred_type)
+        self._padded_width = None
+        if layout.pred_axes and all(s.spec.row_filter.inputs._takes_padding for s in stores):
+            width = batch.preds.shape[layout.pred_axes[0]]
+            if not cache.gets_own_program(("classes", reader.positions), width):
+                self._padded_width = 16 << (max(width - 1, 15) // 16).bit_length()
+
+        flat = self._flatten(batch)
+        columns = tuple(
+            (name, x.shape[1:], np.dtype(bool) if name == "mask" else x.dtype)
+            for name, x in flat._asdict().items()
+            if x is not None
+        )
+        self._buffer = cache.buffer(
+            stores, columns, tuple(layout.rows[a] for a in layout.mask_axes)
+        )
+        self._is_small = self._rows <= self._buffer.capacity
+        # The commonest batches are small and flat already, and go straight into the buffer.
+        self._pick = None
+        if self._is_small and layout.rows_come_first and all(map(_is_as_flat, batch, flat)):
+            given = zip(reader.positions, flat, strict=False)
+            # With one position alone, itemgetter would give an array in place of a tuple.
+            self._pick = operator.itemgetter(*(at for at, x in given if x is not None), 0)
+
+    def add(self, inputs: Sequence[HostArray], changes: Transaction) -> None:
+        if self._pick:
+            self._buffer.add(self._rows, self._pick(inputs), changes)
+        elif self._is_small:
+            self._add(self._flatten(self._reader.batch(inputs)), 0, self._rows, changes)
+        else:
+            self._reduce(self._flatten(self._reader.batch(inputs)), changes)
+
+    def _flatten(self, batch: Arrays) -> Arrays:
+        layout = self._layout
+        preds = flatten(batch.preds, layout.pred_axes, np)
+        if preds.dtype != self._pred_type:
+            preds = host_memory.aligned_copy(preds, self._pred_type)
+        labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
+        extras = batch.mask, batch.weight, batch.group if self._is_grouped else None
+        flat = Arrays(labels, preds, *(None if x is None else layout.spread(x, np) for x in extras))
+        return flat if self._padded_width is None else _padded(flat, self._padded_width)
+
+    def _add(self, batch: Arrays, start: int, stop: int, changes: Transaction) -> None:
+        for first in range(start, stop, self._buffer.capacity):
+            last = min(stop, first + self._buffer.capacity)
+            self._buffer.add(last - first, [x[first:last] for x in batch if x is not None], changes)
+
+    def _reduce(self, batch: Arrays, changes: Transaction) -> None:
+        preds = batch.preds
+        is_read_in_place = (
+            self._buffer.placement.is_cpu
+            and self._layout.scores
+            and preds.ndim == 2
+            and len(preds) > 2
+            and preds.nbytes >= max(_MIN_IN_PLACE_BYTES, len(preds) * host_memory.ALIGNMENT)
+        )
+        if is_read_in_place:
+            batch = batch._replace(preds=np.ascontiguousarray(preds))
+        # An aligned view reaches into the rows on either side, so the outermost ones are buffered.
+        done = margin = int(is_read_in_place)
+        self._add(batch, 0, margin, changes)
+        for size in self._sizes(self._rows - 2 * margin):
+            part = Arrays(*(None if x is None else x[done : done + size] for x in batch))
+            if is_read_in_place:
+                scores = host_memory.window(batch.preds, done, done + size)
+                self._reduce_in_place(_owned(part._replace(preds=None)), scores, changes)
+            else:
+                self._buffer.reduce(_owned(part), changes)
+            done += size
+        self._add(batch, done, self._rows, changes)
+
+    def _reduce_in_place(self, batch: Arrays, scores: Window, changes: Transaction) -> None:
+        """The caller may overwrite the scores once `update` returns, so this waits for the result.
+        If that would mean waiting for the caller's own JAX code too, it copies them instead.
+        """
+        earlier = [each.follows_caller for each in self._buffer.targets]
+        if all(result is None or result.is_ready() for result in earlier):
+            self._buffer.reduce(batch._replace(preds=scores), changes).block_until_ready()
+        else:
+            scores = jax.tree.map(host_memory.aligned_copy, scores)
+            self._buffer.reduce(batch._replace(preds=scores), changes)
+
+    def _sizes(self, rows: int) -> Iterator[int]:
+        if self._cache.gets_own_program(("rows", self._reader.positions), rows):
+            yield rows
+            return
+        sizes = [4 * self._buffer.capacity]
+        while sizes[-1] * 4 <= rows:
+            sizes.append(sizes[-1] * 4)
+        for size in reversed(sizes):
+            count, rows = divmod(rows, size)
+            yield from [size] * count
+
+
+def _is_as_flat(given: HostArray | None, flat: HostArray | None) -> bool:
+    """Whether assigning `given` to rows of the buffer has the effect of assigning `flat`."""
+    return flat is None or (
+        given is not None and given.dtype == flat.dtype and given.shape in (flat.shape, ())
+    )
+
+
+def _owned(batch: Arrays) -> Arrays:
+    mask = host_memory.owned(batch.mask, np.dtype(bool))
+    return Arrays(*map(host_memory.owned, batch._replace(mask=None)))._replace(mask=mask)
+
+
+def _padded(batch: Arrays, width: int) -> Arrays:
+    def pad(x: HostArray, value: float) -> HostArray:
+        wider = np.full((len(x), width), value, x.dtype)
+        wider[:, : x.shape[1]] = x
+        return wider
+
+    return batch._replace(
+        labels=pad(batch.labels, 0) if batch.labels.ndim == 2 else batch.labels,
+        preds=pad(batch.preds, _lowest(batch.preds.dtype)),
+        width=np.full(len(batch.preds), batch.preds.shape[1], np.int32),
+    )
+
+
+def _lowest(dtype: DType) -> float:
+    if jnp.issubdtype(dtype, jnp.floating):
+        # Some 8-bit floats have no infinity, and would turn it into NaN.
+        return -np.inf if np.isinf(dtype.type(np.inf)) else float(jnp.finfo(dtype).min)  # type: ignore[no-untyped-call]
+    return 0 if dtype.kind == "b" else np.iinfo(dtype).min

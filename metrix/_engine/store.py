@@ -1,0 +1,276 @@
+"""Keeps a metric's window and its closed windows, wherever their batches were reduced.
+
+The global value is the merger of both, so keeping it costs an update nothing. Whatever holds rows
+is a `Cell`, and cells change only through a `Transaction`, so an exception loses nothing.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from metrix._engine import programs
+from metrix._engine.placement import Placement, call
+from metrix._engine.state import MetricSpec, Packed, State
+from metrix._util.typing import AnyArray
+
+T = TypeVar("T")
+
+INSIDE_JIT = (
+    "a metric keeps its own state only outside jit, scan, vmap and grad; inside them, carry "
+    "state = metric.accumulate(state, labels, preds), and call metric.merge_state(state) outside"
+)
+# A buffer may belong to a composite that nobody uses any more, so they must not pile up.
+_MAX_BUFFERS = 8
+_VALUE = itertools.repeat("value")
+
+
+class Cell(Generic[T]):
+    """A place for a value that is replaced as a whole, and never changed in place."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+
+
+class Transaction(dict[Cell[Any], Any]):
+    """The next values of some cells. Looking up any other cell gives its present value."""
+
+    def __missing__(self, cell: Cell[T]) -> T:
+        return cell.value
+
+    def commit(self) -> None:
+        # Python handles a signal only between bytecodes, and this whole loop runs in C.
+        any(map(setattr, self, _VALUE, self.values()))
+
+
+class SharedLock:
+    """A metric's lock. Metrics that are updated together share one, so that they change as one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._peers = weakref.WeakSet([self])
+
+    def __reduce__(self) -> tuple[type["SharedLock"], tuple[()]]:
+        return SharedLock, ()
+
+    def share_with(self, other: "SharedLock") -> None:
+        fewer, more = sorted((other, self), key=lambda each: len(each._peers))
+        for peer in () if fewer.lock is more.lock else tuple(fewer._peers):
+            peer.lock, peer._peers = more.lock, more._peers
+            more._peers.add(peer)
+
+
+@contextlib.contextmanager
+def transaction(shared: SharedLock) -> Iterator[Transaction]:
+    """Hold the lock, and commit the changes if the block ends well."""
+    with shared.lock:
+        changes = Transaction()
+        yield changes
+        changes.commit()
+
+
+class Slot(NamedTuple):
+    """Which rows a state holds. Every process holds the `shared` ones, so they count once."""
+
+    closed: bool
+    shared: bool
+
+
+Holdings: TypeAlias = dict[Slot, State]
+
+
+class Buffer(Protocol):
+    def flush(self, changes: Transaction) -> None: ...
+
+
+class DeviceStates:
+    """A metric's states on one placement. A cell of None stands for an empty state."""
+
+    def __init__(self, spec: MetricSpec, placement: Placement) -> None:
+        self._spec, self._placement = spec, placement
+        self.empty: Packed = jax.tree.map(placement.copy_of, spec.pack(spec.empty))
+        self.window: Cell[Packed | None] = Cell(None)
+        self.closed: Cell[Packed | None] = Cell(None)
+        # Batches that belong to the window, but have not been merged into it yet.
+        self.summaries: Cell[tuple[State, ...]] = Cell(())
+        # The last result that may be waiting for an array which the caller is still computing.
+        self.follows_caller: AnyArray = None
+
+    def defer(self, summary: State, changes: Transaction) -> None:
+        changes[self.summaries] = (*changes[self.summaries], summary)
+        if len(changes[self.summaries]) >= programs.SUMMARIES_PER_MERGE:
+            self.merge_summaries(changes)
+
+    def merge_summaries(self, changes: Transaction) -> None:
+        by_shape: dict[object, list[State]] = {}
+        for summary in changes[self.summaries]:
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(summary))
+            by_shape.setdefault(shapes, []).append(summary)
+        for alike in by_shape.values():
+            program = programs.merge_summaries(self._spec, self._placement)
+            padded = alike + alike[:1] * (programs.SUMMARIES_PER_MERGE - len(alike))
+            window = changes[self.window] or self.empty
+            changes[self.window] = call(program, window, padded, np.int32(len(alike)))
+        changes[self.summaries] = ()
+
+
+class StateStore:
+    """All that one metric holds. Hold its lock, `shared.lock`, to use it."""
+
+    spec: MetricSpec
+
+    def __init__(self, shared: SharedLock, held: Holdings | None = None) -> None:
+        self.shared = shared
+        self.on_host: Cell[Holdings] = Cell(held or {})
+        self.on_device: dict[Placement, DeviceStates] = {}
+        self.buffers: Cell[tuple[Buffer, ...]] = Cell(())
+
+    def on(self, placement: Placement) -> DeviceStates:
+        if placement not in self.on_device:
+            self.on_device[placement] = DeviceStates(self.spec, placement)
+        return self.on_device[placement]
+
+    def watch(self, buffer: Buffer, changes: Transaction) -> None:
+        """Remember that some of this metric's rows wait in a buffer."""
+        if buffer not in changes[self.buffers]:
+            if len(changes[self.buffers]) >= _MAX_BUFFERS:
+                self.flush(changes)
+            changes[self.buffers] = (*changes[self.buffers], buffer)
+
+    def flush(self, changes: Transaction) -> None:
+        """Bring all rows that wait into the windows."""
+        for buffer in changes[self.buffers]:
+            buffer.flush(changes)
+        changes[self.buffers] = ()
+        for states in self.on_device.values():
+            states.merge_summaries(changes)
+
+    def replace(self, held: Holdings, changes: Transaction) -> None:
+        """Forget everything but these host states."""
+        for buffer in changes[self.buffers]:  # Its rows may be other metrics' too.
+            buffer.flush(changes)
+        changes.update({self.on_host: dict(held), self.buffers: ()})
+        for states in self.on_device.values():
+            changes.update({states.window: None, states.closed: None, states.summaries: ()})
+
+    def add(self, packed: Packed, changes: Transaction) -> None:
+        """Merge a state into the window."""
+        placement = Placement.widest(jax.tree.leaves(packed))
+        is_shared = not (placement and placement.is_shared) and self._is_everyones(packed)
+        if placement is None or is_shared:
+            held, slot = changes[self.on_host], Slot(closed=False, shared=is_shared)
+            changes[self.on_host] = _with(held, slot, self.spec.unpack(on_host(packed)))
+        else:
+            states = self.on(placement)
+            window = changes[states.window] or states.empty
+            merged = call(programs.merge(self.spec, placement), window, packed)
+            changes[states.window], states.follows_caller = _concrete(merged), merged.sums
+
+    def _is_everyones(self, packed: Packed) -> bool:
+        if jax.process_count() == 1:
+            return False
+        *rows, shared = self.spec.unpack(on_host(packed)).tally.value.tolist()
+        if 0 < shared < sum(rows):
+            raise ValueError(
+                "this state mixes rows that all_reduce took from every process with rows of this "
+                "process alone, which sync could not tell apart; pass each to merge_state by itself"
+            )
+        return bool(shared)
+
+
+def reduce_batch(
+    program: jax.stages.Wrapped,
+    targets: Sequence[DeviceStates],
+    inputs: Sequence[AnyArray],
+    changes: Transaction,
+) -> jax.Array:
+    """Run an update program. Returns an array that is ready when the inputs have been read."""
+    results = call(program, [changes[each.window] or each.empty for each in targets], inputs)
+    for states, result in zip(targets, results, strict=True):
+        if isinstance(result, Packed):
+            changes[states.window] = result
+        else:
+            states.defer(result, changes)
+    done: jax.Array = result.sums if isinstance(result, Packed) else result.tally.limbs
+    return _concrete(done)
+
+
+def close_windows(stores: Sequence[StateStore], changes: Transaction) -> None:
+    """Start new windows, with one call for each placement."""
+    used: dict[Placement, list[StateStore]] = {}
+    for store in stores:
+        store.flush(changes)
+        held: Holdings = {}
+        for slot, state in changes[store.on_host].items():
+            held = _with(held, slot._replace(closed=True), state)
+        changes[store.on_host] = held
+        for placement, states in store.on_device.items():
+            if changes[states.window]:
+                used.setdefault(placement, []).append(store)
+    for placement, present in used.items():
+        program = programs.close(tuple(store.spec for store in present), placement)
+        targets = [store.on_device[placement] for store in present]
+        windows = [changes[each.window] for each in targets]
+        pairs = call(program, windows, [changes[each.closed] or each.empty for each in targets])
+        for states, pair in zip(targets, _concrete(pairs), strict=True):
+            changes[states.window], changes[states.closed] = pair
+
+
+def holdings(stores: Sequence[StateStore], *, local: bool = False) -> list[Holdings]:
+    """What stores that share a lock hold at one moment, on the host. It takes the lock itself."""
+    if not stores:
+        return []
+    # These changes are never committed, so a signal handler may read in the middle of an update.
+    changes = Transaction()
+    found: list[list[tuple[Slot, State | Packed]]] = []
+    with stores[0].shared.lock:
+        for store in stores:
+            store.flush(changes)
+            found.append(list(changes[store.on_host].items()))
+            for placement, states in store.on_device.items():
+                for is_closed, cell in ((False, states.window), (True, states.closed)):
+                    if changes[cell]:
+                        found[-1].append((Slot(is_closed, placement.is_shared), changes[cell]))
+    results = []
+    for store, parts in zip(stores, found, strict=True):  # The device is awaited without the lock.
+        held: Holdings = {}
+        for slot, part in parts:
+            if not (local and slot.closed):
+                state = store.spec.unpack(on_host(part)) if isinstance(part, Packed) else part
+                held = _with(held, slot, state)
+        results.append(held)
+    return results
+
+
+def read(stores: Sequence[StateStore], *, local: bool) -> list[State]:
+    """Each store's window, or all that it holds, as one host state. It takes the lock itself."""
+    return [
+        functools.reduce(State.merge, held.values()) if held else store.spec.empty
+        for store, held in zip(stores, holdings(stores, local=local), strict=True)
+    ]
+
+
+def on_host(packed: Packed) -> Packed:
+    def copy(leaf: AnyArray) -> AnyArray:
+        is_whole = getattr(leaf, "is_fully_replicated", True)
+        return np.array(leaf if is_whole else Placement.of(leaf).put(leaf))
+
+    with jax.transfer_guard_device_to_host("allow"):
+        on_host: Packed = jax.tree.map(copy, packed)
+    return on_host
+
+
+def _with(held: Holdings, slot: Slot, state: State) -> Holdings:
+    return held | {slot: held[slot].merge(state) if slot in held else state}
+
+
+def _concrete(result: T) -> T:
+    if isinstance(jax.tree.leaves(result)[0], jax.core.Tracer):
+        raise TypeError(INSIDE_JIT)
+    return result

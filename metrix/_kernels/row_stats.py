@@ -1,0 +1,72 @@
+"""Per-row statistics of class scores, from as few passes over them as possible. Nothing sorts."""
+
+from collections.abc import Collection
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._kernels import order, reduce
+from metrix._kernels.log_loss import with_log_loss
+from metrix._kernels.scores import Columns, Scores, Stats
+
+
+def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
+    """Find the `wanted` statistics, and "nan", in one pass. They hold only for `live` rows.
+
+    - "nan": whether any score is NaN.
+    - "rank": how many classes come before the label's, ties going to the lower index.
+    - "log_loss": minus the log of the label's softmax probability.
+    - "improbable": whether any score is outside [0, 1].
+    - "argmax": the first class with the highest score. This takes a second pass.
+    """
+    own = scores.pick(labels)
+
+    def jobs(part: Columns) -> dict[str, reduce.Reduction]:
+        x, label, found = part.scores, part.number_of(labels), {}
+        if "rank" in wanted:
+            found["rank"] = reduce.total(_ahead(x, part.spread(own), part.number < label))
+        if "improbable" in wanted:
+            outside = (order.widen(x) < 0) | (order.widen(x) > 1)
+            found["improbable"] = reduce.total(scores.within_width(part, outside, False))
+        if "argmax" in wanted:
+            found["top"] = reduce.maximum(order.key(x))
+        if "log_loss" not in wanted:
+            found["nan"] = reduce.total(jnp.isnan(order.widen(x)))
+        return found
+
+    if "log_loss" in wanted:
+        stats = with_log_loss(scores, jobs, labels, order.widen(own), live)
+        stats["nan"] = jnp.isnan(stats["log_loss"])
+    else:
+        stats = scores.sweep(jobs)
+    if "argmax" in wanted:
+        stats["argmax"] = _first_with_key(scores, stats["top"])
+    flags = {name: stats[name].astype(bool) for name in ("nan", "improbable") if name in stats}
+    return stats | flags
+
+
+def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:
+    if order.is_float(x):
+        bar = order.key(own)
+        # The maximum changes no key. It keeps LLVM from making three instructions of this choice.
+        just_below = jnp.maximum(bar, -np.iinfo(bar.dtype).max) - 1
+        return order.key(x) > jnp.where(wins_ties, just_below, bar)
+    return jnp.where(wins_ties, x >= own, x > own)
+
+
+def _first_with_key(scores: Scores, row_key: Array) -> Array:
+    def jobs(part: Columns) -> dict[str, reduce.Reduction]:
+        x, key = part.scores, part.spread(row_key)
+        if order.is_float(x):
+            # Turning the row's key back into bits shares no work with the first pass, which
+            # XLA would store.
+            either_zero = jnp.where(key == 0, np.iinfo(key.dtype).max, -1).astype(key.dtype)
+            wanted = jnp.where(key < 0, np.iinfo(key.dtype).min - key, key)
+            matches = order.bits(x) & either_zero == wanted
+        else:
+            matches = x == key.astype(x.dtype)
+        ids = jnp.where(matches, part.base + part.number, np.int32(scores.count - 1))
+        return {"first": reduce.minimum(ids)}
+
+    return scores.sweep(jobs)["first"]

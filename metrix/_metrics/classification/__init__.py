@@ -1,0 +1,1 @@
+"""Metrics of a classifier's scores or predicted classes."""

@@ -1,0 +1,58 @@
+"""What `average` means, for metrics that have a value for each class."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from metrix._core import arguments
+from metrix._core.base import EvalMetric
+from metrix._util import checks
+from metrix._util.messages import Message, Option
+from metrix._util.typing import HostArray, Value
+
+Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted"] | None
+
+_PER_BATCH = (
+    'In MXNet, average="macro" is the mean of one score per batch, which metrix never takes: '
+    "leave average out for the value over all rows."
+)
+
+
+def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Averaging:
+    """What `average` comes to. Without `num_classes`, only class 1 is scored."""
+    checks.choice("average", average, ("auto", "binary", "micro", "macro", "weighted", None))
+    if num_classes is None:
+        if average in ("auto", "binary", "micro"):
+            return "binary"
+        meaning = ", and then goes over the classes, as in scikit-learn."
+        meaning += f" {_PER_BATCH}" if average == "macro" else ""
+        raise ValueError(Message(f"average={average!r} needs ", Option("num_classes"), meaning))
+    if average == "binary" and (multilabel or num_classes != 2):
+        raise ValueError('average="binary" is for two classes; pass "macro", "micro" or None')
+    return "macro" if average == "auto" else average
+
+
+def resolved_arguments(metric: EvalMetric, average: Averaging) -> dict[str, object]:
+    """The arguments with what "auto" came to, so that either spelling loads the other's files."""
+    return metric._arguments | ({"average": average} if arguments.is_built_in(metric) else {})
+
+
+def check_pooled(average: str) -> None:
+    """For metrics that take `average` only because MXNet's do."""
+    if average == "macro":
+        raise ValueError(f"{_PER_BATCH} scikit-learn's mean over classes has no meaning here.")
+    checks.choice("average", average, ("micro",))
+
+
+def variant_name(stem: str, average: Averaging) -> str:
+    return stem if average == "binary" else f"{stem}_{average or 'per_class'}"
+
+
+def over_classes(
+    values: HostArray, average: Averaging, support: HostArray, counted: HostArray
+) -> Value:
+    """All `values`, or their macro or weighted mean over the `counted` classes."""
+    if average is None:
+        return values
+    weights = (support if average == "weighted" else np.ones(len(values)))[counted]
+    return float(np.dot(values[counted], weights) / weights.sum())

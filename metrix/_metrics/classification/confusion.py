@@ -1,0 +1,67 @@
+"""Which classes are taken for which."""
+
+from typing import Literal, Unpack
+
+from metrix._core.registry import built_in
+from metrix._metrics.classification.outcomes import ClassOptions, FromOutcomes, ratio_or_zero
+from metrix._util import checks
+from metrix._util.typing import Value
+from metrix.accumulators import Histogram
+from metrix.inputs._classes import ClassRows
+
+_SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
+
+
+@built_in()
+class ConfusionMatrix(FromOutcomes):
+    """The weight of rows with each label (down) and predicted class (across).
+
+    >>> metric = ConfusionMatrix()
+    >>> metric.update([0, 1, 1, 1], [0, 0, 1, 1])
+    >>> metric.get()[1].tolist()
+    [[1, 0], [1, 2]]
+
+    Args:
+        normalize: divide by the total of each label ("true"), of each prediction, or of all.
+        multilabel: give a 2 x 2 matrix for each of `num_classes` yes-or-no entries.
+    """
+
+    default_name = "confusion_matrix"
+    higher_is_better = None
+    _variant_options = ("normalize",)
+    _ways_to_shrink = "F1, Precision, Recall, MCC and CohenKappa need no matrix"
+
+    def __init__(
+        self,
+        *,
+        num_classes: int | None = None,
+        normalize: Literal["true", "pred", "all"] | None = None,
+        multilabel: bool = False,
+        **options: Unpack[ClassOptions],
+    ) -> None:
+        self.normalize = checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
+        self.default_name = f"confusion_matrix_{normalize}" if normalize else "confusion_matrix"
+        self.is_total = normalize is None
+        super().__init__(num_classes, multilabel, **options)
+
+    @property
+    def _cells(self) -> int:
+        count = self.inputs._class_limit
+        return 4 * count if self.inputs.multilabel else count**2
+
+    def empty(self) -> Histogram:
+        return Histogram.empty(self._cells)
+
+    def summarize(self, rows: ClassRows) -> Histogram:
+        if self.inputs.multilabel:
+            cell = (rows.column * 2 + rows.labels) * 2 + rows.predicted
+        else:
+            cell = rows.labels * self.inputs._class_limit + rows.predicted
+        return Histogram.of(cell, rows.weights, self._cells)
+
+    def finalize(self, state: Histogram) -> Value:
+        count = self.inputs._class_limit
+        matrix = state.value.reshape((count, 2, 2) if self.inputs.multilabel else (count, count))
+        if self.normalize is None:
+            return matrix
+        return ratio_or_zero(matrix, matrix.sum(_SUMMED_AXES[self.normalize], keepdims=True))

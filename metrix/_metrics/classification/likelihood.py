@@ -1,0 +1,137 @@
+"""How much probability a classifier gives the label."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._core.base import Names
+from metrix._core.metric import OnInvalid, RowOptions
+from metrix._core.registry import built_in
+from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs import Classes
+from metrix.inputs._classes import ClassRows
+
+
+@built_in("ce")
+class CrossEntropy(MeanOf):
+    """The mean of `-log(p + eps)`, where `p` is the label's probability.
+
+    >>> metric = CrossEntropy(from_logits=True)
+    >>> metric.update([0, 1], [[2.0, 0.0], [1.0, 1.0]])
+    >>> round(metric.get()[1], 4)
+    0.41
+
+    Args:
+        eps: added to probabilities. Logits need none, and get none.
+        soft_labels: whether labels are probabilities `y`, shaped like the scores. A row's loss is
+            then `-sum(y * log(p + eps))`.
+    """
+
+    default_name = "cross-entropy"
+    higher_is_better = False
+
+    def __init__(
+        self,
+        eps: float = 1e-12,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        axis: int = -1,
+        from_logits: bool = False,
+        one_hot: bool = False,
+        soft_labels: bool = False,
+        **options: Unpack[RowOptions],
+    ) -> None:
+        self.eps = checks.number("eps", eps, least=0, most=1)
+        if soft_labels and options.get("ignore_label") is not None:
+            raise ValueError("soft labels have no class to ignore; leave rows out with mask=")
+        self.inputs: Classes = Classes(
+            uses=("probabilities" if soft_labels else "label_log_probability",),
+            axis=axis,
+            from_logits=from_logits,
+            one_hot=one_hot,
+            soft_labels=soft_labels,
+        )
+        super().__init__(name, output_names, label_names, **options)
+
+    def _per_row(self, rows: ClassRows) -> Array:
+        if self.inputs.soft_labels:
+            return self._soft_loss(rows)
+        if self.inputs.from_logits:
+            return -rows.label_log_probability
+        return -jnp.log(rows._label_score + self.eps)
+
+    def _soft_loss(self, rows: ClassRows) -> Array:
+        if self.inputs.from_logits:
+            logs = jax.nn.log_softmax(rows._logits_below_top, axis=1)
+        else:
+            logs = jnp.log(rows.probabilities + self.eps)
+        return -jnp.sum(jnp.where(rows.labels > 0, rows.labels * logs.astype("f4"), 0), axis=1)
+
+
+@built_in("nll_loss")
+class NegativeLogLikelihood(CrossEntropy):
+    """`CrossEntropy` by another name: the mean of `-log(p + eps)`.
+
+    >>> metric = NegativeLogLikelihood(eps=0)
+    >>> metric.update([1], [[0.0, 1.0]])
+    >>> metric.get()
+    ('nll-loss', 0.0)
+
+    Args:
+        eps: added to probabilities. Logits need none, and get none.
+        soft_labels: whether labels are probabilities, shaped like the scores.
+    """
+
+    default_name = "nll-loss"
+
+
+@built_in()
+class Perplexity(MeanOf):
+    """`exp` of the mean of `-log(p)`, where `p` is the label's probability.
+
+    Probabilities are floored at 1e-10; logits need no floor, and get none.
+
+    >>> metric = Perplexity(ignore_label=-100)
+    >>> metric.update([0, 1, -100], [[0.25] * 4] * 3)
+    >>> round(metric.get()[1], 4)
+    4.0
+    """
+
+    default_name = "perplexity"
+    higher_is_better = False
+
+    def __init__(
+        self,
+        ignore_label: int | None = None,
+        axis: int = -1,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        *,
+        from_logits: bool = False,
+        one_hot: bool = False,
+        on_invalid: OnInvalid = "raise",
+    ) -> None:
+        self.axis = axis
+        self.inputs: Classes = Classes(
+            uses=("label_log_probability",), axis=axis, from_logits=from_logits, one_hot=one_hot
+        )
+        super().__init__(
+            name, output_names, label_names, ignore_label=ignore_label, on_invalid=on_invalid
+        )
+
+    def _per_row(self, rows: ClassRows) -> Array:
+        if self.inputs.from_logits:
+            return -rows.label_log_probability
+        return -jnp.log(jnp.maximum(rows._label_score, 1e-10))
+
+    def finalize(self, state: Average) -> Value:
+        return np.exp(state.value)

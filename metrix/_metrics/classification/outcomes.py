@@ -1,0 +1,87 @@
+"""The base of metrics that need only each class's hits, misses and false alarms."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._core.metric import Metric, Options, RowOptions
+from metrix._util.typing import Floats, PyTree, Value
+from metrix.accumulators import Histogram
+from metrix.inputs import Classes
+from metrix.inputs._classes import ClassRows
+
+
+class ClassRowOptions(RowOptions, total=False):
+    """How a classifier's predictions are read. See `metrix.inputs.Classes`."""
+
+    axis: int
+    threshold: float | None
+    from_logits: bool
+    one_hot: bool
+
+
+class ClassOptions(ClassRowOptions, Options, total=False):
+    """Those, and the names."""
+
+
+class Outcomes(NamedTuple):
+    """Weights by class: true positives, false negatives and false positives."""
+
+    hits: Floats
+    misses: Floats
+    false_alarms: Floats
+
+    @property
+    def labelled(self) -> Floats:
+        return self.hits + self.misses
+
+    @property
+    def predicted(self) -> Floats:
+        return self.hits + self.false_alarms
+
+    @classmethod
+    def read(cls, state: Histogram) -> "Outcomes":
+        return cls(*state.value.reshape(3, -1).astype(np.float64))
+
+
+class FromOutcomes(Metric):
+    """The base of those metrics. Its state grows with the class count, and not with its square."""
+
+    inputs: Classes
+    higher_is_better: bool | None = True
+
+    def __init__(
+        self,
+        num_classes: int | None,
+        multilabel: bool = False,
+        kind: type[Classes] = Classes,
+        /,
+        **options: Any,
+    ) -> None:
+        if num_classes is None and not multilabel and kind is Classes:
+            num_classes = 2
+        names = options.keys() & {"axis", "threshold", "from_logits", "one_hot"}
+        reading = {name: options.pop(name) for name in names}
+        self.inputs = kind(
+            uses=("predicted",), num_classes=num_classes, multilabel=multilabel, **reading
+        )
+        super().__init__(**options)
+
+    def empty(self) -> PyTree:
+        return Histogram.empty(3 * self.inputs._class_limit)
+
+    def summarize(self, rows: ClassRows) -> PyTree:
+        size, labels, predicted = self.inputs._class_limit, rows.labels, rows.predicted
+        if self.inputs.multilabel:
+            outcome = jnp.where(labels == 1, 1 - predicted, 2)
+            index = jnp.where(labels + predicted == 0, -1, outcome * size + rows.column)
+        else:
+            is_hit = predicted == labels
+            of_label = jnp.where(is_hit, labels, size + labels)
+            index = jnp.stack([of_label, jnp.where(is_hit, -1, 2 * size + predicted)], axis=1)
+        return Histogram.of(index, rows.weights, 3 * size)
+
+
+def ratio_or_zero(numerator: Value, denominator: Value) -> Floats:
+    return np.where(denominator == 0, 0.0, numerator / np.where(denominator == 0, 1, denominator))

@@ -1,0 +1,55 @@
+"""The base of metrics that keep another metric's state several times, along a leading axis."""
+
+import abc
+from typing import Any, Unpack
+
+import jax
+import numpy as np
+
+from metrix._core import subclassing
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import MetricLike, create
+from metrix._util.typing import PyTree
+
+
+class Wrapper(Metric):
+    def __init__(self, metric: MetricLike, **options: Unpack[Options]) -> None:
+        inner, title = create(metric), type(self).__name__
+        if not isinstance(inner, Metric):
+            raise TypeError(
+                f"{title} goes around one compiled metric, which {inner!r} is not; wrap each "
+                "member of a composite, and write your own with from_function or metrix.Metric"
+            )
+        if subclassing.overrides(inner, "update", "get"):
+            raise TypeError(
+                f"{title} would pass over {type(inner).__name__}'s own update() or get(); write "
+                "what they do in summarize() and finalize()"
+            )
+        inner._compiled()  # This raises for a metric without a state of a fixed shape.
+        self._inner: Metric = inner._holding(None)
+        self._arguments["metric"] = self._inner
+        self.inputs, self.is_total = inner.inputs, inner.is_total
+        self.higher_is_better = inner.higher_is_better
+        self._ways_to_shrink = f"{self._ways_to_shrink}, or make the inner metric smaller"
+        inherited: Any = {
+            option: getattr(inner, option)
+            for option in ("output_names", "label_names", "ignore_label", "on_invalid")
+        }
+        self.default_name = inner.name
+        if options.get("ignore_label") is not None:
+            raise ValueError(f"give ignore_label= to the metric inside {title}")
+        super().__init__(**(inherited | options))
+
+    def _stacked_empty(self, count: int) -> PyTree:
+        return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self._inner.empty())
+
+    def _caveat(self, state: PyTree) -> str | None:
+        return self._inner._caveat(self._whole(state))
+
+    @abc.abstractmethod
+    def _whole(self, state: PyTree) -> PyTree:
+        """The inner metric's plain state."""
+
+
+def entry(stacked: PyTree, index: int | slice) -> PyTree:
+    return jax.tree.map(lambda x: x[index, ...], stacked)

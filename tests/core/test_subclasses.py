@@ -1,0 +1,153 @@
+"""Subclasses as people write them for MXNet give the right value, or say what to change."""
+
+import copy
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import metrix
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+class ErrorRate(metrix.Accuracy):
+    def get(self):
+        name, value = super().get()
+        return name, 1 - value
+
+
+class BothErrorRates(ErrorRate):
+    def get_global(self):
+        name, value = super().get_global()
+        return name, 1 - value
+
+
+@pytest.mark.parametrize("cls", [ErrorRate, BothErrorRates])
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: metrix.create([m])])
+def test_an_overridden_get_serves_every_reading(cls, wrap):
+    metric = wrap(cls(name="error"))
+    metric.update([1] * 4, [1] * 4)
+    metric.reset_local()
+    metric.update([1] * 4, [1, 0, 0, 0])
+    assert metric.get_name_value() == [("error", 0.75)]
+    assert metric.get_global_name_value() == [("error", 0.375)]
+    assert metric.compute(metric.accumulate(metric.init(), [1], [1])) == {"error": 0}
+
+
+def test_a_wrapper_never_passes_over_an_overridden_get():
+    with pytest.raises(TypeError, match=r"ErrorRate's own update\(\) or get\(\)"):
+        metrix.PerGroup(ErrorRate(), 2)
+
+
+class Counters(metrix.EvalMetric):
+    def __init__(self):
+        super().__init__("counters")
+
+    def reset(self):
+        self.hits = self.rows = 0
+
+    def update(self, labels, preds):
+        self.hits += np.equal(labels, preds).sum()
+        self.rows += len(labels)
+
+    def get(self):
+        return self.name, self.hits / self.rows
+
+
+def test_own_counters_refuse_a_new_window_and_lose_nothing():
+    metric = Counters()
+    metric.update([1, 1], [1, 0])
+    with pytest.raises(TypeError, match=r"state of its own \(hits, rows\); add to sum_metric"):
+        metric.reset_local()
+    assert metric.get() == metric.get_global() == ("counters", 0.5)
+
+
+def test_own_windows_have_no_global_value_until_reset():
+    class Windows(Counters):
+        def reset_local(self):
+            self.hits = self.rows = 0
+
+    metric = Windows()
+    metric.update([1, 1], [1, 0])
+    metric.reset_local()
+    metric.update([1], [1])
+    assert metric.get()[1] == 1
+    with pytest.raises(TypeError, match="has no global value"):
+        metric.get_global()
+    metric.reset()
+    metric.update([1], [0])
+    assert metric.get_global()[1] == 0
+
+
+def test_totals_that_are_set_from_own_counters_are_refused():
+    class Assigned(Counters):
+        get = metrix.EvalMetric.get
+
+        def update(self, labels, preds):
+            super().update(labels, preds)
+            self.sum_metric, self.num_inst = self.hits, self.rows
+
+    metric = Assigned()
+    metric.update([1, 1], [1, 0])
+    metric.reset_local()
+    with pytest.raises(TypeError, match="did not clear hits, rows"):
+        metric.update([1], [1])
+    assert metric.get_global()[1] == 0.5
+
+
+class Locked(metrix.EvalMetric):
+    """Its own state is no part of its value, and its lock has a name that metrix might want."""
+
+    def __init__(self):
+        self._lock = threading.Lock()
+        super().__init__("locked")
+
+    def reset(self):
+        super().reset()
+        self.calls = 0
+
+    def update(self, labels, preds, **_):
+        with self._lock:
+            self.calls += 1
+            self.sum_metric += np.sum(preds)
+            self.num_inst += len(preds)
+
+    def get(self):
+        with self._lock:
+            return self.name, super().get()[1] ** 0.5
+
+
+def test_a_lock_is_no_obstacle(tmp_path):
+    metric = Locked()
+    metric.update(None, [1.0])
+    metric.reset_local()
+    metric.update(None, [49.0])
+    metrix.save(metric, tmp_path / "m")
+    loaded = metrix.load(tmp_path / "m", like=Locked())
+    for each in (metric, loaded, copy.deepcopy(metric), pickle.loads(pickle.dumps(metric))):
+        assert (each.get()[1], each.get_global()[1], each.calls) == (7, 5, 2)
+
+
+def test_a_mask_is_not_lost_in_kwargs():
+    metric = metrix.create([Locked()])
+    metric.update(None, np.array([4.0, 100.0]), mask=[1, 0])
+    assert metric.get()[1] == [2]
+
+
+def test_a_built_in_mean_whose_totals_are_kept_by_hand():
+    class ByHand(metrix.Accuracy):
+        def reset(self):
+            super().reset()
+            self.sum_metric, self.num_inst = 0.0, 0
+
+        def update(self, labels, preds):
+            self.sum_metric += preds
+            self.num_inst += 1
+
+    metric = ByHand()
+    metric.update(None, 1.0)
+    metric.reset_local()
+    metric.update(None, 0.5)
+    assert (metric.get()[1], metric.get_global()[1]) == (0.5, 0.75)
