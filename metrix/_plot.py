@@ -1,6 +1,6 @@
 """Draws a metric with matplotlib."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,13 +9,34 @@ from metrix._metrics.classification.confidence import CalibrationError
 from metrix._metrics.classification.confusion import ConfusionMatrix
 from metrix._metrics.classification.ranking import AUROC, Ranking
 from metrix._util.extras import require
+from metrix._util.typing import Floats, HostArray
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _MAX_LABELLED = 12
 
 
-def plot(metric: EvalMetric, ax: Any = None, *, local: bool = False) -> Any:
-    """Draw a `ConfusionMatrix`, or the curve of an `AUROC`, an `AveragePrecision` or a
-    `CalibrationError`, since `reset()` or over the window. Returns the matplotlib axes.
+def plot(metric: EvalMetric, ax: "Axes | None" = None, *, local: bool = False) -> "Axes":
+    """Draw a confusion matrix, a ROC curve, a precision-recall curve or a reliability diagram.
+
+    Args:
+        metric: a `ConfusionMatrix`, an `AUROC`, an `AveragePrecision` or a `CalibrationError`.
+        ax: the matplotlib axes to draw on. By default a new figure is made.
+        local: whether to draw only the window, and not everything since `reset()`.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ImportError: if matplotlib, which the `plot` extra brings, is not installed.
+        TypeError: for any other metric.
+
+    >>> from matplotlib.figure import Figure
+    >>> metric = ConfusionMatrix(num_classes=2)
+    >>> metric.update([0, 1, 1], [0, 1, 0])
+    >>> plot(metric, Figure().subplots()).get_xlabel()
+    'Predicted class'
     """
     if not isinstance(metric, ConfusionMatrix | Ranking | CalibrationError):
         raise TypeError(
@@ -37,7 +58,7 @@ def plot(metric: EvalMetric, ax: Any = None, *, local: bool = False) -> Any:
     return ax
 
 
-def _draw_matrix(ax: Any, matrix: Any) -> None:
+def _draw_matrix(ax: "Axes", matrix: HostArray) -> None:
     ticker = require("matplotlib.ticker", extra="plot")
     is_multilabel = matrix.ndim == 3
     table = matrix.reshape(len(matrix), -1)
@@ -55,7 +76,7 @@ def _draw_matrix(ax: Any, matrix: Any) -> None:
             ax.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
 
 
-def _draw_ranking(ax: Any, curves: Any, *, is_roc: bool) -> None:
+def _draw_ranking(ax: "Axes", curves: Any, *, is_roc: bool) -> None:
     curves = curves if isinstance(curves, list) else [curves]
     for number, (x, y, _) in enumerate(curves):
         ax.plot(x, y, drawstyle="default" if is_roc else "steps-pre", label=f"class {number}")
@@ -68,7 +89,7 @@ def _draw_ranking(ax: Any, curves: Any, *, is_roc: bool) -> None:
         ax.set(xlabel="Recall", ylabel="Precision")
 
 
-def _draw_reliability(ax: Any, claimed: Any, true: Any, weights: Any) -> None:
+def _draw_reliability(ax: "Axes", claimed: Floats, true: Floats, weights: Floats) -> None:
     _draw_diagonal(ax)
     (line,) = ax.plot(claimed, true)
     areas = 10 + 200 * weights / max(weights.max(initial=0), 1e-300)
@@ -76,5 +97,5 @@ def _draw_reliability(ax: Any, claimed: Any, true: Any, weights: Any) -> None:
     ax.set(xlabel="Predicted probability", ylabel="Share that came true")
 
 
-def _draw_diagonal(ax: Any) -> None:
+def _draw_diagonal(ax: "Axes") -> None:
     ax.plot([0, 1], [0, 1], color="grey", linestyle=":", zorder=0)

@@ -6,9 +6,9 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from metrix._cli.messages import describe, note
-from metrix._cli.remedies import in_flags
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -29,24 +29,28 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         # What a user's model prints must not land among the results.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = lambda message, *_: note(f"warning: {in_flags(message)}")
+            warnings.showwarning = _show_warning
             outcome = getattr(commands, args.command)(args)
         _show(outcome.json if args.json else outcome.text)
     except KeyboardInterrupt:
         note("interrupted")
         return INTERRUPTED
-    # Left to Python, a crash would exit with 1 and a model's sys.exit() with 0: both are verdicts.
+    # Python would exit with 1 after a crash and 0 after a model's sys.exit(), which mean verdicts.
     except (Exception, SystemExit) as error:
         if getattr(args, "traceback", False):
             traceback.print_exc()
-        note(f"error: {in_flags(describe(error))}")
+        note(f"error: {describe(error)}")
         return BAD_INPUT
     return int(outcome.status)
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    note(f"warning: {describe(message)}")
 
 
 def _show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # The reader has seen enough. Python would try again on exit.
+    except BrokenPipeError:  # The reader has closed the pipe, and Python would flush it on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

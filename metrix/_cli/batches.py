@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from metrix._cli.messages import InputError, note
 from metrix._scoring import Batch
 from metrix._util.extras import MissingExtraError, require
+from metrix._util.typing import HostArray
 
-Array: TypeAlias = NDArray[Any]
-Inputs: TypeAlias = Array | tuple[Array, ...] | dict[str, Array]
+Inputs: TypeAlias = HostArray | tuple[HostArray, ...] | dict[str, HostArray]
 Rows: TypeAlias = NDArray[np.intp]
 Item = TypeVar("Item")
 
@@ -35,8 +35,8 @@ class Examples:
 
     count: int
     read: Callable[[Sequence[Rows]], Iterator[Inputs]]
-    labels: Array | None = None
-    mask: Array | None = None
+    labels: HostArray | None = None
+    mask: HostArray | None = None
     files: Sequence[Path] = ()
     named_classes: int | None = None
 
@@ -78,17 +78,17 @@ class Batches:
         return inputs
 
 
-def take(array: Array, rows: Rows) -> Array:
+def take(array: HostArray, rows: Rows) -> HostArray:
     """A copy of the rows, in this machine's byte order."""
     return np.asarray(array[rows], array.dtype.newbyteorder("="))
 
 
 def decoded_ahead(
-    decode: Callable[[Item], Array], batches: Iterable[Iterable[Item]], threads: int
-) -> Iterator[Array]:
+    decode: Callable[[Item], HostArray], batches: Iterable[Iterable[Item]], threads: int
+) -> Iterator[HostArray]:
     """Each batch, decoded and stacked. The next few are decoded while the caller works."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="metrix-decode")
-    waiting: collections.deque[list[Future[Array]]] = collections.deque()
+    waiting: collections.deque[list[Future[HostArray]]] = collections.deque()
     try:
         for batch in batches:
             waiting.append([pool.submit(decode, item) for item in batch])
@@ -100,7 +100,7 @@ def decoded_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _mention_sorted(labels: Array | None, source: Path) -> None:
+def _mention_sorted(labels: HostArray | None, source: Path) -> None:
     if labels is None or labels.ndim > 1:
         return
     if labels[0] < labels[-1] and (labels[:-1] <= labels[1:]).all():

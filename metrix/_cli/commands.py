@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import json
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,21 +17,20 @@ from metrix._cli import values
 from metrix._cli.batches import Batches
 from metrix._cli.data import open_data, refuse, refuse_data_flags
 from metrix._cli.layer_list import read_layer_list, split_layers
-from metrix._cli.messages import InputError, note
-from metrix._cli.metric_list import read_metrics
+from metrix._cli.messages import InputError, in_flags, note, prefixed
 from metrix._cli.models import Opened, open_model
-from metrix._cli.outputs import check_outputs
 from metrix._models import Layer, as_model
-from metrix._scoring._format import number
-from metrix._scoring._outputs import main_output
-from metrix._scoring._report import jsonable
-from metrix._util.text import printable
+from metrix._scoring.outputs import main_output
+from metrix._scoring.report import jsonable
+from metrix._util.text import number, printable
 from metrix.quant._matching import OtherModelError, select
 
 _STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
 
 
 class Outcome(NamedTuple):
+    """What a command prints, as text and as JSON, and its exit status."""
+
     text: str
     json: str
     status: int = 0
@@ -39,8 +39,9 @@ class Outcome(NamedTuple):
 def score(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), _metrics(args)
     batches = _batches(args, [opened], needs_labels=not args.random_input)
-    with _naming_labels(args):
+    with _naming_files(args):
         result = metrix.score(opened.model, batches, metrics)
+    result = dataclasses.replace(result, notes=tuple(map(in_flags, result.notes)))
     return Outcome(str(result), _json("score", vars(result)))
 
 
@@ -48,7 +49,7 @@ def calibrate(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), _metrics(args)
     output = args.output or _default_statistics(opened)
     batches = _batches(args, [opened], outputs=[output])
-    with _naming_labels(args):
+    with _naming_files(args):
         stats = quant.collect_statistics(opened.model, batches, metrics)
         scores = stats.metrics
         stats.save(output)
@@ -70,18 +71,18 @@ def quantize(args: Namespace) -> Outcome:
         raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
     source, outputs = _statistics_file(args, opened), [output, args.html]
     inputs = [source, *args.ignore_file]
-    check_outputs(outputs, [*opened.files, *inputs])
+    _check_outputs(outputs, [*opened.files, *inputs])
     stats = None if source is None else quant.Statistics.load(source)
-    batches: Iterable[Any] = ()
+    batches: Iterable[metrix.Batch] = ()
     if args.data is not None:
         batches = _batches(args, [opened], outputs=outputs)
     ignore = []
-    if args.ignore or args.ignore_file:  # A typo must show before calibration, not after it.
+    if args.ignore or args.ignore_file:  # These are checked before the long calibration.
         layers = stats._layers if stats else opened.model.layers(next(iter(batches)).inputs)
         ignore = _ignored(args, layers)
 
     report = None
-    with _naming_labels(args), _naming_stale(source):
+    with _naming_files(args, source):
         if stats is None:
             stats = quant.collect_statistics(opened.model, batches)
         if args.max_drop is None:
@@ -106,18 +107,19 @@ def quantize(args: Namespace) -> Outcome:
 def compare(args: Namespace) -> Outcome:
     baseline, metrics = open_model(args.baseline), _metrics(args)
     if args.candidate.lower().endswith(".json"):
-        with _naming_stale(plan := values.path(args.candidate)):
+        with _naming_files(args, plan := values.path(args.candidate)):
             int8 = quant.quantize_model(baseline.model, plan=plan)
         candidate = Opened(as_model(int8), [plan], plan)
     else:
         candidate = open_model(args.candidate)
     batches = _batches(args, [baseline, candidate], outputs=[args.html])
-    with _naming_labels(args):
+    with _naming_files(args):
         from_logits = False if args.probabilities else None
         models = baseline.model, candidate.model
         report = metrix.compare(
             *models, batches, metrics, from_logits=from_logits, provider=args.provider
         )
+    report = dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
     if args.max_drop is None:
         return _judged(report, args, str(report))
     verdict = report.verdict(args.max_drop)
@@ -132,8 +134,8 @@ def _judged(report: metrix.Report, args: Namespace, text: str) -> Outcome:
     return Outcome(text, report.to_json(max_drop=args.max_drop), _STATUS[verdict])
 
 
-def _metrics(args: Namespace) -> list[Any] | None:
-    metrics = read_metrics(args.metrics)
+def _metrics(args: Namespace) -> list[metrix.EvalMetric] | None:
+    metrics = values.metrics(args.metrics)
     judges = getattr(args, "max_drop", None) is not None
     if metrics and judges and metrics[0].higher_is_better is None:
         raise InputError(
@@ -152,7 +154,7 @@ def _batches(
     batches = open_data(args, next((each.inputs for each in models if each.inputs), ()))
     examples = batches.examples
     files = [file for each in models for file in each.files]
-    check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
+    _check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
     label_flags = ("metrics", "max_drop", "class_names", "label_offset")
     needs_labels |= any(getattr(args, flag, None) is not None for flag in label_flags)
     if needs_labels and examples.labels is None:
@@ -178,6 +180,25 @@ def _batches(
             note(f"{fault}. Going on without labels")
             batches.examples = dataclasses.replace(examples, labels=None)
     return batches
+
+
+def _check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse an output that can't be written, or that is an input under any name."""
+    targets = [path for path in outputs if path is not None]
+    if len({path.resolve() for path in targets}) < len(targets):
+        raise InputError(f"{targets[0]} is named for two outputs")
+    for path in targets:
+        folder = path.resolve().parent
+        if not folder.is_dir():
+            raise InputError(f"cannot write {path}: there is no folder {folder}")
+        if path.exists() and not path.is_file():
+            raise InputError(f"cannot write {path}: it is a folder or a device; name a file")
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"cannot write {path}: {folder} is read-only; choose another place")
+    if existing := [path for path in targets if path.exists()]:
+        for source in (path for path in inputs if path is not None and path.exists()):
+            if any(map(source.samefile, existing)):
+                raise InputError(f"{source} is an input, and won't be overwritten")
 
 
 def _default_statistics(opened: Opened) -> Path:
@@ -220,28 +241,21 @@ def _ignored(args: Namespace, layers: Sequence[Layer]) -> list[str]:
         try:
             select(layers, pattern)
         except ValueError as error:
-            raise InputError(f"{where}: {str(error).removeprefix('ignore=')}") from None
+            raise prefixed(where, error) from None
     return [pattern for _, pattern in found]
 
 
 @contextlib.contextmanager
-def _naming_labels(args: Namespace) -> Iterator[None]:
+def _naming_files(args: Namespace, calibration: Path | None = None) -> Iterator[None]:
+    """Start an error about labels, or about statistics or a plan, with the file that holds them."""
     try:
         yield
     except metrix.InvalidInputError as error:
-        raise InputError(f"{args.labels or args.data}: {error}") from error
-
-
-@contextlib.contextmanager
-def _naming_stale(path: Path | None) -> Iterator[None]:
-    try:
-        yield
+        raise prefixed(args.labels or args.data, error) from error
     except OtherModelError as error:
-        if path is None:
-            raise
-        raise InputError(f"{path}: {error}") from error
+        raise prefixed(calibration or args.data, error) from error
 
 
-def _json(command: str, fields: Mapping[str, Any], **more: Any) -> str:
+def _json(command: str, fields: Mapping[str, object], **more: object) -> str:
     content = {"format": f"metrix.{command}", "version": 1, **fields, **more}
     return json.dumps(jsonable(content), indent=2, allow_nan=False)

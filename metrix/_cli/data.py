@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from metrix._cli import arrays
-from metrix._cli.batches import Array, Batches, Examples, Inputs, Rows, decoded_ahead, take
+from metrix._cli.batches import Batches, Examples, Inputs, Rows, decoded_ahead, take
 from metrix._cli.folders import find_pictures
 from metrix._cli.messages import InputError, first_few, note
 from metrix._cli.pictures import Decoder
 from metrix._models import Input
 from metrix._util.extras import require
+from metrix._util.typing import HostArray
 
 _NOISE_BATCHES = 10
 _LABEL_FLAGS = ("labels", "label_offset", "metrics")
@@ -88,7 +89,7 @@ def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
 
 def _from_archive(
     args: Namespace, inputs: Sequence[Input]
-) -> tuple[Inputs, Array | None, Array | None]:
+) -> tuple[Inputs, HostArray | None, HostArray | None]:
     present = arrays.npz_names(args.data)
     keys = _input_keys(args.input_key, [each.name for each in inputs], present)
     names = jax.tree.leaves(keys)

@@ -3,8 +3,9 @@
 import functools
 import gzip
 import itertools
+from collections.abc import Iterable, Mapping
 from importlib import resources
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,14 @@ from numpy.typing import NDArray
 
 import metrix
 from metrix import quant
+from metrix._util.typing import AnyArray, Value
 
 WIDTHS = {"hidden1": (64, 128), "hidden2": (128, 64), "output": (64, 10)}
 TRAINING_ROWS, BATCH_SIZE = 1000, 50
 EPOCHS, WINDOW, LEARNING_RATE = 4, 10, 0.3
 MAX_DROP = 0.01
 
-Params: TypeAlias = dict[str, dict[str, Any]]
+Params: TypeAlias = dict[str, dict[str, AnyArray]]
 Batches: TypeAlias = list[tuple[NDArray[np.float32], NDArray[np.int32]]]
 
 
@@ -110,5 +112,5 @@ def with_int8_weights(params: Params) -> Params:
     return {name: it | {"weight": rounded(np.asarray(it["weight"]))} for name, it in params.items()}
 
 
-def show(values: Any) -> str:
+def show(values: Mapping[str, Value] | Iterable[tuple[str, Value]]) -> str:
     return "  ".join(itertools.starmap("{} {:.4f}".format, dict(values).items()))

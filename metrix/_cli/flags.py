@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import metrix
@@ -115,11 +115,18 @@ def _epilog(name: str) -> str:
     return f"examples:{examples}" + f"\n\n{_STATUS}" * (name in ("compare", "quantize"))
 
 
-def _flag(group: Any, name: str, metavar: str, read: Any, summary: str, **options: Any) -> None:
+def _flag(
+    group: argparse._ActionsContainer,
+    name: str,
+    metavar: str,
+    read: Callable[[str], object],
+    summary: str,
+    **options: Any,
+) -> None:
     group.add_argument(name, metavar=metavar, type=read, help=summary, **options)
 
 
-def _file(group: Any, name: str, summary: str, **options: Any) -> None:
+def _file(group: argparse._ActionsContainer, name: str, summary: str, **options: Any) -> None:
     _flag(group, name, "PATH", values.path, summary, **options)
 
 

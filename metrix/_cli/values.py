@@ -1,13 +1,19 @@
 """Reads the values of flags."""
 
+import json
 import math
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import metrix
+from metrix._cli.messages import InputError, prefixed
 from metrix._cli.pictures import MAX_SIDE
 
+# A comma within brackets belongs to an option's list.
+_ITEM = re.compile(r"(?:\[[^\]]*\]|[^\s,;])+")
+_WORDS = {"true": True, "false": False, "none": None}
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -77,6 +83,39 @@ def per_channel(kind: str) -> Callable[[str], tuple[float, ...]]:
         return values
 
     return read
+
+
+def metrics(texts: Sequence[str] | None) -> list[metrix.EvalMetric] | None:
+    """Names with options, as in `acc,top3,f1:num_classes=10`. None stands for the defaults."""
+    if texts is None:
+        return None
+    if not (items := _ITEM.findall(" ".join(texts))):
+        raise InputError("--metrics names no metric; try --metrics acc,top5")
+    return [_metric(item) for item in items]
+
+
+def _metric(item: str) -> metrix.EvalMetric:
+    name, *pairs = item.split(":")
+    options: dict[str, object] = {}
+    if top := re.fullmatch(r"top[-_]?(\d{1,9})", name, re.IGNORECASE):
+        name, options = "top_k_accuracy", {"top_k": int(top[1])}
+    for key, equals, text in (pair.partition("=") for pair in pairs):
+        if not equals or "=" in name:
+            raise InputError(f"--metrics {item}: write options as in ce:from_logits=true")
+        options[key.replace("-", "_")] = _value(text)
+    try:
+        return metrix.create(name, **options)
+    except (TypeError, ValueError) as error:
+        raise prefixed(f"--metrics {item}", error) from None
+
+
+def _value(text: str) -> object:
+    for read in (int, float, json.loads):
+        try:
+            return read(text)
+        except ValueError:
+            continue
+    return _WORDS.get(text.lower(), text)
 
 
 def _number(text: str) -> float:

@@ -353,7 +353,7 @@ def pairs(names: str | Sequence[str], values: Any) -> list[tuple[str, Any]]:
 def pick(option: str, names: Names, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
     """The entries of a dict that `label_names` or `output_names` asks for; without names, all."""
     if missing := [name for name in names or () if name not in given]:
-        raise KeyError(f"{option} asks for {missing}, but the dict has only {list(given)}")
+        raise KeyError(f"{option} asks for {missing}, but there are only {list(given)}")
     picked = {name: given[name] for name in (given if names is None else names)}
     # In a list of batches, a list of numbers would look like a row.
     return {name: np.asarray(x) if isinstance(x, list) else x for name, x in picked.items()}

@@ -7,7 +7,7 @@ which it was written for, so `expects_lists` tries a copy of it on the first bat
 import contextlib
 import copy
 import warnings
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from metrix._core.metric import Metric
 from metrix._core.plain import unmasked
 from metrix._util.messages import warn
 from metrix._util.trees import is_array
+from metrix._util.typing import ArrayLike, Floats
 
 _HOW_TO_TAKE_BOTH = (
     "If it loops over lists of arrays, start it with `labels, preds = "
@@ -30,13 +31,13 @@ class _IndexOnly:
     Its length is more than those few, so that a loop over the indices of rows fails on it.
     """
 
-    def __init__(self, array: Any, uses: set[str]) -> None:
+    def __init__(self, array: ArrayLike, uses: set[str]) -> None:
         self._array, self._uses = array, uses
 
     def __len__(self) -> int:
         return 8
 
-    def __getitem__(self, index: object) -> Any:
+    def __getitem__(self, index: object) -> ArrayLike:
         if not (isinstance(index, int) and index < 4):
             self._refuse()
         self._uses.add("index")
@@ -52,7 +53,7 @@ class _IndexOnly:
     __array__ = __eq__ = __ne__ = _refuse
 
 
-def expects_lists(metric: EvalMetric, labels: Any, preds: Any, mask: Any) -> bool:
+def expects_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike, mask: ArrayLike) -> bool:
     """Whether this metric, which has seen no rows, needs the batch as lists of one array each."""
     if isinstance(metric, CompositeEvalMetric):
         written = [each for each in metric.metrics if type(each).update is not Metric.update]
@@ -85,11 +86,11 @@ def expects_lists(metric: EvalMetric, labels: Any, preds: Any, mask: Any) -> boo
     return False
 
 
-def as_lists(*fields: Any) -> list[Any]:
+def as_lists(*fields: ArrayLike) -> list[ArrayLike]:
     return [[field] if is_array(field) else field for field in fields]
 
 
-def _trial(metric: EvalMetric, labels: Any, preds: Any) -> np.ndarray | None:
+def _trial(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike) -> Floats | None:
     """The values of a copy of the metric after this batch, or None if the copy fails on it."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         trial = copy.deepcopy(metric)

@@ -19,6 +19,17 @@ class Option(NamedTuple):
         return f"{self.name}={'' if value is None else value}"
 
 
+class Wording(str):
+    """A part of a message that has other words on the command line, where Python's don't apply."""
+
+    in_shell: str
+
+    def __new__(cls, in_python: str, in_shell: str = "") -> Self:
+        wording = super().__new__(cls, in_python)
+        wording.in_shell = in_shell
+        return wording
+
+
 class Message(str):
     """The text of an error or a warning, which remembers the options that it names.
 

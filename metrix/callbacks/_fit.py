@@ -5,10 +5,11 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from metrix._core.base import EvalMetric
-from metrix._core.registry import create
+from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import is_array_list
-from metrix._scoring._batch import is_iterable
+from metrix._scoring.batch import is_iterable
 from metrix._util import checks
+from metrix._util.typing import ArrayLike
 from metrix.callbacks._loggers import LogValidationMetricsCallback, log, log_epoch
 from metrix.callbacks._progress import ProgressBar
 from metrix.callbacks._values import BatchEndParam, Values, epoch_values
@@ -23,7 +24,7 @@ _EXTRAS = ("mask", "weight", "group")
 def fit(
     step: Step,
     batches: Batches,
-    metric: Any,
+    metric: MetricLike,
     *,
     epochs: int = 1,
     callbacks: Callback | Iterable[Callback] = (),
@@ -124,7 +125,7 @@ def _run_pass(
     return param
 
 
-def _update(metric: EvalMetric, result: object) -> tuple[Any, Any]:
+def _update(metric: EvalMetric, result: object) -> tuple[ArrayLike, ArrayLike]:
     if not (isinstance(result, tuple | list) and 2 <= len(result) <= 2 + len(_EXTRAS)):
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         raise TypeError(f"a step must return (labels, preds); got {type(result).__name__}{size}")
@@ -135,7 +136,7 @@ def _update(metric: EvalMetric, result: object) -> tuple[Any, Any]:
     return labels, preds
 
 
-def _num_examples(labels: Any) -> int | None:
+def _num_examples(labels: ArrayLike) -> int | None:
     """The length of the labels' first axis. `preds` can't tell, since it may be a mean."""
     if hasattr(labels, "shape"):
         return labels.shape[0] if len(labels.shape) else None

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
-from metrix._core.composite import CompositeEvalMetric
 from metrix._util.text import printable
+from metrix._util.typing import Value
 
-Value: TypeAlias = float | NDArray[np.number[Any]]
 Values: TypeAlias = dict[str, Value]
 
 _MAX_ELEMENTS = 100
@@ -83,6 +81,4 @@ def entries(values: Values, spec: str = "f") -> list[str]:
 
 
 def _window_is_empty(metric: EvalMetric) -> bool:
-    if isinstance(metric, CompositeEvalMetric):
-        return all(map(_window_is_empty, metric.metrics))
-    return not np.any(metric.num_inst)
+    return not any(np.any(member.num_inst) for member in metric._leaf_metrics())

@@ -14,9 +14,9 @@ import numpy as np
 from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix._util.processes import is_first_process
+from metrix._util.typing import Value
 from metrix.callbacks._values import (
     BatchEndParam,
-    Value,
     Values,
     epoch_values,
     scalars,

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from metrix._models import Model
 from metrix._models.base import Forward
-from metrix._scoring._batch import Batch, num_rows
-from metrix._scoring._outputs import kept_positions, main_output
+from metrix._scoring.batch import Batch, num_rows
+from metrix._scoring.outputs import kept_positions, main_output
 from metrix._util.messages import Message, Option, warn
 from metrix._util.text import printable
 from metrix.quant._matching import listing

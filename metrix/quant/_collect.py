@@ -8,10 +8,10 @@ import numpy as np
 
 from metrix._models import Activations, Layer, ModelLike, as_float_model, shapes_of
 from metrix._models.activations import Mask
-from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
-from metrix._scoring._layers import Sample
-from metrix._scoring._scorer import Scorer, default_metrics
-from metrix._util.messages import warn
+from metrix._scoring.batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring.layers import Sample
+from metrix._scoring.scorer import Scorer, default_metrics
+from metrix._util.messages import Message, Wording, warn
 from metrix.quant._distribution import Distribution
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import listing
@@ -126,7 +126,7 @@ def _add(name: str, total: Activations, seen: Activations | None) -> Activations
 def _warn_of_non_finite(distributions: dict[str, Distribution]) -> None:
     if names := [name for name, seen in distributions.items() if seen.non_finite]:
         count = sum(seen.non_finite for seen in distributions.values())
-        warn(
-            f"{count} non-finite values reached {listing(names)}; they are left out of the "
-            "ranges, and `statistics.counts(layer)` counts them"
+        fault = (
+            f"{count} non-finite values reached {listing(names)}; they are left out of the ranges"
         )
+        warn(Message(fault, Wording(", and `statistics.counts(layer)` counts them")))

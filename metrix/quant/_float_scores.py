@@ -11,8 +11,8 @@ import numpy as np
 from metrix._core.base import EvalMetric
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
-from metrix._scoring._folds import can_merge
-from metrix._util.messages import warn
+from metrix._scoring.folds import can_merge
+from metrix._util.messages import message_of, warn
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
 from metrix.quant._stored import check, field, real, whole
@@ -39,7 +39,7 @@ class FloatScores:
         try:
             return cls({k: v for member in scorer.members for k, v in _entries(member).items()})
         except InvalidInputError as error:
-            return cls({}, str(error))
+            return cls({}, message_of(error))
 
     def values(self) -> dict[str, Any]:
         if self.error is not None:

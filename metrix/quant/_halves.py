@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring._batch import Batch, kept_rows, num_rows, read_batches, take_rows
-from metrix._scoring._outputs import on_host
+from metrix._scoring.batch import Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring.outputs import on_host
 from metrix._util.trees import is_array, map_in_order, ordered
 
 

@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 
 from metrix._models import Layer
+from metrix._util.messages import Message, Wording
 
 
 class OtherModelError(ValueError):
@@ -43,9 +44,8 @@ def select(layers: Sequence[Layer], patterns: str | Iterable[str]) -> dict[str, 
         )
         if not found:
             kinds = sorted({layer.kind for layer in layers} - set(names))
-            raise ValueError(
-                f"ignore={pattern!r} matches no layer; {suggestion(pattern, names + kinds)}"
-            )
+            fault = f"{pattern!r} matches no layer; {suggestion(pattern, names + kinds)}"
+            raise ValueError(Message(Wording("ignore="), fault))
         chosen = dict.fromkeys(found, pattern) | chosen
     return chosen
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from metrix._models import Inputs, Layer, Range
 from metrix._models.activations import MANTISSA_BITS
-from metrix._scoring._batch import Batch
-from metrix._scoring._format import number
+from metrix._scoring.batch import Batch
 from metrix._util.files import PathLike, write_atomically, written
-from metrix._util.text import printable, table
+from metrix._util.text import number, printable, table
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._float_scores import FloatScores

@@ -14,10 +14,10 @@ import numpy as np
 from metrix._models import ModelLike, as_float_model
 from metrix._models.base import Forward
 from metrix._scoring import Report, Scorer, compare
-from metrix._scoring._layers import LayerProbe, Sample
-from metrix._scoring._verdict import check_budget, choose_metric
+from metrix._scoring.layers import LayerProbe, Sample
+from metrix._scoring.verdict import check_budget, choose_metric
 from metrix._util.files import PathLike
-from metrix._util.messages import warn
+from metrix._util.messages import Message, Wording, warn
 from metrix._util.text import printable
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
@@ -88,10 +88,9 @@ def tune(
         raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
     tuning, judging = Half(batches, 0), Half(batches, 1)
     if next(iter(judging), None) is None or next(iter(tuning), None) is None:
-        raise ValueError(
-            "there are too few distinct examples to tune on some and judge on others, or batches "
-            "can be read only once; pass a list of more"
-        )
+        fault = "there are too few distinct examples to tune on some and judge on others"
+        in_python = ", or batches can be read only once; pass a list of more"
+        raise ValueError(Message(fault, Wording(in_python, "; give more with --data")))
     ignore = ignore if isinstance(ignore, str) else tuple(ignore)
     say = _say if progress else lambda _: None
 
@@ -160,7 +159,7 @@ class _Judge:
         scorer = self._score(baseline)
         values, directions = scorer.values(), scorer.directions()
         self.name = choose_metric({key: (values[key], directions[key]) for key in values}, metric)
-        self.baseline: float = values[self.name]
+        self.baseline = float(values[self.name])
         self._sign = -1 if directions[self.name] else 1
         if not math.isfinite(self.baseline):
             raise ValueError(f"the float model's {self.name} is {self.baseline}, so it cannot drop")

@@ -1,13 +1,13 @@
-"""Only the first of several real processes writes. Each of them runs this file as a script."""
+"""Only the first of several real processes writes. Run as a script, this file forks into two."""
 
 import json
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
-
-import jax
+from pathlib import Path
 
 import metrix
 from metrix import callbacks
@@ -15,10 +15,16 @@ from metrix import callbacks
 STAGES = ["torchrun", "torch.distributed", "jax.distributed"]
 
 
-def main(rank, port, folder):
+def main(port, folder):
+    import jax.extend
     import torch.distributed
 
-    logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+    child = os.fork()  # The imports take most of the time, and this way they happen once.
+    rank = int(child == 0)
+    signal.alarm(120)  # If one process fails, the other must not wait for it for ever.
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    sys.stdout = sys.stderr = Path(folder, f"output{rank}").open("w", 1, "utf-8")  # noqa: SIM115
+    logging.basicConfig(level=logging.INFO)
     writer = callbacks.JSONLinesWriter(f"{folder}/log.jsonl")  # No process group exists yet.
     every = [writer, callbacks.LogTo(print), callbacks.ProgressBar(1)]
 
@@ -37,29 +43,18 @@ def main(rank, port, folder):
         f"127.0.0.1:{port}", 2, rank, coordinator_bind_address=f"127.0.0.1:{port}"
     )
     train("jax.distributed")
+    jax.distributed.shutdown()
+    os._exit(os.waitstatus_to_exitcode(os.wait()[1]) if child else 0)
 
 
 def test_only_the_first_process_writes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = socket.if_indextoname(1)
-    shared = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": loopback, "JAX_PLATFORMS": "cpu"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, __file__, rank, str(port), tmp_path],
-            env=os.environ | shared | {"RANK": rank},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        first, second = (process.communicate(timeout=300)[0] for process in processes)
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], first + second
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "JAX_PLATFORMS": "cpu"}
+    done = subprocess.run([sys.executable, __file__, str(port), tmp_path], env=env, timeout=300)
+    first, second = ((tmp_path / f"output{rank}").read_text("utf-8") for rank in (0, 1))
+    assert done.returncode == 0, first + second
     lines = (tmp_path / "log.jsonl").read_text().splitlines()
     assert [json.loads(line)["values"] for line in lines] == [{stage: 0} for stage in STAGES]
     for stage in STAGES:
@@ -69,6 +64,4 @@ def test_only_the_first_process_writes(tmp_path):
 
 
 if __name__ == "__main__":
-    import jax.extend
-
-    main(int(sys.argv[1]), *sys.argv[2:])
+    main(*sys.argv[1:])

@@ -13,8 +13,8 @@ from sklearn.metrics import f1_score
 
 import metrix
 from metrix import Batch
-from metrix._scoring import _folds, _stopwatch
-from metrix._scoring._intervals import Flips, Jackknife
+from metrix._scoring import stopwatch
+from metrix._scoring.intervals import Flips, Jackknife
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -157,7 +157,7 @@ def test_one_loss_for_each_batch_makes_the_batches_the_sample():
 
 
 def test_memory_does_not_grow_with_the_stream(monkeypatch):
-    monkeypatch.setattr(_folds, "_MOST_WAITING", 2)
+    monkeypatch.setattr("metrix._scoring.folds._MOST_WAITING", 2)
     held = []
 
     def batches():
@@ -264,7 +264,7 @@ def test_one_example_has_no_interval():
 
 def test_the_models_take_turns_and_a_slower_one_is_called_slower(monkeypatch):
     clock, calls = types.SimpleNamespace(now=0.0), []
-    monkeypatch.setattr(_stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(seconds):
         def model(x):
@@ -292,7 +292,7 @@ def test_the_models_take_turns_and_a_slower_one_is_called_slower(monkeypatch):
 )
 def test_no_speed_is_claimed_that_noise_explains(monkeypatch, baseline, candidate, claim):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(_stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(times):
         def model(x):

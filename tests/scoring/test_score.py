@@ -12,7 +12,7 @@ from sklearn.metrics import accuracy_score, top_k_accuracy_score
 
 import metrix
 from metrix import Batch, quant
-from metrix._scoring import _stopwatch
+from metrix._scoring import stopwatch
 from tests.models.onnx_graphs import linear_net
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -106,6 +106,18 @@ def test_metrics_pick_outputs_and_labels_by_name():
         metrix.score(lambda x: {"x": x}, batches, metrics)
 
 
+def test_a_named_value_is_never_taken_from_the_scores():
+    metrics = ["acc", metrix.Loss(output_names=["loss"])]
+    with pytest.raises(ValueError, match="output_names"):
+        metrix.score(same, cut(50), metrics)
+
+    def model(x):
+        return {"logits": x, "loss": np.full(len(x), 3.0)}
+
+    assert metrix.score(model, cut(50), metrics).metrics["loss"] == 3
+    assert metrix.compare(model, model, cut(50), ["acc", "loss"]).metrics["loss"].candidate == 3
+
+
 def test_without_labels():
     assert metrix.score(same, [X, X[:3]]).num_examples == 53
     result = metrix.score(lambda x: x["a"] - x["b"], [{"a": X, "b": 1}], "loss")
@@ -123,7 +135,7 @@ def test_a_torch_model_on_a_torch_loader():
 @pytest.mark.parametrize("sizes", [[10, 10, 10, 5], [10]])
 def test_throughput_leaves_out_compilation_and_loading(monkeypatch, sizes):
     clock, compiled = types.SimpleNamespace(now=0.0), set()
-    monkeypatch.setattr(_stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     def model(x):
         clock.now += len(x) / 200 + (0 if x.shape in compiled else 30)

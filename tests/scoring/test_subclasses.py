@@ -87,7 +87,7 @@ class Locked(Hits):
 
 
 KINDS = [FirstEntries, LoopOverArrays, LoopOverRows, LoopOverIndices, WholeArrays, OwnCounters]
-KINDS += [BuiltInOfFirstEntries]
+KINDS += [BuiltInOfFirstEntries, Locked]
 
 
 def compare(metrics):

@@ -8,17 +8,35 @@ from typing import Any, Self
 
 import numpy as np
 
-from metrix._scoring._intervals import Flips, Jackknife
+from metrix._scoring.intervals import Flips, Jackknife
+from metrix._util.messages import Message, Wording
+from metrix._util.typing import Value
 
 _MOST_GROWTH = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """`delta` is `candidate - baseline`, and `interval` is its paired 95% interval.
+    """One metric under two models, as found in `Report.metrics`.
 
-    `lost` and `won` count, for an accuracy, the rows that only the baseline and only the candidate
-    got right. A metric with several values has arrays in place of floats.
+    A metric with several values has arrays in place of floats.
+
+    Attributes:
+        baseline: the baseline's value.
+        candidate: the candidate's value.
+        delta: `candidate - baseline`.
+        interval: the ends of the paired 95% interval of `delta`.
+        p_value: the two-sided p-value of the hypothesis that `delta` is 0.
+        lost: for an accuracy, the number of rows that only the baseline got right.
+        won: for an accuracy, the number of rows that only the candidate got right.
+        higher_is_better: None if the metric has no better direction.
+
+    >>> import metrix
+    >>> batches = [(np.eye(4), np.arange(4))] * 25
+    >>> report = metrix.compare(lambda x: x, lambda x: x * [1, 1, 1, 0], batches)
+    >>> accuracy = report.metrics["accuracy"]
+    >>> accuracy.delta, accuracy.lost, accuracy.won
+    (-0.25, 25, 0)
     """
 
     baseline: Any
@@ -33,10 +51,20 @@ class Difference:
 
 
 class Verdict(str):
-    """The string "pass", "fail" or "inconclusive", with its `reason` in a sentence.
+    """The string "pass", "fail" or "inconclusive", as `Report.verdict` returns it.
 
-    If it is inconclusive, `more_examples` is about how many more would settle it, or None if no
-    number would.
+    Attributes:
+        metric: the name of the metric that was judged.
+        max_drop: the drop that was allowed.
+        reason: a sentence that gives the drop and its interval.
+        more_examples: about how many more examples would settle an inconclusive verdict, or None
+            if no number would.
+
+    >>> import metrix
+    >>> report = metrix.compare(np.abs, np.abs, [(np.eye(4), np.arange(4))] * 25)
+    >>> verdict = report.verdict(max_drop=0.01)
+    >>> verdict, verdict.more_examples
+    ('inconclusive', 290)
     """
 
     metric: str
@@ -44,7 +72,7 @@ class Verdict(str):
     reason: str
     more_examples: int | None
 
-    def __new__(cls, outcome: str, **details: Any) -> Self:
+    def __new__(cls, outcome: str, **details: object) -> Self:
         verdict = super().__new__(cls, outcome)
         vars(verdict).update(details)
         return verdict
@@ -58,7 +86,7 @@ def check_budget(max_drop: float) -> None:
         )
 
 
-def choose_metric(values: Mapping[str, tuple[Any, bool | None]], metric: str | None) -> str:
+def choose_metric(values: Mapping[str, tuple[Value, bool | None]], metric: str | None) -> str:
     """The name to judge by, given each metric's value and whether higher is better."""
     if not values:
         raise ValueError("there is no metric to judge by; give the batches labels")
@@ -66,15 +94,14 @@ def choose_metric(values: Mapping[str, tuple[Any, bool | None]], metric: str | N
     if name not in values:
         raise ValueError(f"no metric is named {name!r}; choose from {', '.join(map(repr, values))}")
     value, higher_is_better = values[name]
+    choose = Wording("pass as metric=", "start --metrics with")
     if np.ndim(value):
-        raise ValueError(
-            f"{name!r} has several values; pass as metric= one that has a single value"
-        )
+        fault = f"{name!r} has several values; "
+        raise ValueError(Message(fault, choose, " one that has a single value"))
     if higher_is_better is None:
-        raise ValueError(
-            f"{name!r} has no better direction, so it cannot drop; pass another as metric=, or "
-            "set its higher_is_better, as a subclass whose get() reverses the value must"
-        )
+        fault = f"{name!r} has no better direction, so it cannot drop; "
+        remedy = " another, or set its higher_is_better, as a subclass that reverses a value must"
+        raise ValueError(Message(fault, choose, remedy))
     return name
 
 
@@ -95,8 +122,9 @@ def judge(
 
 
 def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str, str, int | None]:
+    """The outcome, its reason, and how many more examples would settle it."""
     sign = -1 if difference.higher_is_better else 1
-    drop = sign * difference.delta + 0.0
+    drop = sign * difference.delta + 0.0  # Adding zero turns -0.0 into 0.0.
 
     def drops(growth: float) -> list[float]:
         return sorted(sign * float(end) + 0.0 for end in difference._evidence.interval(growth))

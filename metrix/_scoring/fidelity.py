@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
-from metrix._scoring._batch import Batch
-from metrix._scoring._outputs import kept_positions
+from metrix._scoring.batch import Batch
+from metrix._scoring.intervals import special
+from metrix._scoring.outputs import kept_positions
+from metrix._util.typing import ArrayLike, Floats, HostArray
 from metrix.inputs import Classes
 
-_CHUNK = 2**20  # Values at a time, so that float64 copies of large outputs stay small.
+_CHUNK = 2**20  # This many values are widened at a time, so that float64 copies stay small.
 _RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
 _ASSUMED = (
     "Agreement and KL divergence take the outputs for class scores. For others, such as "
@@ -27,19 +27,19 @@ class Noise:
         self.count = 0
         self._signal = self._noise = 0.0
 
-    def add(self, reference: NDArray[Any], other: NDArray[Any]) -> None:
+    def add(self, reference: HostArray, other: HostArray) -> None:
         reference, other = reference.ravel(), other.ravel()
         self.count += len(reference)
         for start in range(0, len(reference), _CHUNK):
             a, b = (each[start : start + _CHUNK].astype(np.float64) for each in (reference, other))
-            counted = ~(np.isinf(a) & (a == b))  # Both rule the same class out.
+            counted = ~(np.isinf(a) & (a == b))  # Equal infinities rule out the same class.
             with np.errstate(all="ignore"):
                 self._signal += float(np.sum(a**2, where=counted))
                 self._noise += float(np.sum((a - b) ** 2, where=counted))
 
     @property
     def snr_db(self) -> float:
-        """Infinite for equal outputs; NaN if either has a NaN."""
+        """The ratio in decibels. It is infinite for equal outputs, and NaN if either has a NaN."""
         if self._noise == 0:
             return math.inf
         with np.errstate(all="ignore"):
@@ -47,7 +47,7 @@ class Noise:
 
 
 class Fidelity:
-    """Noise in any outputs; for a classifier's, also top-1 agreement and KL divergence.
+    """Measures the noise in any outputs, and a classifier's top-1 agreement and KL divergence.
 
     The metrics tell whether outputs are a classifier's, and along which axis. Without metrics,
     outputs with several axes are taken for class scores.
@@ -56,7 +56,7 @@ class Fidelity:
     def __init__(self, members: Sequence[EvalMetric], from_logits: bool | None) -> None:
         kinds = [getattr(member, "inputs", None) for member in members]
         classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
-        self._is_told = bool(classes) or from_logits is not None
+        self._is_certain = bool(classes) or from_logits is not None
         if from_logits is None:
             from_logits = not any(each._takes_probabilities for each in classes)
         self._classes = classes[0] if classes else None
@@ -66,7 +66,7 @@ class Fidelity:
         self._answers = self._same = self._distributions = 0
         self._divergence = 0.0
 
-    def add(self, baseline: NDArray[Any], candidate: NDArray[Any], batch: Batch) -> None:
+    def add(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
         pair, axis = [baseline, candidate], self._class_axis(baseline, batch.labels)
         if axis is not None:
             pair = [np.moveaxis(each, axis, -1) for each in pair]
@@ -104,9 +104,9 @@ class Fidelity:
     @property
     def notes(self) -> tuple[str, ...]:
         """Embeddings have the shape of class scores, so a reader must know what was assumed."""
-        return (_ASSUMED,) if self._distributions and not self._is_told else ()
+        return (_ASSUMED,) if self._distributions and not self._is_certain else ()
 
-    def _class_axis(self, outputs: NDArray[Any], labels: Any) -> int | None:
+    def _class_axis(self, outputs: HostArray, labels: ArrayLike) -> int | None:
         axis = self._classes.axis if self._classes else -1
         if not self._may_classify or outputs.ndim < 2 or not -outputs.ndim <= axis < outputs.ndim:
             return None
@@ -116,11 +116,11 @@ class Fidelity:
         is_like_labels = getattr(labels, "size", None) == outputs.size and not by_class
         return None if is_like_labels or outputs.shape[axis] < 2 else axis
 
-    def _add_ids(self, baseline: NDArray[Any], candidate: NDArray[Any]) -> None:
+    def _add_ids(self, baseline: HostArray, candidate: HostArray) -> None:
         self._answers += baseline.size
         self._same += int(np.count_nonzero(baseline == candidate))
 
-    def _add_scores(self, baseline: NDArray[Any], candidate: NDArray[Any]) -> None:
+    def _add_scores(self, baseline: HostArray, candidate: HostArray) -> None:
         rows = max(1, _CHUNK // baseline.shape[1])
         for start in range(0, len(baseline), rows):
             a, b = (each[start : start + rows].astype(np.float64) for each in (baseline, candidate))
@@ -134,18 +134,17 @@ class Fidelity:
                     self._logit_noise.add(_centred(a), _centred(b))
             self._distributions += len(a)
 
-    def _log(self, scores: NDArray[np.float64]) -> Any:
-        if not self._from_logits:
-            return np.log(scores)
-        shifted = scores - scores.max(axis=1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    def _log(self, scores: Floats) -> Floats:
+        logs: Floats = special().log_softmax(scores, 1) if self._from_logits else np.log(scores)
+        return logs
 
 
-def _centred(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+def _centred(logits: Floats) -> Floats:
     """Each row less its mean. A class that is ruled out, as a mask does with -1e9, counts as 0."""
     possible = ~(logits < logits.max(axis=1, keepdims=True) - _RULED_OUT)
     return np.where(possible, logits - logits.mean(axis=1, keepdims=True, where=possible), 0)
 
 
 def _reads_ids(classes: Classes) -> bool:
+    """Whether a metric takes predictions that are shaped like the labels as class ids."""
     return classes.threshold is None and set(classes.uses) <= {"hit", "predicted"}

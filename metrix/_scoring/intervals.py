@@ -2,10 +2,13 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from metrix._util.typing import Floats, Value
 
 LEVEL = 0.95
 _UPPER = (1 + LEVEL) / 2
@@ -33,13 +36,16 @@ class Flips:
         return 1.0 if fewer == more else min(1.0, 2 * special().betainc(more, fewer + 1, 0.5))
 
 
-def special() -> Any:
+def special() -> ModuleType:
     import scipy.special  # Importing it at the top would slow down `import metrix`.
 
-    return scipy.special
+    module: ModuleType = scipy.special
+    return module
 
 
 def _tango_upper(lost: float, won: float, rows: float) -> float:
+    """By bisection, the largest difference that the score test accepts, given these shares."""
+
     def rejected(delta: float) -> bool:
         b, c = delta * (2 + lost - won) - lost - won, -lost * delta * (1 - delta)
         likeliest_lost = (math.sqrt(max(b * b - 8 * c, 0)) - b) / 4
@@ -61,31 +67,36 @@ class Jackknife:
     examples changed for the standard error to be trusted.
     """
 
-    delta: Any
-    error: Any
-    degrees_of_freedom: Any
-    step: Any
+    delta: Floats
+    error: Floats
+    degrees_of_freedom: Floats
+    step: Floats
 
     @classmethod
     def of(
         cls,
-        values: NDArray[np.float64],
-        left_out: NDArray[np.float64],
+        values: Floats,
+        left_out: Floats,
         sizes: NDArray[np.int64],
         *,
         is_share: bool,
     ) -> Self:
-        """`values` holds both models' values, and `left_out[k]` those without fold `k`, of
-        `sizes[k]` examples. A share is a score of which 1 is the best, such as F1.
+        """Estimate the standard error of the difference between two models' values.
+
+        Args:
+            values: the baseline's value and the candidate's.
+            left_out: for each fold, those two values without it.
+            sizes: the number of examples in each fold.
+            is_share: whether the metric is a score of which 1 is the best, such as F1.
         """
         folds, examples = len(sizes), sizes.sum()
         with np.errstate(all="ignore"):
             shrink = np.sqrt(1 - sizes / examples).reshape(-1, *[1] * values.ndim)
-            # Centred on their mean, so that a constant rounding error in `values` adds nothing.
+            # They are centred on their own mean, so that a rounding error in `values` adds nothing.
             moves = (left_out - left_out.mean(axis=0)) * shrink
             squares = (moves[:, 1] - moves[:, 0]) ** 2
             variance = squares.sum(axis=0) if folds > 1 else np.full(values.shape[1:], np.nan)
-            # Satterthwaite's rule: the fewer folds hold the variance, the less is known of it.
+            # By Satterthwaite's rule, variance from only a few folds has few degrees of freedom.
             kurtosis = folds * ((squares / variance) ** 2).sum(axis=0)
             freedom = 2 * folds / np.maximum(kurtosis - (folds - 3) / max(folds - 1, 1), 1e-9)
             freedom = np.clip(np.nan_to_num(freedom, nan=folds), 1, max(folds - 1, 1))
@@ -98,20 +109,23 @@ class Jackknife:
             sparse = (variance == 0) | (is_share & (freedom < _SPARSE))
             return cls(values[1] - values[0], np.sqrt(variance), freedom, np.where(sparse, step, 0))
 
-    def interval(self, growth: float = 1) -> tuple[Any, Any]:
+    def interval(self, growth: float = 1) -> tuple[Value, Value]:
         """Student's interval, on `growth` times as many examples like these."""
         with np.errstate(invalid="ignore"):
-            reach = self._reach(growth)
+            reach = self._half_width(growth)
             return self.delta - reach, self.delta + reach
 
-    def p_value(self) -> Any:
-        """Below 0.05 exactly when the interval leaves out zero."""
+    def p_value(self) -> Floats:
+        """The two-sided p-value, which is below 0.05 exactly when the interval leaves out zero."""
         with np.errstate(all="ignore"):
-            error = self._reach(1) / special().stdtrit(self.degrees_of_freedom, _UPPER)
+            error = self._half_width(1) / special().stdtrit(self.degrees_of_freedom, _UPPER)
             statistic = np.where(self.delta == 0, 0, np.abs(self.delta) / error)
-        return 2 * special().stdtr(self.degrees_of_freedom, -statistic)
+        tail: Floats = special().stdtr(self.degrees_of_freedom, -statistic)
+        return 2 * tail
 
-    def _reach(self, growth: float) -> Any:
+    def _half_width(self, growth: float) -> Floats:
         quantile = special().stdtrit(self.degrees_of_freedom * growth, _UPPER)
         # A change that is expected up to z * z times in a sample may well not show in it.
-        return np.maximum(quantile * self.error / math.sqrt(growth), _Z**2 * self.step / growth)
+        unseen = _Z**2 * self.step / growth
+        half_width: Floats = np.maximum(quantile * self.error / math.sqrt(growth), unseen)
+        return half_width

@@ -1,41 +1,39 @@
-"""Runs two models over the same batches."""
+"""Compares two models on the same batches."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
-
-import jax
 
 from metrix._core.base import EvalMetric
-from metrix._models import Model, as_models
-from metrix._scoring._batch import NO_EXAMPLES, Batch, kept_rows, overlooked, read_batches
-from metrix._scoring._differences import Differences
-from metrix._scoring._fidelity import Fidelity
-from metrix._scoring._layers import LayerProbe, Sample
-from metrix._scoring._outputs import copied, main_output, on_host
-from metrix._scoring._report import Pair, Report
-from metrix._scoring._stopwatch import PairedTimes, Stopwatch
+from metrix._core.registry import MetricLike
+from metrix._models import Model, ModelLike, Outputs, as_models
+from metrix._scoring.batch import (
+    NO_EXAMPLES,
+    BatchLike,
+    kept_rows,
+    overlooked,
+    read_batches,
+    with_host_labels,
+)
+from metrix._scoring.differences import Differences
+from metrix._scoring.fidelity import Fidelity
+from metrix._scoring.layers import LayerProbe, Sample
+from metrix._scoring.outputs import copied, main_output, on_host
+from metrix._scoring.report import Pair, Report
+from metrix._scoring.stopwatch import PairedTimes, Stopwatch
 
-_SAMPLE = 32  # Examples kept for the page's charts of layers.
+_SAMPLE = 32  # This many examples are kept for the page's charts of layers.
 
 
 def compare(
-    baseline: Any,
-    candidate: Any,
-    batches: Iterable[Any],
-    metrics: Any = None,
+    baseline: ModelLike,
+    candidate: ModelLike,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
     *,
     max_examples: int | None = None,
     from_logits: bool | None = None,
     provider: str | None = None,
 ) -> Report:
     """Run both models over `batches` in one pass, and report how the candidate differs.
-
-    >>> import numpy as np
-    >>> batches = [(np.eye(4), np.arange(4))] * 25
-    >>> report = compare(lambda x: x, lambda x: x * [1, 1, 1, 0], batches)
-    >>> report.metrics["accuracy"].delta, report.verdict(max_drop=0.01)
-    (-0.25, 'fail')
 
     Args:
         baseline: a model, as for `score`.
@@ -46,6 +44,20 @@ def compare(
         from_logits: whether the outputs are logits, for the KL divergence. By default they are,
             unless one of `metrics` reads them as probabilities.
         provider: the execution provider on which ONNX models run, such as "cuda".
+
+    Returns:
+        A `Report` with each metric's difference and its 95% interval, how closely the outputs
+        agree, and both models' size and speed. Its `verdict` says whether a drop is acceptable.
+
+    Raises:
+        TypeError: as for `score`.
+        ValueError: as for `score`, and if the two models' outputs differ in shape.
+
+    >>> import numpy as np
+    >>> batches = [(np.eye(4), np.arange(4))] * 25
+    >>> report = compare(lambda x: x, lambda x: x * [1, 1, 1, 0], batches)
+    >>> report.metrics["accuracy"].delta, report.verdict(max_drop=0.01)
+    (-0.25, 'fail')
     """
     models = as_models(baseline, candidate, provider=provider)
     # A quantized JAX model is always compiled, so the model that it is timed against must be too.
@@ -58,10 +70,12 @@ def compare(
         if not (examples := int(kept_rows(batch).sum())):
             continue
         sample.offer(batch)
-        batch, members, outputs = _judged_on_host(batch), differences.scorers[0].members, [None] * 2
+        batch, outputs = with_host_labels(batch), [None] * 2
         # They take turns to go first, since the second finds the inputs in the cache.
         for side in (turn % 2, 1 - turn % 2):
-            outputs[side] = _needed(clocks[side](copied(batch.inputs), examples), members)
+            outputs[side] = _needed(
+                clocks[side](copied(batch.inputs), examples), differences.members
+            )
         times.add(*clocks)
         before, after = map(main_output, outputs)
         if before.shape != after.shape:
@@ -70,7 +84,7 @@ def compare(
                 f"{after.shape}; wrap one of the models so that they agree"
             )
         differences.update(batch, outputs)
-        fidelity = fidelity or Fidelity(differences.scorers[0].members, from_logits)
+        fidelity = fidelity or Fidelity(differences.members, from_logits)
         fidelity.add(before, after, batch)
         notes |= dict.fromkeys(overlooked(batch, before.shape))
         num_examples += examples
@@ -93,23 +107,18 @@ def compare(
     )
 
 
-def _judged_on_host(batch: Batch) -> Batch:
-    judged = jax.tree.map(on_host, vars(dataclasses.replace(batch, inputs=None)))
-    return Batch(**judged | {"inputs": batch.inputs})
-
-
-def _needed(outputs: Any, members: Sequence[EvalMetric]) -> Any:
-    """The main output and those that a metric names, on the host."""
-    names = [name for member in members for name in member.output_names or ()]
+def _needed(outputs: Outputs, members: Sequence[EvalMetric]) -> Outputs:
+    """The main output and those that a metric picks by name, on the host."""
     main = on_host(main_output(outputs))
-    if not (names and isinstance(outputs, Mapping)):
+    if not isinstance(outputs, Mapping):
         return main
-    named = {name: on_host(outputs[name]) for name in names if name in outputs}
-    return {**dict.fromkeys(outputs), **named, "logits": main}
+    names = {name for member in members for name in member._outputs_among(outputs) or ()}
+    named = {name: on_host(outputs[name]) if name in names else None for name in outputs}
+    return named | {"logits": main}
 
 
 def _probe(baseline: Model, candidate: Model, sample: Sample) -> LayerProbe | None:
-    # A quantized file knows its ranges, but not the model that it came from.
+    # A quantized file holds its ranges but not its float model, so the baseline stands in for that.
     source = candidate.source or baseline
     if candidate.ranges is None or source.ranges is not None:
         return None

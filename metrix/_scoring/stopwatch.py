@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 
-from metrix._models import wait_for
-from metrix._scoring._intervals import special
+from metrix._models import Inputs, Outputs, wait_for
+from metrix._models.base import Forward
+from metrix._scoring.intervals import special
 
 _CONFIDENCE = 0.99
 # An operating system may pause a process for this long, so a smaller difference shows nothing.
@@ -18,18 +18,19 @@ _LEAST_SECONDS = 0.002
 class Stopwatch:
     """Calls a model. Its first call on each shape of inputs may compile, and is timed apart."""
 
-    def __init__(self, model: Callable[[Any], Any]) -> None:
+    def __init__(self, model: Forward) -> None:
         self.warm_up_seconds = 0.0
         self.last_seconds = math.nan  # It is NaN after a call that may have compiled.
         self._model = model
         self._shapes: set[Hashable] = set()
         self._seconds, self._examples = 0.0, 0
-        self._spare: tuple[Any, int] | None = None
+        # The largest batch is kept until some shape comes twice, in case it must be run again.
+        self._spare: tuple[Inputs, int] | None = None
 
-    def __call__(self, inputs: Any, examples: int) -> Any:
+    def __call__(self, inputs: Inputs, examples: int) -> Outputs:
         leaves, structure = jax.tree.flatten(inputs)
         shape = (structure, *map(_signature, leaves))
-        wait_for(inputs)  # The loader's work is not the model's.
+        wait_for(inputs)  # The loader may still be computing them, which must not be timed.
         start = time.perf_counter()
         outputs = wait_for(self._model(inputs))
         seconds = time.perf_counter() - start
@@ -45,7 +46,7 @@ class Stopwatch:
         return outputs
 
     def examples_per_second(self) -> float:
-        """If no shape came twice, this runs the largest batch again to find out."""
+        """The speed after warm-up. If no shape came twice, the largest batch is run again."""
         if self._spare is not None and not any(map(_was_donated, jax.tree.leaves(self._spare))):
             self(*self._spare)
         return self._examples / self._seconds if self._examples and self._seconds else math.nan
@@ -73,9 +74,9 @@ class PairedTimes:
         return bool(abs(self._sum) > quantile * math.sqrt(variance * self._count))
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: object) -> Hashable:
     return tuple(getattr(leaf, "shape", ())), str(getattr(leaf, "dtype", type(leaf)))
 
 
-def _was_donated(leaf: Any) -> bool:
+def _was_donated(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and leaf.is_deleted()

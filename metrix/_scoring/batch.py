@@ -1,16 +1,20 @@
-"""A batch of examples, and the one reader of users' iterables of them."""
+"""A batch of examples, and how users' iterables of them are read."""
 
 import dataclasses
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from metrix._engine.convert import from_torch
+from metrix._models import Inputs
+from metrix._scoring.outputs import on_host
 from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
+from metrix._util.typing import ArrayLike, Shape
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
@@ -21,22 +25,35 @@ _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 class Batch:
     """A model's inputs, with what a metric's `update` needs to judge the outputs.
 
-    `inputs` is an array or a pytree of arrays, with one example for each index of the first axis.
+    Args:
+        inputs: an array or a pytree of arrays, with one example for each index of the first axis.
+        labels: the right answers, if there are any. A dict serves metrics with `label_names`.
+        mask: zero for the examples, or the tokens within them, that are to be left out.
+        weight: how much each row counts, shaped like a mask.
+        group: each row's group for `PerGroup`, shaped like a mask.
+
+    >>> import metrix
+    >>> padded = Batch(np.eye(3), np.array([0, 1, -100]), mask=[1, 1, 0])
+    >>> metrix.score(lambda x: x, [padded]).num_examples
+    2
     """
 
-    inputs: Any
-    labels: Any = None
+    inputs: Inputs
+    labels: ArrayLike = None
     _: dataclasses.KW_ONLY
-    mask: Any = None
-    weight: Any = None
-    group: Any = None
+    mask: ArrayLike = None
+    weight: ArrayLike = None
+    group: ArrayLike = None
 
 
-def read_batches(batches: Iterable[Any], max_examples: int | None = None) -> Iterator[Batch]:
+# A `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a sequence of one.
+BatchLike: TypeAlias = Batch | tuple[Inputs, ArrayLike] | Inputs
+
+
+def read_batches(batches: Iterable[BatchLike], max_examples: int | None = None) -> Iterator[Batch]:
     """Each batch that has rows, as a `Batch`, until `max_examples` unmasked ones have been given.
 
-    A batch is a `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a
-    sequence of one. No batch is drawn from `batches` beyond the last that is needed.
+    No batch is drawn from `batches` beyond the last that is needed.
     """
     if isinstance(batches, str | Mapping) or is_array(batches) or not is_iterable(batches):
         raise TypeError(
@@ -56,7 +73,7 @@ def num_rows(batch: Batch) -> int:
         [int(leaf.shape[0]) for leaf in jax.tree.leaves(ordered(tree)) if _has_rows(leaf)]
         for tree in (batch.inputs, batch.labels)
     )
-    # Some inputs may be shared by all rows. The labels tell which are not.
+    # An input may be shared by all rows, so one that is as long as the labels is preferred.
     like_labels = [size for size in inputs if size in labels]
     return (like_labels or [size for size in inputs if size != 1] or inputs)[0]
 
@@ -66,7 +83,7 @@ def kept_rows(batch: Batch) -> NDArray[np.bool_]:
     rows = num_rows(batch)
     if batch.mask is None:
         return np.ones(rows, bool)
-    mask = np.atleast_1d(np.asarray(batch.mask)) != 0
+    mask = np.atleast_1d(np.asarray(from_torch(batch.mask, "mask"))) != 0
     if len(mask) not in (1, rows):
         raise ValueError(f"a batch has {rows} rows of inputs, but its mask has shape {mask.shape}")
     return np.broadcast_to(mask.any(axis=tuple(range(1, mask.ndim))), rows)
@@ -76,20 +93,26 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     """The batch of only these rows. Arrays that all rows share are kept whole."""
     total = num_rows(batch)
 
-    def take(leaf: Any) -> Any:
+    def take(leaf: ArrayLike) -> ArrayLike:
         return leaf[rows] if _has_rows(leaf) and leaf.shape[0] == total else leaf
 
-    def take_tokens(leaf: Any) -> Any:
+    def take_tokens(leaf: ArrayLike) -> ArrayLike:
         if not (_has_rows(leaf) and len(leaf) > total and len(leaf) % total == 0):
             return take(leaf)
         return leaf[np.arange(len(leaf)).reshape(total, -1)[rows].ravel()]
 
-    # Labels may have the rows' tokens along one axis.
+    # Labels may be flattened, with the tokens of one row after those of another.
     labels = map_in_order(take_tokens, batch.labels)
     return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
 
 
-def overlooked(batch: Batch, judged_shape: tuple[int, ...]) -> Iterator[str]:
+def with_host_labels(batch: Batch) -> Batch:
+    """The batch with NumPy copies of everything but its inputs."""
+    rest = map_in_order(on_host, vars(batch) | {"inputs": None})
+    return Batch(**rest | {"inputs": batch.inputs})
+
+
+def overlooked(batch: Batch, judged_shape: Shape) -> Iterator[str]:
     """Notes on entries of a dict of inputs that the caller may expect to be used, but are not.
 
     `judged_shape` is the shape of the array whose positions count as data.
@@ -120,7 +143,7 @@ def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
             return
 
 
-def _as_batch(item: Any) -> Batch:
+def _as_batch(item: BatchLike) -> Batch:
     if isinstance(item, tuple | list) and len(item) in (1, 2):
         item = Batch(*item)
     elif is_array(item) or isinstance(item, Mapping):
@@ -137,17 +160,17 @@ def _as_batch(item: Any) -> Batch:
     return Batch(**fields)
 
 
-def _from_column(value: Any) -> Any:
+def _from_column(value: ArrayLike) -> ArrayLike:
     """Make an array of a pandas column or a list of numbers, so that rows can be picked."""
     if isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
-        return dict(value)  # Such as a tokenizer's output, which JAX cannot look into.
+        return dict(value)  # JAX can't look into other mappings, such as a tokenizer's output.
     is_numbers = isinstance(value, list | tuple) and not any(map(_has_rows, jax.tree.leaves(value)))
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 
 
-def is_iterable(value: Any) -> bool:
+def is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
 
 
-def _has_rows(value: Any) -> bool:
+def _has_rows(value: ArrayLike) -> bool:
     return is_array(value) and len(value.shape) > 0

@@ -2,27 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._kernels import bins
 from metrix._models import Activations, Model, Range, Ranges, activations
-from metrix._scoring._batch import Batch, kept_rows, num_rows, take_rows
-from metrix._scoring._fidelity import Noise
-from metrix._scoring._outputs import copied, kept_positions, main_output, on_host
+from metrix._models.base import Forward
+from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
+from metrix._scoring.fidelity import Noise
+from metrix._scoring.outputs import copied, kept_positions, main_output, on_host
+from metrix._util.typing import Floats, HostArray
 
 _BARS = 70
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class InputHistogram:
     """A layer's inputs in even bins, and the shares that are zero and outside its `range`."""
 
-    counts: NDArray[np.float64]
-    edges: NDArray[np.float64]
+    counts: Floats
+    edges: Floats
     range: Range | None
     clipped: float
     zeros: float
@@ -93,9 +93,9 @@ class LayerProbe:
         return noise.snr_db
 
     def alone(self, name: str) -> float:
-        """That ratio with only this layer in int8."""
+        """The signal-to-noise ratio with only this layer in int8."""
         if name not in self._alone:
-            others = set(self.names) - {name}  # Ranges that are no layer's are always needed.
+            others = set(self.names) - {name}  # The ranges of tensors that are no layer stay.
             ranges = {key: each for key, each in self.ranges.items() if key not in others}
             self._alone[name] = self.measure(ranges)
         return self._alone[name]
@@ -105,19 +105,19 @@ class LayerProbe:
         return {name: self.alone(name) for name in self.names}
 
     @functools.cached_property
-    def inputs(self) -> dict[str, Inputs]:
+    def inputs(self) -> dict[str, InputHistogram]:
         totals: dict[str, Activations] = {}
         for batch in self.sample.batches:
             mask = np.asarray(batch.mask) != 0 if np.ndim(batch.mask) > 1 else None
             for name, summary in self.model.observe(batch.inputs, mask)[1].items():
                 totals[name] = totals[name].merge(summary) if name in totals else summary
-        return {name: Inputs.of(totals[name], self.ranges[name]) for name in self.names}
+        return {name: InputHistogram.of(totals[name], self.ranges[name]) for name in self.names}
 
     @functools.cached_property
-    def _reference(self) -> list[NDArray[Any]]:
+    def _reference(self) -> list[HostArray]:
         return self._outputs(self.model.compiled())
 
-    def _outputs(self, run: Callable[[Any], Any]) -> list[NDArray[Any]]:
+    def _outputs(self, run: Forward) -> list[HostArray]:
         return [
             kept_positions(on_host(main_output(run(copied(batch.inputs)))), batch.mask)
             for batch in self.sample.batches

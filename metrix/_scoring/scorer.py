@@ -2,38 +2,42 @@
 
 import copy
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._core.base import EvalMetric
+from metrix._core.base import EvalMetric, Names, pick
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.registry import create
-from metrix._engine.convert import as_array
+from metrix._core.registry import MetricLike, create
+from metrix._engine.convert import as_array, from_torch
 from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
-from metrix._scoring._batch import Batch
-from metrix._scoring._outputs import main_output
+from metrix._models import Outputs
+from metrix._scoring.batch import Batch
 from metrix._scoring.mxnet_style import as_lists, expects_lists
+from metrix._scoring.outputs import main_output
+from metrix._util.messages import Message, Wording
+from metrix._util.typing import ArrayLike, Value
 from metrix.inputs._layout import same_rows, squeezed
 
 
 class Scorer:
     """Feeds fresh copies of `metrics`. With None, the first batch decides which metrics to use."""
 
-    def __init__(self, metrics: Any, list_takers: Collection[str] | None = None) -> None:
+    def __init__(
+        self, metrics: MetricLike | None, list_takers: Collection[str] | None = None
+    ) -> None:
         self.members: list[EvalMetric] = []
         # The names of the members whose `update` expects lists. The first batch tells.
         self.list_takers = list_takers
-        self._feeds: list[CompositeEvalMetric] | None = None
+        self._groups: list[CompositeEvalMetric] | None = None
         self._has_defaults = metrics is None
         if metrics is not None:
             self._use(copy.deepcopy(create(metrics)))
 
-    def prepare(self, batch: Batch, outputs: Any) -> list[CompositeEvalMetric]:
+    def prepare(self, batch: Batch, outputs: Outputs) -> list[CompositeEvalMetric]:
         """Settle what depends on the first batch, and group the members that take the same data."""
-        if self._feeds is None:
+        if self._groups is None:
             if self._has_defaults and batch.labels is not None:
                 self._use(create(_defaults_or_error(batch, outputs)))
             if self.list_takers is None:
@@ -44,21 +48,21 @@ class Scorer:
                 }
             alike: dict[str, list[EvalMetric]] = {}
             for member in self.members:
-                key = member.label_names, member.output_names, self._takes_lists(member)
+                key = _names_to_pick(member, batch, outputs), self._takes_lists(member)
                 alike.setdefault(repr(key), []).append(member)
-            self._feeds = list(map(CompositeEvalMetric, alike.values()))
-        return self._feeds
+            self._groups = list(map(CompositeEvalMetric, alike.values()))
+        return self._groups
 
-    def update(self, batch: Batch, outputs: Any) -> None:
-        for feed in self.prepare(batch, outputs):
-            labels, preds, *rest = fields(feed.metrics[0], batch, outputs)
-            if self._takes_lists(feed.metrics[0]):
+    def update(self, batch: Batch, outputs: Outputs) -> None:
+        for group in self.prepare(batch, outputs):
+            labels, preds, *rest = fields(group.metrics[0], batch, outputs)
+            if self._takes_lists(group.metrics[0]):
                 labels, preds = as_lists(labels, preds)
-            feed.update(labels, preds, *rest)
+            group.update(labels, preds, *rest)
         if self._has_defaults and not self.members and batch.labels is not None:
             raise ValueError("this batch has labels, but the first had none; label all or none")
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Value]:
         return dict(pair for member in self.members for pair in member.get_name_value())
 
     def directions(self) -> dict[str, bool | None]:
@@ -67,13 +71,19 @@ class Scorer:
 
     def _use(self, metric: EvalMetric) -> None:
         metric.reset()
-        self.members = list(_leaves(metric))
+        # A subclass of the composite may have its own `update` or `get`, so it is not opened.
+        self.members = metric._leaf_metrics(opens_subclasses=False)
+        # A member without names of its own takes those of the nearest composite around it.
+        for outer in reversed(list(metric._walk(opens_subclasses=False))):
+            for member in outer._leaf_metrics(opens_subclasses=False):
+                member.output_names = member.output_names or outer.output_names
+                member.label_names = member.label_names or outer.label_names
 
     def _takes_lists(self, member: EvalMetric) -> bool:
         return str(member.name) in (self.list_takers or ())
 
 
-def default_metrics(batch: Batch, outputs: Any) -> list[EvalMetric]:
+def default_metrics(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
     """Top-1 and, with more than five classes, top-5. Empty unless this looks like a classifier."""
     if not hasattr(batch.labels, "shape"):
         return []
@@ -85,15 +95,13 @@ def default_metrics(batch: Batch, outputs: Any) -> list[EvalMetric]:
     return [Accuracy(), TopKAccuracy(top_k=5)] if scores.shape[-1] > 5 else [Accuracy()]
 
 
-def fields(member: EvalMetric, batch: Batch, outputs: Any) -> tuple[Any, ...]:
+def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLike, ...]:
     """The arguments of `member.update`."""
-    labels = batch.labels
-    if member.label_names and isinstance(labels, Mapping):
-        labels = _named(labels, member.label_names, "label_names")
-    if member.output_names and isinstance(outputs, Mapping):
-        outputs = _named(outputs, member.output_names, "output_names")
-    else:
-        outputs = main_output(outputs)
+    label_names, output_names = _names_to_pick(member, batch, outputs)
+    labels = _picked("label_names", label_names, batch.labels) if label_names else batch.labels
+    outputs = (
+        _picked("output_names", output_names, outputs) if output_names else main_output(outputs)
+    )
     return labels, outputs, _mask_for(labels, batch.mask), batch.weight, batch.group
 
 
@@ -103,42 +111,42 @@ def names_of(member: EvalMetric) -> list[str]:
         return [name for name, _ in member.get_name_value()]
 
 
-def _defaults_or_error(batch: Batch, outputs: Any) -> list[EvalMetric]:
+def _defaults_or_error(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
     if metrics := default_metrics(batch, outputs):
         return metrics
     labels = getattr(batch.labels, "shape", None)
     given = f"in a {type(batch.labels).__name__}" if labels is None else tuple(labels)
-    raise ValueError(
+    fault = (
         "the default metrics take class labels, and class ids or scores with one more axis at the "
-        f"end; got labels {given} and outputs {tuple(main_output(outputs).shape)}. Pass metrics=, "
-        'such as "mse", Accuracy(threshold=0.5), Accuracy(one_hot=True) or Accuracy(axis=1)'
+        f"end; got labels {given} and outputs {tuple(main_output(outputs).shape)}. "
     )
+    remedy = Wording(
+        'Pass metrics=, such as "mse", Accuracy(threshold=0.5), Accuracy(one_hot=True) or '
+        "Accuracy(axis=1)",
+        "Pass --metrics, such as mse, acc:threshold=0.5, acc:one_hot=true or acc:axis=1",
+    )
+    raise ValueError(Message(fault, remedy))
 
 
-def _leaves(metric: EvalMetric) -> Iterator[EvalMetric]:
-    """Opens composites, and hands their names down. A subclass may have its own `update` or `get`,
-    so it stays whole, where `members` would open it.
-    """
-    if type(metric) is not CompositeEvalMetric:
-        yield metric
-        return
-    for member in metric.metrics:
-        member.output_names = member.output_names or metric.output_names
-        member.label_names = member.label_names or metric.label_names
-        yield from _leaves(member)
+def _names_to_pick(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[Names, Names]:
+    """The member's label names and output names, each only if there is a dict to pick from."""
+    label_names = member.label_names if isinstance(batch.labels, Mapping) else None
+    return label_names, member._outputs_among(outputs) if isinstance(outputs, Mapping) else None
 
 
-def _named(given: Mapping[str, Any], names: Sequence[str], option: str) -> Any:
-    if missing := [name for name in names if name not in given]:
-        raise ValueError(f"{option} asks for {missing}, but there are only {list(given)}")
-    return given[names[0]] if len(names) == 1 else [given[name] for name in names]
+def _picked(option: str, names: Names, given: Mapping[str, ArrayLike]) -> ArrayLike:
+    try:
+        arrays = list(pick(option, names, given).values())
+    except KeyError as error:
+        raise ValueError(*error.args) from None
+    return arrays[0] if len(arrays) == 1 else arrays
 
 
-def _mask_for(labels: Any, mask: Any) -> Any:
-    """A mask of tokens keeps a sentence's one label if it keeps any of its tokens."""
+def _mask_for(labels: ArrayLike, mask: ArrayLike) -> ArrayLike:
+    """Reduce a mask of tokens to fit one label for each sentence, which any token keeps."""
     if mask is None or not getattr(labels, "ndim", 0):
         return mask
     depth, shape = len(squeezed(tuple(labels.shape))) or 1, squeezed(tuple(np.shape(mask)))
     if len(shape) <= depth or shape[0] != labels.shape[0]:
         return mask
-    return np.asarray(mask).any(axis=tuple(range(depth, np.ndim(mask))))
+    return np.asarray(from_torch(mask, "mask")).any(axis=tuple(range(depth, np.ndim(mask))))

@@ -1,18 +1,18 @@
 """Picks the part of a model's outputs that is judged."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._engine.convert import as_array, from_torch
+from metrix._models import Inputs, Outputs
 from metrix._util.trees import map_in_order
+from metrix._util.typing import ArrayLike, HostArray
 from metrix.inputs._layout import fits_rows, squeezed
 
 
-def main_output(outputs: Any) -> Any:
+def main_output(outputs: Outputs) -> ArrayLike:
     """Of several outputs, the one named "logits", or else the first."""
     if isinstance(outputs, Mapping) and outputs:
         return main_output(outputs["logits" if "logits" in outputs else next(iter(outputs))])
@@ -27,15 +27,15 @@ def main_output(outputs: Any) -> Any:
     return outputs if hasattr(outputs, "shape") else as_array(outputs, "the model's output")
 
 
-def on_host(array: Any) -> NDArray[Any]:
+def on_host(array: ArrayLike) -> HostArray:
     """A NumPy copy, since a model or a loader may use its own buffer again."""
     return np.array(from_torch(array, "a model's output"))
 
 
-def copied(inputs: Any) -> Any:
-    """Inputs that a model may overwrite or donate without harm to the next."""
+def copied(inputs: Inputs) -> Inputs:
+    """A copy of the inputs, which one model may overwrite or donate before another runs."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: ArrayLike) -> ArrayLike:
         if isinstance(leaf, np.ndarray | jax.Array):
             return leaf.copy()
         return leaf.clone() if hasattr(leaf, "clone") else leaf
@@ -43,7 +43,7 @@ def copied(inputs: Any) -> Any:
     return map_in_order(copy, inputs)
 
 
-def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> Any:
+def kept_positions(outputs: HostArray, mask: ArrayLike, *, own_axes: int = 1) -> HostArray:
     """What `mask` keeps of `outputs`, whose last `own_axes` axes it does not reach.
 
     The mask was made for the labels, so outputs that it doesn't fit are kept whole.
@@ -57,5 +57,5 @@ def kept_positions(outputs: NDArray[Any], mask: Any, *, own_axes: int = 1) -> An
         if fits_rows(keep.shape[:depth], leading):
             rows = keep.any(axis=tuple(range(depth, keep.ndim)))
             return outputs[np.broadcast_to(rows, leading)]
-    # The outputs have the examples' positions along one axis.
+    # The outputs may be flattened, with the tokens of one example after those of another.
     return outputs[keep.ravel()] if keep.size == len(outputs) else outputs

@@ -1,0 +1,209 @@
+"""The result of `compare`, and its forms as text and as JSON."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from metrix._scoring.intervals import LEVEL
+from metrix._scoring.layers import LayerProbe
+from metrix._scoring.page import page
+from metrix._scoring.tables import HEADINGS, Fact, rows
+from metrix._scoring.verdict import Difference, Verdict, judge
+from metrix._util.files import PathLike, written
+from metrix._util.text import printable, rate, table
+
+FORMAT, VERSION = "metrix.report", 1
+DEFAULT_MAX_DROP = 0.01
+
+T = TypeVar("T")
+
+
+class Pair(NamedTuple, Generic[T]):
+    baseline: T
+    candidate: T
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """The result of `compare`: two models on the same examples. It prints as a table.
+
+    Attributes:
+        metrics: a `Difference` for each metric's name.
+        num_examples: the rows that were compared. Masked ones don't count.
+        agreement: the share of top-1 answers that are the same; None without classes.
+        kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
+        snr_db: the power of the baseline's outputs over that of the candidate's error.
+        logit_snr_db: the same for logits less each row's mean, since adding a constant to a row
+            changes no probability; None without logits.
+        speedup_is_significant: whether `speedup` is further from 1 than timing noise explains.
+        examples_per_second: of each model alone, less compilation and data loading.
+        warm_up_seconds: spent in the first call on each shape of batch, where JAX compiles.
+        weight_bytes: None for a model whose weights can't be found.
+        notes: what else a reader should know, such as the choices that `tune` made.
+
+    >>> import metrix
+    >>> report = metrix.compare(np.abs, np.negative, [np.eye(2)])
+    >>> report.num_examples, report.agreement, round(report.snr_db)
+    (2, 0.0, -6)
+    """
+
+    metrics: dict[str, Difference]
+    num_examples: int
+    agreement: float | None
+    kl_divergence: float | None
+    snr_db: float | None
+    logit_snr_db: float | None
+    speedup_is_significant: bool
+    examples_per_second: Pair[float]
+    warm_up_seconds: Pair[float]
+    weight_bytes: Pair[int | None]
+    notes: tuple[str, ...] = ()
+    _layers: LayerProbe | None = dataclasses.field(default=None, repr=False)
+    _tuned_for: Verdict | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def speedup(self) -> float:
+        """How many times as fast the candidate ran; below 1, it was slower."""
+        return self.examples_per_second.candidate / self.examples_per_second.baseline
+
+    def verdict(self, max_drop: float | None = None, metric: str | None = None) -> Verdict:
+        """Judge whether a metric gets worse by no more than `max_drop`.
+
+        Args:
+            max_drop: in the metric's own units. The default is 0.01, or the one that `tune` had.
+            metric: a name in `metrics`. The default is the first, or the one that `tune` had.
+
+        Returns:
+            "pass" if the whole 95% interval is within `max_drop`, "fail" if none of it is, and
+            otherwise "inconclusive".
+
+        Raises:
+            ValueError: if there is no such metric, it has several values or no better direction,
+                or `max_drop` is negative.
+        """
+        tuned = self._tuned_for
+        if max_drop is None:
+            max_drop = tuned.max_drop if tuned else DEFAULT_MAX_DROP
+        if metric is None and tuned:
+            metric = tuned.metric
+        return judge(self.metrics, self.num_examples, max_drop, metric)
+
+    def to_json(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: float | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The report as strict JSON, in which numbers that are not finite are null.
+
+        Args:
+            path: if given, the text is also written there.
+            max_drop: as for `verdict`. With this or `metric`, the JSON holds a verdict.
+            metric: as for `verdict`.
+        """
+        asked = max_drop is not None or metric is not None or self._tuned_for
+        verdict = self.verdict(max_drop, metric) if asked else None
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "confidence": LEVEL,
+            "verdict": verdict and {"outcome": str(verdict), **vars(verdict)},
+            "speedup": self.speedup,
+            **jsonable(self),
+        }
+        return written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
+
+    def to_html(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: float | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The report as the text of one self-contained page.
+
+        For a candidate that metrix quantized, the page shows each layer's error and inputs, which
+        takes a run of the model for each layer on a few of the examples.
+
+        Args:
+            path: if given, the page is also written there.
+            max_drop: as for `verdict`.
+            metric: as for `verdict`.
+        """
+        try:
+            verdict = self.verdict(max_drop, metric)
+        except ValueError:
+            if max_drop is not None or metric is not None:
+                raise
+            verdict = None
+        parts = self.num_examples, self.metrics, self._facts(), self.notes, self._layers
+        return written(page(verdict, *parts), path)
+
+    def __str__(self) -> str:
+        parts = [f"{self.num_examples:,} examples"]
+        if self.metrics:
+            columns = zip(HEADINGS, *(cells for cells, _ in rows(self.metrics)), strict=True)
+            filled = [column for column in columns if any(column[1:])]
+            parts.append(table(list(zip(*filled, strict=True)), of_numbers=True))
+        parts.append(table([(x.name, f"{x.value} ({x.detail})") for x in self._facts()]))
+        tuned = self._tuned_for
+        closing = [*self.notes, *([f"{tuned}: {tuned.reason}"] if tuned else [])]
+        return "\n\n".join([*parts, "\n".join(map(printable, closing))]).rstrip()
+
+    def _facts(self) -> Iterator[Fact]:
+        if self.agreement is not None:
+            yield Fact("top-1 agreement", _percent(self.agreement), "of answers are the same")
+        if self.kl_divergence is not None:
+            yield Fact("KL divergence", f"{self.kl_divergence:.3g}", "nats, on average")
+        if self.snr_db is not None:
+            detail = "the outputs are equal" if self.snr_db == math.inf else "of the outputs"
+            snr_db = self.snr_db
+            if self.logit_snr_db is not None and snr_db != math.inf:
+                detail = f"of logits less each row's mean; {snr_db:.1f} dB of the raw outputs"
+                snr_db = self.logit_snr_db
+            yield Fact("signal to noise", f"{snr_db:.1f} dB", detail)
+        before, after = self.weight_bytes
+        if before and after:
+            change = _ratio(before / after, "smaller", "larger", "the same size")
+            yield Fact("weights", change, f"{_size(before)} to {_size(after)}")
+        if math.isfinite(self.speedup):
+            change = _ratio(self.speedup, "faster", "slower", "the same")
+            change = change if self.speedup_is_significant else "no clear difference"
+            rates = " to ".join(map(rate, self.examples_per_second))
+            yield Fact("candidate speed", change, f"{rates} examples/s")
+        warm_up = self.warm_up_seconds
+        yield Fact("warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s")
+
+
+def _percent(share: float) -> str:
+    return f"{min(share, 0.9999) if share < 1 else share:.2%}"
+
+
+def _ratio(ratio: float, above: str, below: str, level: str) -> str:
+    factor = max(ratio, 1 / ratio)
+    return level if factor < 1.005 else f"{factor:.2f}x {above if ratio > 1 else below}"
+
+
+def _size(count: int) -> str:
+    unit = min((len(str(count)) - 1) // 3, 3)
+    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def jsonable(value: object) -> Any:
+    """`value` in JSON's own types, without private fields."""
+    if isinstance(value, Report | Difference):
+        value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
+    elif isinstance(value, Pair):
+        value = value._asdict()
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: jsonable(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
