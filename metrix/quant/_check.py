@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, num_rows
-from metrix._scoring.outputs import kept_positions, main_output
+from metrix._scoring.outputs import kept_positions
 from metrix._util.messages import Message, Option, warn
 from metrix._util.text import printable
+from metrix._util.trees import is_array, ordered
 from metrix.quant._matching import listing
 from metrix.quant._plan import Plan
 
@@ -65,10 +66,13 @@ def check_outputs(source: Model, int8: Model, plan: Plan, sample: Sequence[Batch
 
 
 def _outputs(model: Forward, sample: Sequence[Batch]) -> NDArray[np.float64]:
-    """The main outputs as one vector. It is empty if they are not floats that can be read now."""
+    """The logits, or else the first float output, as one vector. Under `jit` it is empty."""
     parts = [np.zeros(0)]
     for batch in sample:
-        output = main_output(model(batch.inputs))
-        if not isinstance(output, jax.core.Tracer) and jnp.issubdtype(output.dtype, jnp.floating):
+        outputs = model(batch.inputs)
+        outputs = outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
+        arrays = filter(is_array, jax.tree.leaves(ordered(outputs)))
+        output = next((each for each in arrays if jnp.issubdtype(each.dtype, jnp.floating)), None)
+        if output is not None and not isinstance(output, jax.core.Tracer):
             parts.append(kept_positions(np.asarray(output), batch.mask).ravel().astype(np.float64))
     return np.concatenate(parts)

@@ -153,14 +153,22 @@ def test_pruned_and_tiny_channels_keep_their_bias(weight, bias, top):
 
 
 @pytest.mark.parametrize("ignore", [[], ["table"]])
-def test_a_tied_weight_is_held_once_and_gives_what_a_copy_would(ignore):
+@pytest.mark.parametrize(
+    ("head", "shrinks"),
+    [
+        (lambda x, table: x @ table.T, True),
+        (lambda x, table: jnp.einsum("bd,vd->bv", x, table), True),
+        (lambda x, table: x @ (2 * table[:900]).T, False),
+    ],
+)
+def test_a_tied_weight_is_held_once(head, shrinks, ignore):
     table, mix = (jnp.asarray(RNG.normal(size=(n, 64)), jnp.float32) for n in (1000, 64))
-    copy, ids = jnp.asarray(np.array(table)), np.arange(8)
-    tied = quant.quantize_model(lambda i: table[i] @ mix @ table.T, ignore=ignore)
-    untied = quant.quantize_model(lambda i: copy[i] @ mix @ table.T, ignore=ignore)
-    assert_allclose(tied(ids), untied(ids), rtol=1e-6, atol=1e-3)
-    assert tied.precisions == {"mix": "int8", "table": "float32" if ignore else "int8"}
-    assert tied.weight_bytes() <= table.nbytes + mix.nbytes == 272_384 < untied.weight_bytes()
+    ids = np.arange(8)
+    int8 = quant.quantize_model(lambda i: head(table[i] @ mix, table), ignore=ignore)
+    expected = head(table[ids] @ mix, table)
+    assert np.linalg.norm(int8(ids) - expected) < 0.02 * np.linalg.norm(expected)
+    assert int8.precisions == {"mix": "int8", "table": "float32" if ignore else "int8"}
+    assert int8.weight_bytes() <= 272_384 / (3.5 if shrinks and not ignore else 1)
 
 
 def test_a_weight_that_a_float_and_an_int8_layer_share_is_held_once():
@@ -205,3 +213,14 @@ def test_statistics_from_a_file_hold_no_examples_to_check_on(stats, tmp_path):
 def test_a_model_can_be_quantized_inside_jit(stats):
     inside = jax.jit(lambda x: quant.quantize_model(MODEL, stats)(x))(X)
     assert_allclose(inside, quant.quantize_model(MODEL, stats)(X), atol=1e-5)
+
+
+def test_the_check_finds_the_floats_among_any_outputs():
+    weight, x = np.eye(4, dtype=np.float32), X.reshape(-1, 4)
+
+    def model(x):
+        y = (x + 5000) @ weight - 5000
+        return None, y.argmax(axis=1), [y]
+
+    with pytest.warns(RuntimeWarning, match="int8 ruins 'weight'"):
+        quant.quantize_model(model, quant.collect_statistics(model, [x]))

@@ -14,8 +14,17 @@ from metrix._kernels.integer import Codes, Grid
 from metrix._models.activations import Activations, Mask
 from metrix._models.base import Forward, Inputs, InputsNeededError, Layer, Model, Outputs, Ranges
 from metrix._models.frameworks import TORCH_ADVICE, Modules
-from metrix._models.jax.graph import Site, constant
-from metrix._models.jax.program import Arguments, Either, Float, Int8, Operand, Program, Signature
+from metrix._models.jax.graph import Site, Value, constant
+from metrix._models.jax.program import (
+    Arguments,
+    Either,
+    Float,
+    Int8,
+    Operand,
+    Program,
+    Signature,
+    Table,
+)
 from metrix._util.messages import warn
 
 _JAX_ADVICE = (
@@ -108,6 +117,7 @@ class _Weights:
     def __init__(self) -> None:
         self._made: dict[Hashable, tuple[Layer, Any]] = {}
         self._copies: dict[Hashable, tuple[object, Array]] = {}
+        self._tables: dict[int, Table | None] = {}
 
     def on_device(self, array: Any) -> Any:
         if isinstance(array, jax.Array | jax.Ref):
@@ -134,6 +144,18 @@ class _Weights:
                 "calibrate and quantize the model again"
             )
         return weight
+
+    def table(self, program: Program, site: Site, matrix: Value) -> Table | None:
+        """A layer's codes as a stand-in for `matrix`, if they match it to within one step."""
+        codes = self.of(program, site, as_codes=True)
+        if id(codes) not in self._tables:
+            host, wanted = jax.device_get(codes), np.asarray(matrix.stored)
+            self._tables[id(codes)] = None
+            for transposed, values in ((False, wanted), (True, wanted.T)):
+                fits = host.values.shape == (1, *values.shape)
+                if fits and (abs(host.values * host.scale - values) <= host.scale).all():
+                    self._tables[id(codes)] = Table(codes, transposed)
+        return self._tables[id(codes)]
 
 
 class _Quantized(Model):
@@ -162,15 +184,31 @@ class _Quantized(Model):
                 "inputs of this shape reach layers that the model's plan lacks, which run in "
                 f"float: {', '.join(map(repr, new))}"
             )
-        kept, weights = program.kept_in_float(self._never_float(program)), self._source.weights
         # The caller may be inside jit, and what is kept here must outlive that trace.
         with jax.ensure_compile_time_eval():
-            stored = [weights.on_device(x.stored) if x in kept else None for x in program.stored]
+            tables = self._tables(program)
+            kept = program.kept_in_float(self._never_float(program), tables)
+            on_device = self._source.weights.on_device
+            stored = [on_device(x.stored) if x in kept else tables.get(x) for x in program.stored]
             operands = {
                 site.name: self._operand(program, site, is_tied=site.weight.source in kept)
                 for site in program.sites
             }
         return self._arguments.setdefault(program, Arguments(stored, operands))
+
+    def _tables(self, program: Program) -> dict[Value, Table]:
+        """The matrices that other steps can read from int8 layers' codes, so no float is held."""
+        in_float = {
+            it.weight.source for it in program.sites if not self._is_int8(program.layers[it.name])
+        }
+        return {
+            matrix: table
+            for site in program.sites
+            if (matrix := site.weight.source) in program.read_by_steps - in_float
+            and matrix is not None
+            and jnp.issubdtype(matrix.dtype, jnp.floating)
+            and (table := self._source.weights.table(program, site, matrix))
+        }
 
     def _never_float(self, program: Program) -> list[str]:
         return [it.name for it in program.layers.values() if self._is_int8(it)]

@@ -1,6 +1,7 @@
 """A callable traced for one shape of inputs, which runs with each layer in float or in int8."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -74,13 +75,27 @@ class Either(NamedTuple):
 Operand: TypeAlias = Float | Int8 | Either
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A stored matrix that is held only as a layer's codes, as a tied embedding table is."""
+
+    codes: Codes
+    transposed: bool = dataclasses.field(metadata={"static": True})
+
+    def dequantized(self) -> Array:
+        """XLA fuses this into a look-up, so only the rows that are read are computed."""
+        matrix: Array = self.codes.values[0] * self.codes.scale
+        return matrix.T if self.transposed else matrix
+
+
 class Arguments(NamedTuple):
     """All that a program reads but its inputs. Weights that are arguments cost no compile time.
 
-    `stored` lines up with `Program.stored`, and has None for an array that isn't needed in float.
+    `stored` lines up with `Program.stored`, and has None for an array that only layers read.
     """
 
-    stored: list[Array | None]
+    stored: list[Array | Table | None]
     operands: dict[str, Operand]
 
 
@@ -99,7 +114,8 @@ class Program:
         self._body.prune(needed)
         self.sites = self._body.sites()
         name_sites(function, self.sites)
-        self._read_by_steps = {value for value in needed if value.source is value}
+        # Steps other than layers read these, as a look-up reads an embedding table.
+        self.read_by_steps = {value for value in needed if value.source is value}
         weights = (value for site in self.sites for value in stored_behind(site.weight))
         self.stored = [value for value in needed | dict.fromkeys(weights) if value.source is value]
         self.run = jax.jit(lambda arguments, arrays: self._run(arguments, arrays, None)[0])
@@ -118,19 +134,18 @@ class Program:
         counts = collections.Counter(step.remark for step in self._body.walk() if step.remark)
         return tuple(f"Also in float: {remark} ({count})." for remark, count in counts.items())
 
-    def kept_in_float(self, int8_layers: Collection[str]) -> set[Value]:
-        """The stored arrays that a model with these layers in int8 must hold as they are.
+    def kept_in_float(self, int8_layers: Collection[str], tables: Collection[Value]) -> set[Value]:
+        """The stored arrays that must be held as they are, with these layers and tables in int8.
 
-        Those are the arrays that steps other than layers read, such as an embedding table, and the
-        weights that a float layer shares with another layer. A layer whose weight is tied to one of
-        them holds no copy of it.
+        They are those that other steps read, and the weights that a float layer shares with another
+        layer. A layer whose weight is tied to one of them holds no copy of it.
         """
         uses = collections.Counter(site.weight.source for site in self.sites)
-        kept = set(self._read_by_steps)
+        kept = self.read_by_steps - set(tables)
         for site in self.sites:
             source = site.weight.source
             is_shared = source and uses[source] > 1 and source.size <= site.weight.size
-            if source in self._read_by_steps or (is_shared and site.name not in int8_layers):
+            if source in kept or (is_shared and site.name not in int8_layers):
                 kept.update(stored_behind(site.weight))
         return kept
 
@@ -153,7 +168,11 @@ class Program:
         watch: Callable[[Site, Array], Activations] | None,
     ) -> tuple[list[Array], Seen]:
         pairs = zip(self.stored, arguments.stored, strict=True)
-        stored = {value: array for value, array in pairs if array is not None}
+        stored = {
+            value: held.dequantized().astype(value.dtype) if isinstance(held, Table) else held
+            for value, held in pairs
+            if held is not None
+        }
 
         def run_layer(site: Site, x: Array) -> Array:
             return _run_layer(site, x, arguments.operands[site.name], stored)
