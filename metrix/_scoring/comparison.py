@@ -69,8 +69,8 @@ def compare(
     for turn, batch in enumerate(read_batches(batches, max_examples)):
         if not (examples := int(kept_rows(batch).sum())):
             continue
-        sample.offer(batch)
         batch, outputs = with_host_labels(batch), [None] * 2
+        sample.offer(batch)
         # They take turns to go first, since the second finds the inputs in the cache.
         for side in (turn % 2, 1 - turn % 2):
             outputs[side] = _needed(

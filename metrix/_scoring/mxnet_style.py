@@ -12,17 +12,13 @@ from typing import NoReturn
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._core.composite import CompositeEvalMetric
-from metrix._core.metric import Metric
+from metrix._core.composite import is_compiled
 from metrix._core.plain import unmasked
 from metrix._util.messages import warn
 from metrix._util.trees import is_array
 from metrix._util.typing import ArrayLike, Floats
 
-_HOW_TO_TAKE_BOTH = (
-    "If it loops over lists of arrays, start it with `labels, preds = "
-    "metrix.check_label_shapes(labels, preds, wrap=True)`; if over rows, with np.asarray of each"
-)
+_WRAP = "`labels, preds = metrix.check_label_shapes(labels, preds, wrap=True)`"
 
 
 class _IndexOnly:
@@ -55,19 +51,23 @@ class _IndexOnly:
 
 def expects_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike, mask: ArrayLike) -> bool:
     """Whether this metric, which has seen no rows, needs the batch as lists of one array each."""
-    if isinstance(metric, CompositeEvalMetric):
-        written = [each for each in metric.metrics if type(each).update is not Metric.update]
-        if len(found := {expects_lists(each, labels, preds, mask) for each in written}) > 1:
-            raise TypeError(
-                f"some members of {metric.name} expect lists of arrays, and others arrays; pass "
-                "them in a plain list, so that each gets what it expects"
-            )
-        return True in found
-    if type(metric).update is Metric.update or not is_array(preds):
+    leaves = [each for each in metric._leaf_metrics() if not is_compiled(each, "update")]
+    if not (leaves and is_array(preds)):
         return False
     if mask is not None and (labels is None or is_array(labels)):
         with contextlib.suppress(ValueError):  # The real update reports a mask that doesn't fit.
             labels, preds = unmasked(labels, preds, mask)
+    takers = [each for each in leaves if _reads_lists(each, labels, preds)]
+    for each in leaves if takers else ():
+        if each not in takers and not _same(*_both_trials(each, labels, preds)):
+            raise TypeError(
+                f"{takers[0].name} expects lists of arrays and {each.name} expects arrays, but a "
+                f"composite gives them the same; start the former's update() with {_WRAP}"
+            )
+    return bool(takers)
+
+
+def _reads_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike) -> bool:
     uses: set[str] = set()
     stand_ins = (_IndexOnly(x, uses) if is_array(x) else x for x in (labels, preds))
     if _trial(metric, *stand_ins) is not None and uses == {"index"}:
@@ -75,19 +75,30 @@ def expects_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike, mask:
     if "loop" not in uses:
         return False
     # The loop may be over a list's arrays or over an array's rows. Usually only one of them works.
-    by_rows, by_arrays = _trial(metric, labels, preds), _trial(metric, *as_lists(labels, preds))
+    by_rows, by_arrays = _both_trials(metric, labels, preds)
     if by_rows is None or by_arrays is None:
         return by_arrays is not None
-    if by_rows.shape == by_arrays.shape and not np.allclose(by_rows, by_arrays, equal_nan=True):
+    if by_rows.shape == by_arrays.shape and not _same(by_rows, by_arrays):
         warn(
             f"{metric.name} is given arrays, so the loop in its update() runs over their rows. "
-            f"Given lists of arrays, as in MXNet, it has another value. {_HOW_TO_TAKE_BOTH}"
+            f"Given lists of arrays, as in MXNet, it has another value. If it was written for "
+            f"lists, start it with {_WRAP}; if for rows, with np.asarray of each argument"
         )
     return False
 
 
 def as_lists(*fields: ArrayLike) -> list[ArrayLike]:
     return [[field] if is_array(field) else field for field in fields]
+
+
+def _same(a: Floats | None, b: Floats | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return a.shape == b.shape and np.allclose(a, b, equal_nan=True)
+
+
+def _both_trials(metric: EvalMetric, *batch: ArrayLike) -> tuple[Floats | None, Floats | None]:
+    return _trial(metric, *batch), _trial(metric, *as_lists(*batch))
 
 
 def _trial(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike) -> Floats | None:

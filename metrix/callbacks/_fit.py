@@ -8,6 +8,7 @@ from metrix._core.base import EvalMetric
 from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import is_array_list
 from metrix._scoring.batch import is_iterable
+from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix._util import checks
 from metrix._util.typing import ArrayLike
 from metrix.callbacks._loggers import LogValidationMetricsCallback, log, log_epoch
@@ -112,9 +113,14 @@ def _run_pass(
     argument: str,
 ) -> BatchEndParam:
     metric.reset()
-    param = None
+    param, takes_lists = None, False
     for nbatch, batch in enumerate(batches if is_iterable(batches) else batches()):
-        labels, preds = _update(metric, step(batch))
+        labels, preds, extras = _unpacked(step(batch))
+        if nbatch == 0:
+            takes_lists = expects_lists(metric, labels, preds, extras.get("mask"))
+        update = metric.update_dict if isinstance(preds, Mapping) else metric.update
+        pair = as_lists(labels, preds) if takes_lists else [labels, preds]
+        update(pair[0], pair[1], **extras)
         seen = {"batch": batch, "labels": labels, "preds": preds}
         param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(labels))
         for callback in callbacks:
@@ -125,15 +131,13 @@ def _run_pass(
     return param
 
 
-def _update(metric: EvalMetric, result: object) -> tuple[ArrayLike, ArrayLike]:
+def _unpacked(result: object) -> tuple[ArrayLike, ArrayLike, dict[str, ArrayLike]]:
     if not (isinstance(result, tuple | list) and 2 <= len(result) <= 2 + len(_EXTRAS)):
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         raise TypeError(f"a step must return (labels, preds); got {type(result).__name__}{size}")
     labels, preds, *rest = result
     extras = {name: x for name, x in zip(_EXTRAS, rest, strict=False) if x is not None}
-    update = metric.update_dict if isinstance(preds, Mapping) else metric.update
-    update(labels, preds, **extras)
-    return labels, preds
+    return labels, preds, extras
 
 
 def _num_examples(labels: ArrayLike) -> int | None:

@@ -121,8 +121,14 @@ def test_a_subclass_of_a_composite_passes_on_what_its_members_expect():
 
     result = metrix.score(np.asarray, [(SCORES, LABELS)], Several(["acc", FirstEntries()]))
     assert list(result.metrics.values()) == [0.25, 0.25]
-    with pytest.raises(TypeError, match="pass them in a plain list"):
+    with pytest.raises(TypeError, match="FirstEntries expects lists of arrays and WholeArrays"):
         metrix.score(np.asarray, [(SCORES, LABELS)], Several([WholeArrays(), FirstEntries()]))
+
+
+def test_fit_gives_lists_to_a_metric_that_expects_them():
+    custom = metrix.np(lambda labels, preds: len(labels), name="rows")
+    (epoch,) = metrix.callbacks.fit(tuple, [(LABELS, SCORES)] * 2, [FirstEntries(), custom])
+    assert epoch["train"] == {"FirstEntries": 0.25, "rows": 32}
 
 
 def test_a_loop_that_means_two_things_gets_a_warning():
