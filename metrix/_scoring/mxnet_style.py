@@ -6,13 +6,16 @@ which it was written for, so `expects_lists` tries a copy of it on the first bat
 
 import contextlib
 import copy
+import functools
+import inspect
 import warnings
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._core.composite import is_compiled
+from metrix._core.metric import Metric
 from metrix._core.plain import unmasked
 from metrix._util.messages import warn
 from metrix._util.trees import is_array
@@ -115,12 +118,21 @@ def inherited_value(metric: EvalMetric) -> float | None:
 
     A subclass of `Accuracy` whose `get` returns the error rate still says that higher is better.
     """
-    owner = next(cls for cls in type(metric).__mro__ if "higher_is_better" in vars(cls))
+    marks = {"higher_is_better", "_is_built_in"}
+    owner = next(cls for cls in type(metric).__mro__ if marks & vars(cls).keys())
     if "higher_is_better" in vars(metric) or not issubclass(owner, EvalMetric):
         return None
-    readers = ("get", "get_name_value")
-    is_overridden = any(getattr(type(metric), x) is not getattr(owner, x) for x in readers)
-    if not is_overridden or owner.update is EvalMetric.update:
+    overridden = {
+        name
+        for name in ("get", "get_name_value", "finalize", "empty")
+        if getattr(type(metric), name, None) is not getattr(owner, name, None)
+    }
+    # An abstract base has no value of its own, and no base can read a state of another kind.
+    is_abstract = inspect.isabstract(owner) or owner.update is EvalMetric.update
+    if not overridden or "empty" in overridden or is_abstract:
         return None
+    view: Any = copy.deepcopy(metric)
+    if issubclass(owner, Metric):
+        vars(view)["finalize"] = functools.partial(owner.finalize, view)
     with warnings.catch_warnings(action="ignore"):  # Reading the metric itself gives them.
-        return float(np.mean(owner.get(metric)[1]))
+        return float(np.mean(owner.get(view)[1]))

@@ -153,7 +153,14 @@ class ErrorPairs(metrix.Accuracy):
         return [("error", 1 - self.get()[1])]
 
 
-@pytest.mark.parametrize("kind", [ErrorRate, ErrorPairs])
+class ErrorOfState(metrix.Accuracy):
+    default_name = "error"
+
+    def finalize(self, state):
+        return 1 - super().finalize(state)
+
+
+@pytest.mark.parametrize("kind", [ErrorRate, ErrorPairs, ErrorOfState])
 def test_a_reversed_value_gets_no_verdict_until_it_has_its_own_direction(kind):
     report = compare(kind())
     error = report.metrics["error"]
