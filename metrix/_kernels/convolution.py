@@ -19,7 +19,8 @@ from metrix._kernels import integer
 from metrix._kernels.integer import Codes, Grid, Matrices
 from metrix._kernels.integer_dot import multiply
 
-# Each tap of a window is an operation to compile. Past these counts, other forms take over.
+# Each position (tap) in a window costs an operation to compile. A longer axis is gathered instead
+# of sliced, and a larger depthwise window runs as a matrix product.
 _MAX_SLICES = 9
 _MAX_DEPTHWISE_TAPS = 81
 
@@ -82,7 +83,7 @@ class Convolution:
         return integer.rescale(totals, grid, scale, sums)
 
     def _padded(self, codes: Array, zero_point: Array) -> Array:
-        """Padding stands for 0.0, so it is the zero point, and not the code 0."""
+        """Pad and dilate with the zero point, which is the code that stands for 0.0."""
         space = [
             (*ends, gap - 1) for ends, gap in zip(self.padding, self.input_dilation, strict=True)
         ]
@@ -102,7 +103,7 @@ class Convolution:
         return lax.slice_in_dim(codes, shift, starts.stop + shift, starts.step, 1 + along)
 
     def _by_patches(self, codes: Array, weight: Codes) -> Array:
-        # One axis at a time: a 7x7 window takes 14 slices, and the later ones copy long runs.
+        # Patches are built one axis at a time, so a 7x7 window takes 14 slices and not 49.
         for along, taps in reversed(list(enumerate(self._window))):
             if taps <= _MAX_SLICES:
                 codes = jnp.concatenate([self._tap(codes, along, tap) for tap in range(taps)], -1)
@@ -116,7 +117,7 @@ class Convolution:
         return totals.reshape(*codes.shape[:-1], totals.shape[-1])
 
     def _depthwise(self, codes: Array, matrices: Array) -> Array:
-        """With one channel to a group, there is no matrix to speak of: add up shifted copies."""
+        """Add up shifted and weighted copies of the input, for groups of one channel each."""
         products = []
         for term, position in enumerate(itertools.product(*map(range, self._window))):
             shifted = codes

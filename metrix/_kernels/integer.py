@@ -21,7 +21,7 @@ _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 
 
 class Grid(NamedTuple):
-    """Where the 256 codes of an input lie."""
+    """The scale and the zero point of an input's int8 codes."""
 
     scale: Any
     zero_point: Any
@@ -67,7 +67,7 @@ def quantize_rows(x: Array, grid: Grid | None) -> tuple[Array, Grid]:
 
 
 def rescale(totals: Array, grid: Grid, scale: Array, sums: Array) -> Array:
-    """Sums of products of codes, as real numbers. All arguments broadcast."""
+    """Turn sums of products of codes into real numbers. All the arguments broadcast."""
     real: Array = (totals - grid.zero_point * sums).astype(jnp.float32) * scale * grid.scale
     return real
 

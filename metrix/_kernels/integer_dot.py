@@ -39,7 +39,7 @@ def _dot(rows: Array, matrices: Array, precision: lax.DotAlgorithmPreset | None)
 
 @functools.cache
 def _unsigned_is_faster() -> bool:
-    """It depends on the CPU and on JAX's version, by several times either way: time both once."""
+    """Time both forms once. Either can be several times faster, depending on the CPU and on JAX."""
     if jax.default_backend() != "cpu":
         return False
     square = np.ones((1, 512, 512), np.int8)

@@ -1,4 +1,4 @@
-"""What one layer's input held, on the host."""
+"""The summary of one layer's input, as NumPy arrays that keep only the bins in use."""
 
 import dataclasses
 import functools

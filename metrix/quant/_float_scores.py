@@ -20,7 +20,11 @@ from metrix.quant._stored import check, field, real, whole
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One value. It merges by its `metric`, which no file holds, or as a mean by its `weight`."""
+    """One metric's value.
+
+    Two entries merge through their `metric` objects. A file doesn't hold those, so loaded entries
+    merge only if they are means, through the `weight` of each.
+    """
 
     value: Any
     weight: float | None = None
@@ -29,7 +33,7 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class FloatScores:
-    """Bad labels leave an `error` to raise on reading, since the ranges are still good."""
+    """The values by name. Bad labels don't spoil the ranges, so their `error` waits for a read."""
 
     entries: Mapping[str, Entry]
     error: str | None = None

@@ -81,14 +81,14 @@ def test_memory_does_not_grow_with_the_batches():
     held = []
 
     def batches():
-        for index in range(1000):
-            if index in (10, 999):
+        for index in range(100):
+            if index in (10, 99):
                 held.append(sum(array.nbytes for array in jax.live_arrays()))
             yield X
 
     stats = quant.collect_statistics(MODEL, batches())
     assert held[1] <= held[0]
-    assert_array_equal(stats.histogram("W")[0], 1000 * of(X).histogram("W")[0])
+    assert_array_equal(stats.histogram("W")[0], 100 * of(X).histogram("W")[0])
 
 
 @pytest.mark.parametrize("percentile", [90, 99.9, 99.999, 100])

@@ -1,4 +1,4 @@
-"""Tells which of a jaxpr's products are layers."""
+"""Decides which of a jaxpr's matrix products and convolutions are layers."""
 
 from collections.abc import Callable, Sequence
 
@@ -30,7 +30,7 @@ def find_site(
     bind: Callable[..., Sequence[Array]],
     iteration: tuple[int, ...],
 ) -> tuple[Site, Value] | None:
-    """The layer that a product is, with its input; None if it has no weight."""
+    """The layer that this product makes, and its input, or None if it has no weight."""
     weight_first = operands[0].fixed
     weight, x = operands if weight_first else operands[::-1]
     if x.fixed or not _is_weight(weight):

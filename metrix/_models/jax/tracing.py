@@ -123,8 +123,9 @@ class _Builder:
     def _scan(
         self, equation: JaxprEqn, inputs: list[Value], outputs: list[Value]
     ) -> Sequence[Value]:
-        """A scan over time stays a loop. One over stacked layers is unrolled, so that each of them
-        has its own name, range and precision.
+        """Keep a scan over time as a loop, and unroll a scan over stacked layers.
+
+        Unrolling gives each of those layers its own name, range and precision.
         """
         loop = _Scan.of(equation, inputs)
         fresh = [_like(var) for var in _open(loop.jaxpr).invars[len(loop.shared) :]]
@@ -144,7 +145,7 @@ class _Builder:
             return False
         slices = [_Builder()._slice(stack, 0) for stack in loop.stacks]
         carried = loop.carried
-        while True:  # Until only the carried values that stay fixed, such as counters, are left.
+        while True:  # This ends when only carried values such as counters are still fixed.
             probe = self.body(loop.jaxpr, loop.shared, carried + slices)
             pairs = list(zip(carried, probe.outputs, strict=False))
             if all(new.fixed or not old.fixed for old, new in pairs):
@@ -180,8 +181,8 @@ class _Scan:
 
     @staticmethod
     def of(equation: JaxprEqn, inputs: list[Value]) -> "_Scan":
-        # Stacks have an axis more outside the loop than inside. That holds in every JAX version,
-        # while the parameters that count them do not.
+        # A scanned array has one more axis outside the loop than inside. That holds in every JAX
+        # version, whereas the parameters that count these arrays have changed.
         def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             return sum(_like(a).shape == _like(b).shape for a, b in zip(outer, inner, strict=True))
 
