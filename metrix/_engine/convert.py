@@ -1,13 +1,13 @@
 """Turns whatever `update` is given into batches of NumPy or JAX arrays."""
 
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metrix._engine import tensors
 from metrix._util.trees import is_array
 from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
 
@@ -19,10 +19,12 @@ def as_batches(
 ) -> tuple[list[list[AnyArray]], bool]:
     """The batches in some inputs, less the empty ones, and whether they came in lists.
 
-    `paired` gives the positions of the labels and the predictions among the inputs.
+    `paired` gives the positions of the labels and the predictions among the inputs. A PyTorch
+    tensor on one of JAX's GPUs stays there, as a `DeviceTensor`.
     """
+    tensors.warn_of_preallocation()
     listed = pair_up(inputs, names, paired)
-    batches = [list(map(as_array, each, names)) for each in listed]
+    batches = [list(map(_as_input, each, names)) for each in listed]
     has_rows = [b for b in batches if any(b[at] is not None and b[at].size for at in paired)]
     return has_rows, listed[0] is not inputs
 
@@ -65,9 +67,18 @@ def as_array(value: ArrayLike, name: str) -> AnyArray:
         value = _on_host(value, name)
     elif not isinstance(value, jax.core.Tracer) and value.is_deleted():
         raise ValueError(f"{name} has been deleted or donated; update the metric before that")
-    if not _is_real(value.dtype):
-        raise TypeError(f"{name} must hold real numbers; got an array of {value.dtype}")
-    return value
+    return _real(value, name)
+
+
+def _as_input(value: ArrayLike, name: str) -> AnyArray:
+    tensor = tensors.in_place(value)
+    return as_array(value, name) if tensor is None else _real(tensor, name)
+
+
+def _real(array: AnyArray, name: str) -> AnyArray:
+    if not _is_real(array.dtype):
+        raise TypeError(f"{name} must hold real numbers; got an array of {array.dtype}")
+    return array
 
 
 def from_torch(leaf: object, name: str = "a model's input") -> AnyArray:
@@ -81,14 +92,8 @@ def _is_real(dtype: DType) -> bool:
 
 
 def _on_host(value: ArrayLike, name: str) -> HostArray:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        value = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
-        if value.is_floating_point() and value.itemsize < 4:
-            # NumPy itself lacks bfloat16 and the 8-bit floats, which JAX has by the same names.
-            bits = value.view({1: torch.int8, 2: torch.int16}[value.itemsize]).numpy(force=True)
-            return np.asarray(bits.view(jnp.dtype(str(value.dtype).removeprefix("torch."))))
-        return np.asarray(value.numpy(force=True))
+    if tensors.is_tensor(value):
+        return tensors.on_host(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass its .data, and mask=~array.mask")
     if isinstance(value, Mapping):

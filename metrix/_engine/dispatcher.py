@@ -8,7 +8,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from metrix._engine import convert, host_memory, programs
+from metrix._engine import convert, host_memory, programs, tensors
 from metrix._engine.host_route import HostCache, HostRoute
 from metrix._engine.placement import Placement, in_one_place
 from metrix._engine.programs import Positions, Reader
@@ -98,9 +98,10 @@ class Dispatcher:
     def accumulate(self, joined: Packed, inputs: Sequence[ArrayLike]) -> Packed:
         """The pure counterpart of `update`, on the metrics' joined states."""
         for batch in self._batches(inputs)[0]:
-            owned = list(map(host_memory.owned, batch, self._host_types(batch)))
+            owned = list(map(_for_jax, batch, self._host_types(batch)))
             _, owned, joined = in_one_place(self._readers[0].batch(owned).preds, owned, joined)
             joined = programs.accumulate(self._readers)(joined, owned)
+            tensors.give_back(batch, joined.sums)
         return joined
 
     def _batches(self, inputs: Sequence[ArrayLike]) -> tuple[list[list[AnyArray]], bool]:
@@ -148,6 +149,8 @@ class Dispatcher:
         preds = [reader.batch(batch).preds for reader in self._readers]
         on_device = [x for x in jax.tree.leaves((preds, batch)) if isinstance(x, jax.Array)]
         placement = Placement.widest(on_device)
+        if lent := [x for x in batch if isinstance(x, tensors.DeviceTensor)]:
+            return self._device_route(batch, placement or Placement(lent[0].sharding))
         if placement is None:
             return self._host_route(batch)
         direct = self._device_route(batch, placement)
@@ -195,11 +198,16 @@ class Dispatcher:
         program = programs.update(self._readers, placement)
         targets = [store.on(placement) for store in self._stores]
         steps: list[tuple[int, Callable[[AnyArray], AnyArray]]] = []
+        has_tensors = any(isinstance(x, tensors.DeviceTensor) for x in batch)
         for place, (x, dtype) in enumerate(zip(batch, self._host_types(batch), strict=True)):
             if x is None:
                 steps.append((place, lambda _: None))  # No metric reads whatever is given here.
             elif isinstance(x, np.ndarray):
                 steps.append((place, functools.partial(host_memory.owned, dtype=dtype)))
+            elif isinstance(x, tensors.DeviceTensor):
+                steps.append((place, operator.methodcaller("lend", dtype)))
+                if x.sharding != placement.sharding:
+                    steps.append((place, placement.put))
             elif not placement.holds(x):
                 steps.append((place, placement.put))
 
@@ -208,10 +216,16 @@ class Dispatcher:
             for place, step in steps:
                 arrays[place] = step(arrays[place])
             result = reduce_batch(program, targets, arrays, changes)
+            if has_tensors:
+                tensors.give_back(inputs, result)
             for states in targets:
                 states.follows_caller = result
 
         return on_device
+
+
+def _for_jax(x: AnyArray, dtype: DType | None) -> AnyArray:
+    return x.lend(dtype) if isinstance(x, tensors.DeviceTensor) else host_memory.owned(x, dtype)
 
 
 def _signature(inputs: Sequence[ArrayLike]) -> tuple[object, ...]:

@@ -33,6 +33,10 @@ class Placement:
         device = jax.default_device.value
         if device is None or isinstance(device, str):
             device = jax.local_devices(backend=device)[0]
+        return cls.on(device)
+
+    @classmethod
+    def on(cls, device: object) -> Self:
         return cls(_on_one_device(device))
 
     @classmethod
