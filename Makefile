@@ -2,12 +2,13 @@ PYTHON ?= python3
 # The newest JAX needs Python 3.12 or later.
 NEW_PYTHON ?= python3.13
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 EXTRAS := .[images,onnx,plot,progress,testing]
 PYTEST := pytest -q -n auto --dist loadfile
 OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint bench versions oldest newest install-check
+.PHONY: demo test lint bench gpu gpu-check versions oldest newest install-check
 
 demo: $(VENV)/.base
 	$(BIN)/metrix demo
@@ -22,6 +23,13 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# This installs nothing, since the right builds of JAX and PyTorch depend on the machine.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(OPTIONS)
+
+gpu-check: $(CUDA_VENV)/.cuda
+	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/python -m benchmarks.gpu_check
 
 versions: oldest newest
 
@@ -42,6 +50,12 @@ $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "pip>=25.1"
 	$(BIN)/pip install -q -e . $(PIN)
+	touch $@
+
+$(CUDA_VENV)/.cuda: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install -q "pip>=25.1"
+	$(CUDA_VENV)/bin/pip install -q -e . --group gpu-check
 	touch $@
 
 # Most of what the test packages ship is never imported, so it is compiled on first use, and kept.

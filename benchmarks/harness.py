@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a noisy machine slows them alike, and prints tables."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,5 +31,5 @@ def race(contenders: Mapping[str, Callable[[], Any]], *, rounds: int = 5) -> dic
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table."""
     print(f"\n### {title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

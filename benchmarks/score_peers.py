@@ -1,18 +1,14 @@
-"""The work of `score_runs`, as each peer would do it."""
+"""The work of `score_runs`, as each peer would do it. A peer is imported when it is used."""
 
-import flax.struct
 import jax
 import jax.numpy as jnp
-import optax
-import torch
-import torcheval.metrics
-import torchmetrics.classification
-from clu import metrics as clu
 
 from benchmarks.tensors import TORCH_DEVICE
 
 
 def with_torcheval(batches, work):
+    import torcheval.metrics
+
     def make(k):
         return torcheval.metrics.Mean() if k == "ce" else torcheval.metrics.MulticlassAccuracy(k=k)
 
@@ -20,6 +16,8 @@ def with_torcheval(batches, work):
 
 
 def with_torchmetrics(batches, work):
+    import torchmetrics.classification
+
     classes = batches[0][1].shape[-1]
 
     def make(k):
@@ -33,6 +31,8 @@ def with_torchmetrics(batches, work):
 
 
 def _with_torch(batches, work, make):
+    import torch
+
     tensors = [(labels.flatten(), scores.flatten(0, -2)) for labels, scores in batches]
     members = [make(k).to(TORCH_DEVICE) for k in work]
 
@@ -52,6 +52,10 @@ def _with_torch(batches, work, make):
 
 
 def with_clu(batches, work):
+    import flax.struct
+    import optax
+    from clu import metrics as clu
+
     def make(k):
         if k == "ce":
             loss = optax.softmax_cross_entropy_with_integer_labels
@@ -78,3 +82,6 @@ def with_clu(batches, work):
         return [float(values[f"m{k}"]) for k in work]
 
     return run
+
+
+PEERS = {"torcheval": with_torcheval, "torchmetrics": with_torchmetrics, "CLU": with_clu}
