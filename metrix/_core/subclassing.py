@@ -17,7 +17,7 @@ from metrix._core import totals
 Method: TypeAlias = Callable[..., Any]
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
-_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_left_over", "_lost_counters"}
+_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_lost_counters"}
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -81,59 +81,72 @@ def checking_update(update: Method) -> Method:
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
         before = metric.sum_metric
         result = update(metric, *args, **kwargs)
-        is_assigned = metric.sum_metric is not before and not getattr(before, "was_added_to", True)
-        if is_assigned and (left_over := vars(metric).get("_left_over")):
+        is_assigned = metric.sum_metric is not before and not getattr(before, "was_read", True)
+        if is_assigned and _may_outlive_window(metric) and (counters := own_state(metric)):
             raise TypeError(
                 f"{type(metric).__name__}.update sets sum_metric in place of adding to it, and "
-                f"reset_local() did not clear {', '.join(left_over)}; {_KEEP_TOTALS}"
+                f"reset_local() did not clear {', '.join(counters)}; {_KEEP_TOTALS}"
             )
         return result
 
     return all_or_nothing(wrapper)
 
 
+def _may_outlive_window(metric: Any) -> bool:
+    """Whether a window has been closed by a `reset_local` that clears less than `reset` does."""
+    return (
+        bool(metric._closed) and overrides(metric, "reset") and not overrides(metric, "reset_local")
+    )
+
+
 def clearing_epoch(reset: Method) -> Method:
+    """Make a `reset` forget the earlier windows too, whether or not it calls the base class's."""
+
     @functools.wraps(reset)
-    def wrapper(metric: Any) -> None:
-        reset(metric)
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        result = reset(metric, *args, **kwargs)
         metric._closed = None
-        for name in ("_shared", "_left_over", "_lost_counters"):
+        for name in ("_shared", "_lost_counters"):
             vars(metric).pop(name, None)
+        return result
 
     return all_or_nothing(wrapper)
 
 
 def closing_window(reset_local: Method) -> Method:
+    """Make a `reset_local` add the window's totals to those of the earlier windows."""
+
     @functools.wraps(reset_local)
-    def wrapper(metric: Any) -> None:
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
         check_new_window(metric)
         closed, shared = metric._totals_since_reset(), metric._shared
-        reset_local(metric)
+        result = reset_local(metric, *args, **kwargs)
         metric._closed, metric._shared = closed, (0, 0, *shared[2:])
-        if "_left_over" in vars(metric) and isinstance(metric.sum_metric, int):
+        if isinstance(metric.sum_metric, int) and _may_outlive_window(metric):
             metric.sum_metric = totals.WideTotal()  # This shows whether `update` adds to it.
+        return result
 
     return all_or_nothing(wrapper)
 
 
 def check_new_window(metric: Any) -> None:
     """Raise if the window would go on, and note what the global value is about to lose."""
-    if overrides(metric, "reset_local") and overrides(metric, "get_global"):
+    has_windows = overrides(metric, "reset_local")
+    if not overrides(metric, "get", "get_name_value") or (
+        has_windows and overrides(metric, "get_global")
+    ):
         return
-    own = own_state(metric)
-    counters = own if own and overrides(metric, "get") and _get_reads(metric, own) else []
-    if overrides(metric, "reset_local"):
-        vars(metric).update({"_lost_counters": counters} if counters else {})
-    elif counters:
-        raise TypeError(
-            f"reset_local() cannot start a new window of {type(metric).__name__}, whose get() "
-            f"reads state of its own ({', '.join(counters)}); {_KEEP_TOTALS}"
-        )
-    elif own:
-        vars(metric)["_left_over"] = own
+    if (counters := own_state(metric)) and _value_depends_on(metric, counters):
+        if not has_windows:
+            raise TypeError(
+                f"reset_local() cannot start a new window of {type(metric).__name__}, whose get() "
+                f"reads state of its own ({', '.join(counters)}); {_KEEP_TOTALS}"
+            )
+        vars(metric)["_lost_counters"] = counters
 
 
 def check_epoch(metric: Any) -> None:
+    """Raise if a `reset_local` has cleared counters that the global value needs."""
     if counters := vars(metric).get("_lost_counters"):
         raise TypeError(
             f"{type(metric).__name__} has no global value, since its reset_local() cleared state "
@@ -143,16 +156,23 @@ def check_epoch(metric: Any) -> None:
 
 def own_state(metric: Any) -> list[str]:
     """The attributes beside the totals that hold something which `reset()` would clear."""
-    if not overrides(metric, "reset"):
+    if not overrides(metric, "reset") or "_is_trial" in vars(metric):
         return []
-    before = {k: v for k, v in metric._settings().items() if k not in _BOOKKEEPING}
-    trial = metric._shallow_copy()
-    for name, value in metric._settings().items():
-        with contextlib.suppress(TypeError):  # What cannot be copied is no counter.
-            vars(trial)[name] = before[name] = copy.deepcopy(value)
-    pickled = {name: _pickled(value) for name, value in before.items() if name not in _BOOKKEEPING}
+    trial = _trial_copy(metric)
+    before = {k: _pickled(v) for k, v in trial._settings().items() if k not in _BOOKKEEPING}
     trial.reset()
-    return sorted(name for name in pickled if pickled[name] != _pickled(vars(trial).get(name)))
+    return sorted(name for name in before if before[name] != _pickled(vars(trial).get(name)))
+
+
+def _trial_copy(metric: Any) -> Any:
+    """A copy on which the subclass's methods can be tried, even while it holds its own locks."""
+    trial = metric._shallow_copy()
+    for name, value in with_new_locks(without_locks(metric._settings())).items():
+        vars(trial)[name] = value
+        with contextlib.suppress(TypeError):  # What cannot be copied is no counter.
+            vars(trial)[name] = copy.deepcopy(value)
+    vars(trial)["_is_trial"] = True  # Its `reset` may call `reset_local`, which must try nothing.
+    return trial
 
 
 def _pickled(value: object) -> object:
@@ -162,12 +182,13 @@ def _pickled(value: object) -> object:
         return repr(value)
 
 
-def _get_reads(metric: Any, names: list[str]) -> bool:
-    trial = metric._shallow_copy()
+def _value_depends_on(metric: Any, names: list[str]) -> bool:
+    """Whether reading the metric needs any of these attributes."""
+    trial = _trial_copy(metric)
     for name in names:
         del vars(trial)[name]
     try:
-        trial.get()
+        trial.get_name_value()
     except AttributeError:
         return True
     except ArithmeticError:  # The window may be empty.

@@ -151,3 +151,65 @@ def test_a_built_in_mean_whose_totals_are_kept_by_hand():
     metric.reset_local()
     metric.update(None, 0.5)
     assert (metric.get()[1], metric.get_global()[1]) == (0.5, 0.75)
+
+
+def both_values(metric):
+    metric.update(None, [1.0])
+    metric.reset_local()
+    metric.update(None, [49.0])
+    return metric.get()[1], metric.get_global()[1]
+
+
+def test_a_reset_local_that_holds_the_lock_of_reset_and_get():
+    class Careful(Locked):
+        def reset(self):
+            assert self._lock.acquire(blocking=False)
+            super().reset()
+            self._lock.release()
+
+        def reset_local(self):
+            with self._lock:
+                super().reset_local()
+
+    assert both_values(Careful()) == (7, 5)
+
+
+def test_a_reset_that_calls_reset_local_and_takes_arguments():
+    class Layered(Locked):
+        def reset(self, calls=0):
+            self.reset_local()
+            self.calls = calls
+            return self
+
+    assert both_values(Layered().reset(calls=3)) == (7, 5)
+
+
+def test_a_new_window_does_not_call_reset():
+    resets = []
+
+    class Noisy(metrix.EvalMetric):
+        def reset(self):
+            super().reset()
+            resets.append(self.name)
+            self.calls = 0
+
+        def update(self, labels, preds):
+            self.calls += 1
+            self.sum_metric = float(self.sum_metric) + preds[0]
+            self.num_inst += 1
+
+    assert both_values(Noisy("noisy")) == (49, 25)
+    assert resets == ["noisy"]
+
+
+def test_own_counters_that_only_get_name_value_reads():
+    class Pairs(Counters):
+        get = metrix.EvalMetric.get
+
+        def get_name_value(self):
+            return [Counters.get(self)]
+
+    metric = Pairs()
+    metric.update([1], [1])
+    with pytest.raises(TypeError, match="state of its own"):
+        metric.reset_local()
