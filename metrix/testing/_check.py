@@ -1,10 +1,10 @@
-"""Runs the laws."""
+"""Checks a metric against each rule that applies to it, on examples that Hypothesis makes."""
 
 import copy
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import hypothesis
 import numpy as np
@@ -13,19 +13,21 @@ from hypothesis import strategies as st
 from metrix._core import plain
 from metrix._core.base import EvalMetric, leaves
 from metrix._core.metric import Metric
-from metrix._core.registry import create
+from metrix._core.registry import MetricLike, create
+from metrix._util.typing import ArrayLike, Value
 from metrix.testing import _laws, _state_laws
 from metrix.testing._strategies import Batches, batches_for
 from metrix.testing._trial import Sample, Trial
 
-Law = Callable[[Trial], None]
+Law: TypeAlias = Callable[[Trial], None]
+Reference: TypeAlias = Callable[[ArrayLike, ArrayLike], Value | dict[str, Value]]
 
 
 def check_metric(
-    metric: Any,
+    metric: MetricLike,
     batches: Batches | None = None,
     *,
-    reference: Callable[[Any, Any], Any] | None = None,
+    reference: Reference | None = None,
     max_examples: int = 25,
     tolerance: float = 2e-6,
 ) -> None:
@@ -43,6 +45,12 @@ def check_metric(
             metric with several values, a dict of them by name.
         max_examples: how many are tried for each rule. They are the same in every run.
         tolerance: how far two values may differ, relative to their size or near zero.
+
+    Raises:
+        AssertionError: if a rule is broken. It names the rule and shows the batches.
+
+    Example:
+        >>> check_metric("mae", reference=lambda y, p: abs(p - y).mean(), max_examples=2)
     """
     blank = copy.deepcopy(create(metric))
     blank.reset()
@@ -68,7 +76,7 @@ def _laws_for(metric: EvalMetric) -> list[Law]:
     return [*laws, _state_laws.stable_state, _state_laws.merging, _state_laws.long_runs]
 
 
-def _matches(reference: Callable[[Any, Any], Any], trial: Trial) -> None:
+def _matches(reference: Reference, trial: Trial) -> None:
     labels, preds = (
         x.astype(np.float64) if x is not None and x.dtype.kind == "f" else x
         for x in (trial.sample.labels, trial.sample.preds)
@@ -83,12 +91,13 @@ def _run(law: Law, metric: EvalMetric, batches: Batches, count: int, tolerance: 
     num_groups = min(filter(None, counts), default=None)
 
     def test(data: st.DataObject) -> None:
-        sample = Sample(*(None if x is None else np.asarray(x) for x in data.draw(batches)))
+        labels, preds = data.draw(batches)
+        sample = Sample(None if labels is None else np.asarray(labels), np.asarray(preds))
         if num_groups is not None:
             ids = data.draw(st.tuples(*[st.integers(0, num_groups - 1)] * len(sample)))
             sample = sample.but(group=np.array(ids, np.int32))
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-            law(Trial(metric, sample, data.draw, tolerance))
+            law(Trial(metric, sample, data, tolerance))
 
     hypothesis.settings(
         max_examples=count,

@@ -1,6 +1,4 @@
-"""The laws of `update`, which hold for every metric."""
-
-from typing import Any
+"""The rules of `update`, which hold for every metric. Each raises if a trial breaks it."""
 
 import jax
 import numpy as np
@@ -13,13 +11,13 @@ from metrix.testing._trial import Trial
 
 
 def batching(trial: Trial) -> None:
-    parts = [trial.sample[rows] for rows in trial.draw(splits(len(trial.sample)))]
+    parts = [trial.sample[rows] for rows in trial.data.draw(splits(len(trial.sample)))]
     fault = "the value depends on how the rows are batched or ordered"
     trial.expect(trial.values(*parts), trial.values(trial.sample), fault, *parts)
 
 
 def windows(trial: Trial) -> None:
-    cut = trial.draw(st.integers(0, len(trial.sample)))
+    cut = trial.data.draw(st.integers(0, len(trial.sample)))
     parts = first, second = trial.sample[:cut], trial.sample[cut:]
     metric = trial.fed([first])
     fault = "before any reset_local(), the global value is not the window's"
@@ -35,9 +33,9 @@ def windows(trial: Trial) -> None:
 
 
 def masking(trial: Trial) -> None:
-    sample, mask = trial.sample, trial.draw(masks(len(trial.sample)))
+    sample, mask = trial.sample, trial.data.draw(masks(len(trial.sample)))
     preds = sample.preds.copy()
-    if preds.dtype.kind == "f" and trial.draw(st.booleans()):
+    if preds.dtype.kind == "f" and trial.data.draw(st.booleans()):
         preds[~mask] = np.nan
     masked = sample.but(preds=preds, mask=mask)
     fault = "masked rows change the value"
@@ -45,7 +43,7 @@ def masking(trial: Trial) -> None:
 
 
 def weighting(trial: Trial) -> None:
-    weight = trial.draw(weights(len(trial.sample), whole=True))
+    weight = trial.data.draw(weights(len(trial.sample), whole=True))
     weighted = trial.sample.but(weight=weight)
     repeated = trial.sample[np.repeat(np.arange(len(weight)), weight)]
     fault = "whole weights differ from repeated rows"
@@ -70,5 +68,5 @@ def wide_attributes(trial: Trial) -> None:
                 )
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.itemsize < 8

@@ -1,22 +1,23 @@
-"""The laws of the pure side, for metrics that have a state."""
+"""The rules of `accumulate` and `merge`, for metrics that have a state to carry through `jit`."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from hypothesis import strategies as st
 
+from metrix._engine.functional import PureState
 from metrix._engine.padding import pad_batch
 from metrix.testing._strategies import splits
 from metrix.testing._trial import Sample, Trial
 
-_SMALL_STEPS = 6  # As a power of two.
+# `long_runs` adds 2**_SMALL_STEPS single rows to a state that already holds very many.
+_SMALL_STEPS = 6
 
 
 def merging(trial: Trial) -> None:
     metric, whole = trial.metric, trial.values(trial.sample)
-    parts = [trial.sample[rows] for rows in trial.draw(splits(len(trial.sample)))]
+    parts = [trial.sample[rows] for rows in trial.data.draw(splits(len(trial.sample)))]
     states = [_state(trial, part) for part in parts]
     empty = jax.device_get(metric.init())
     mergers = {
@@ -34,7 +35,7 @@ def merging(trial: Trial) -> None:
 def stable_state(trial: Trial) -> None:
     sample, empty = _padded(trial.sample), trial.metric.init()
 
-    def step(state: Any, _: None) -> tuple[Any, None]:
+    def step(state: PureState, _: None) -> tuple[PureState, None]:
         return trial.metric.accumulate(state, sample.labels, sample.preds, **sample.keywords), None
 
     try:
@@ -45,7 +46,7 @@ def stable_state(trial: Trial) -> None:
 
 def long_runs(trial: Trial) -> None:
     metric, rows = trial.metric, st.integers(0, len(trial.sample) - 1)
-    parts = [trial.sample[[trial.draw(rows)]] for _ in range(2)]
+    parts = [trial.sample[[trial.data.draw(rows)]] for _ in range(2)]
     many, one = _doubled(trial, _state(trial, parts[0]), 25), _state(trial, parts[1])
     by_steps = functools.reduce(metric.merge, [one] * 2**_SMALL_STEPS, many)
     at_once = metric.merge(many, _doubled(trial, one, _SMALL_STEPS))
@@ -67,19 +68,20 @@ def long_runs(trial: Trial) -> None:
             )
 
 
-def _doubled(trial: Trial, state: Any, times: int) -> Any:
+def _doubled(trial: Trial, state: PureState, times: int) -> PureState:
     for _ in range(times):
         state = trial.metric.merge(state, state)
     return state
 
 
-def _state(trial: Trial, sample: Sample) -> Any:
+def _state(trial: Trial, sample: Sample) -> PureState:
     sample, metric = _padded(sample), trial.metric
     state = metric.accumulate(metric.init(), sample.labels, sample.preds, **sample.keywords)
-    return jax.device_get(state)  # Merging on the host compiles nothing.
+    on_host: PureState = jax.device_get(state)  # Merging on the host compiles nothing.
+    return on_host
 
 
 def _padded(sample: Sample) -> Sample:
-    """Batches of few shapes need few programs."""
+    """The sample padded to a multiple of 16 rows, so that few programs are compiled."""
     rows, mask = pad_batch(np.arange(len(sample)), 16)
     return sample[rows].but(mask=mask)

@@ -4,18 +4,21 @@ Numbers lie on a coarse grid, so that ties are common and counter-examples are e
 """
 
 import itertools
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from metrix._core.base import EvalMetric, leaves
 from metrix._util import checks
+from metrix._util.typing import HostArray, Shape
 from metrix.inputs import Classes, Pairs, Values
 
-Batches: TypeAlias = st.SearchStrategy[tuple[Any, Any]]
+Batches: TypeAlias = st.SearchStrategy[tuple[HostArray | None, HostArray]]
+_Rows: TypeAlias = st.SearchStrategy[float | HostArray]
 
 _EIGHTHS = st.integers(-64, 64).map(lambda n: n / 8)
 _SHARES = st.integers(0, 16).map(lambda n: n / 16)
@@ -27,9 +30,28 @@ def class_batches(
     preds: Literal["probabilities", "logits", "ids"] = "probabilities",
     max_rows: int = 16,
 ) -> Batches:
-    """Class labels, with a score for each class or a predicted class id."""
+    """Make batches of class labels, with a score for each class or a predicted class id.
+
+    Args:
+        num_classes: how many classes there are.
+        preds: whether predictions are "probabilities", "logits" or class "ids".
+        max_rows: the most rows that a batch has.
+
+    Returns:
+        A strategy for `(labels, preds)`.
+
+    Raises:
+        TypeError: if `num_classes` is not a whole number.
+        ValueError: if `num_classes` is below 1, or `preds` is none of the choices.
+
+    Example:
+        >>> from hypothesis import find
+        >>> labels, preds = find(class_batches(4), lambda batch: True)
+        >>> labels.shape, preds.shape
+        ((1,), (1, 4))
+    """
     ids = st.integers(0, checks.whole("num_classes", num_classes, least=1) - 1)
-    rows = {
+    rows: dict[str, _Rows] = {
         "probabilities": _distributions(num_classes),
         "logits": _vectors(_EIGHTHS, num_classes),
         "ids": ids,
@@ -37,19 +59,63 @@ def class_batches(
     return _batches(ids, rows[checks.choice("preds", preds, rows)], max_rows)
 
 
-def regression_batches(shape: tuple[int, ...] = (), *, max_rows: int = 16) -> Batches:
-    """Labels and predictions of the shape `(rows, *shape)`."""
+def regression_batches(shape: Shape = (), *, max_rows: int = 16) -> Batches:
+    """Make batches of labels and predictions that are multiples of 1/8 from -8 to 8.
+
+    Args:
+        shape: the shape of one row, so that both arrays have the shape `(rows, *shape)`.
+        max_rows: the most rows that a batch has.
+
+    Returns:
+        A strategy for `(labels, preds)`.
+
+    Example:
+        >>> from hypothesis import find
+        >>> labels, preds = find(regression_batches((2,)), lambda batch: True)
+        >>> labels.shape, preds.shape
+        ((1, 2), (1, 2))
+    """
     row = _vectors(_EIGHTHS, shape)
     return _batches(row, row, max_rows)
 
 
 def value_batches(*, max_rows: int = 16) -> Batches:
-    """One value for each row, with labels of None."""
+    """Make batches of plain values, for a metric that reads no labels.
+
+    Args:
+        max_rows: the most rows that a batch has.
+
+    Returns:
+        A strategy for `(None, values)`, with one value for each row.
+
+    Example:
+        >>> from hypothesis import find
+        >>> find(value_batches(), lambda batch: True)
+        (None, array([0.], dtype=float32))
+    """
     return regression_batches(max_rows=max_rows).map(lambda batch: (None, batch[1]))
 
 
 def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
-    """Batches that suit the metric's `inputs`. For one that has none, pairs of numbers."""
+    """Make batches that suit a metric's `inputs`, or pairs of numbers if it has none.
+
+    Args:
+        metric: a metric or a composite.
+        max_rows: the most rows that a batch has.
+
+    Returns:
+        A strategy for `(labels, preds)`.
+
+    Raises:
+        TypeError: if `metric` is not a metric.
+
+    Example:
+        >>> import metrix
+        >>> from hypothesis import find
+        >>> labels, preds = find(batches_for(metrix.F1(num_classes=5)), lambda batch: True)
+        >>> preds.shape
+        (1, 5)
+    """
     every = [getattr(member, "inputs", None) for member in leaves(metric)]
     if classes := [each for each in every if isinstance(each, Classes)]:
         return _class_batches_for(classes, max_rows)
@@ -61,19 +127,56 @@ def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
 
 
 def masks(rows: int) -> st.SearchStrategy[NDArray[np.bool_]]:
-    """One boolean for each row."""
+    """Make masks, which are False for the rows to leave out.
+
+    Args:
+        rows: how many rows the batch has.
+
+    Returns:
+        A strategy for an array with one boolean for each row.
+
+    Example:
+        >>> from hypothesis import find
+        >>> find(masks(2), lambda mask: not mask.any()).tolist()
+        [False, False]
+    """
     return _vectors(st.booleans().map(lambda drops: not drops), rows, bool)
 
 
-def weights(rows: int, *, whole: bool = False) -> st.SearchStrategy[NDArray[Any]]:
-    """One weight for each row, from 0 to 4: whole numbers, or eighths."""
+def weights(rows: int, *, whole: bool = False) -> st.SearchStrategy[HostArray]:
+    """Make weights from 0 to 4.
+
+    Args:
+        rows: how many rows the batch has.
+        whole: whether the weights are whole numbers. Otherwise they are multiples of 1/8.
+
+    Returns:
+        A strategy for an array with one weight for each row.
+
+    Example:
+        >>> from hypothesis import find
+        >>> find(weights(2, whole=True), lambda weight: True).tolist()
+        [1, 1]
+    """
     if whole:
         return _vectors(st.sampled_from([1, 2, 0, 3, 4]), rows, np.int32)
     return _vectors(st.integers(0, 32).map(lambda n: n / 8), rows)
 
 
 def splits(rows: int) -> st.SearchStrategy[list[NDArray[np.intp]]]:
-    """The numbers of the rows, shuffled and cut into up to four batches, none of them empty."""
+    """Make ways to shuffle a batch and cut it into up to four parts, none of them empty.
+
+    Args:
+        rows: how many rows the batch has.
+
+    Returns:
+        A strategy for a list with the row numbers of each part.
+
+    Example:
+        >>> from hypothesis import find
+        >>> [part.tolist() for part in find(splits(2), lambda parts: len(parts) == 2)]
+        [[0], [1]]
+    """
 
     def cut(order: list[int], cuts: set[int]) -> list[NDArray[np.intp]]:
         ends = itertools.pairwise(sorted({0, *cuts, rows}))
@@ -87,8 +190,8 @@ def _class_batches_for(readers: list[Classes], max_rows: int) -> Batches:
     has_threshold = any(each.threshold is not None for each in readers)
     count = next((e.num_classes for e in readers if e.num_classes), 2 if has_threshold else 3)
     from_logits = any(each.from_logits for each in readers)
-    labels: st.SearchStrategy[Any] = st.integers(0, count - 1)
-    preds = _vectors(_EIGHTHS, count) if from_logits else _distributions(count)
+    labels: _Rows = st.integers(0, count - 1)
+    preds: _Rows = _vectors(_EIGHTHS, count) if from_logits else _distributions(count)
     if first.multilabel:
         labels = _vectors(st.integers(0, 1), count, np.int32)
         takes_scores = has_threshold or "scores" in first.uses
@@ -102,18 +205,20 @@ def _class_batches_for(readers: list[Classes], max_rows: int) -> Batches:
     return _batches(labels, preds, max_rows)
 
 
-def _vectors(elements: Any, shape: Any, dtype: Any = np.float32) -> st.SearchStrategy[Any]:
+def _vectors(
+    elements: st.SearchStrategy[float], shape: int | Shape, dtype: DTypeLike = np.float32
+) -> st.SearchStrategy[HostArray]:
     return arrays(
         dtype, shape, elements=elements, fill=st.nothing() if np.prod(shape) < 64 else None
     )
 
 
-def _distributions(count: int) -> st.SearchStrategy[Any]:
+def _distributions(count: int) -> st.SearchStrategy[HostArray]:
     return _vectors(st.integers(1, 8), count).map(lambda odds: odds / odds.sum())
 
 
-def _batches(label: Any, pred: Any, max_rows: int) -> Batches:
-    def stack(column: Any) -> NDArray[Any]:
+def _batches(label: _Rows, pred: _Rows, max_rows: int) -> Batches:
+    def stack(column: Sequence[float | HostArray]) -> HostArray:
         array = np.array(column)
         return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
 

@@ -1,36 +1,40 @@
-"""What the laws are written with: rows, a way to feed them to fresh metrics, and a comparison."""
+"""Feeds an example to fresh copies of a metric, and compares the values that they read."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Self, TypeAlias
 
 import numpy as np
+from hypothesis import strategies as st
 
 from metrix._core.base import EvalMetric
+from metrix._util.typing import HostArray, Value
+
+NamedValues: TypeAlias = Mapping[str, Value] | Iterable[tuple[str, Value]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
     """A batch as `update`'s arguments."""
 
-    labels: Any
-    preds: Any
-    mask: Any = None
-    weight: Any = None
-    group: Any = None
+    labels: HostArray | None
+    preds: HostArray
+    mask: HostArray | None = None
+    weight: HostArray | None = None
+    group: HostArray | None = None
 
     def __len__(self) -> int:
         return len(self.preds)
 
-    def __getitem__(self, rows: Any) -> Self:
-        return type(self)(**{name: x if x is None else x[rows] for name, x in vars(self).items()})
+    def __getitem__(self, rows: slice | list[int] | HostArray) -> Self:
+        return self.but(**{name: x[rows] for name, x in vars(self).items() if x is not None})
 
-    def but(self, **changes: Any) -> Self:
+    def but(self, **changes: HostArray) -> Self:
         return dataclasses.replace(self, **changes)
 
     @property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, HostArray]:
         return {name: x for name, x in list(vars(self).items())[2:] if x is not None}
 
     def __str__(self) -> str:
@@ -40,11 +44,11 @@ class Sample:
 
 @dataclasses.dataclass
 class Trial:
-    """One example for one law."""
+    """One example for one rule."""
 
     metric: EvalMetric
     sample: Sample
-    draw: Callable[[Any], Any]
+    data: st.DataObject
     tolerance: float
 
     def fed(self, samples: Iterable[Sample], metric: EvalMetric | None = None) -> EvalMetric:
@@ -55,10 +59,10 @@ class Trial:
                 metric.update(sample.labels, sample.preds, **sample.keywords)
         return metric
 
-    def values(self, *samples: Sample) -> dict[str, Any]:
+    def values(self, *samples: Sample) -> dict[str, Value]:
         return dict(self.fed(samples).get_name_value())
 
-    def expect(self, found: Any, wanted: Any, fault: str, *samples: Sample) -> None:
+    def expect(self, found: NamedValues, wanted: NamedValues, fault: str, *samples: Sample) -> None:
         """Raise, showing the batches, unless two sets of named values agree."""
         found, wanted = dict(found), dict(wanted)
         if found.keys() != wanted.keys() or not all(
@@ -70,6 +74,6 @@ class Trial:
         shown = "".join(f"\n    {sample}" for sample in samples or [self.sample])
         raise AssertionError(f"{self.metric.name}: {fault}. The batches:{shown}")
 
-    def _agree(self, a: Any, b: Any) -> bool:
-        bounds: dict[str, Any] = {"rtol": self.tolerance, "atol": self.tolerance, "equal_nan": True}
-        return np.shape(a) == np.shape(b) and np.allclose(a, b, **bounds)
+    def _agree(self, a: Value, b: Value) -> bool:
+        bound = self.tolerance
+        return np.shape(a) == np.shape(b) and np.allclose(a, b, bound, bound, equal_nan=True)
