@@ -53,6 +53,9 @@ def calibrate(args: Namespace) -> Outcome:
         stats = quant.collect_statistics(opened.model, batches, metrics)
         scores = stats.metrics
         stats.save(output)
+    # The file holds no examples, so only now can `quantize_model` warn of layers that int8 ruins.
+    with contextlib.suppress(ValueError):  # Any other fault is for `metrix quantize` to report.
+        quant.quantize_model(opened.model, stats)
     lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
     lines.append(
         f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from metrix._core.base import EvalMetric
 from metrix._core.registry import MetricLike
-from metrix._models import Model, ModelLike, Outputs, as_models
+from metrix._models import ModelLike, Outputs, as_models
 from metrix._scoring.batch import (
     NO_EXAMPLES,
     BatchLike,
@@ -91,6 +91,10 @@ def compare(
     if fidelity is None:
         raise ValueError(f"there are no examples to compare on: {NO_EXAMPLES}")
     inputs = sample.batches[0].inputs
+    # A quantized file holds its ranges but not its float model, so the baseline stands in for that.
+    source, ranges, probe = models[1].source or models[0], models[1].ranges, None
+    if ranges is not None and source.ranges is None:
+        probe = LayerProbe(source, ranges, sample, differences.members, from_logits)
     return Report(
         metrics=differences.found(),
         num_examples=num_examples,
@@ -103,7 +107,7 @@ def compare(
         warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
         weight_bytes=Pair(*(model.weight_bytes(inputs) for model in models)),
         notes=(*notes, *fidelity.notes),
-        _layers=_probe(models[0], models[1], sample),
+        _layers=probe,
     )
 
 
@@ -115,11 +119,3 @@ def _needed(outputs: Outputs, members: Sequence[EvalMetric]) -> Outputs:
     names = {name for member in members for name in member._outputs_among(outputs) or ()}
     named = {name: on_host(outputs[name]) if name in names else None for name in outputs}
     return named | {"logits": main}
-
-
-def _probe(baseline: Model, candidate: Model, sample: Sample) -> LayerProbe | None:
-    # A quantized file holds its ranges but not its float model, so the baseline stands in for that.
-    source = candidate.source or baseline
-    if candidate.ranges is None or source.ranges is not None:
-        return None
-    return LayerProbe(source, candidate.ranges, sample)

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
+from metrix._core.base import EvalMetric
 from metrix._kernels import bins
 from metrix._models import Activations, Model, Range, Ranges, activations
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
-from metrix._scoring.fidelity import Noise
-from metrix._scoring.outputs import copied, kept_positions, main_output, on_host
+from metrix._scoring.fidelity import Fidelity
+from metrix._scoring.outputs import copied, main_output, on_host
 from metrix._util.typing import Floats, HostArray
 
 _BARS = 70
@@ -64,19 +67,22 @@ class Sample:
         if not self.is_full and len(rows := np.flatnonzero(kept_rows(batch))):
             self.num_examples += len(rows)
             # Masked rows may hold anything. Real ones take their place, so that the shape stays.
-            filled = take_rows(
-                Batch(batch.inputs, mask=batch.mask), np.resize(rows, num_rows(batch))
-            )
-            self.batches.append(filled)
+            kept = Batch(batch.inputs, batch.labels, mask=batch.mask)
+            self.batches.append(take_rows(kept, np.resize(rows, num_rows(batch))))
 
 
 @dataclasses.dataclass(eq=False)
 class LayerProbe:
-    """Runs `model` on a sample with chosen layers in int8. Nothing runs until it is asked for."""
+    """Runs `model` on a sample with chosen layers in int8. Nothing runs until it is asked for.
+
+    `members` and `from_logits` tell whether the outputs are logits, as they do for `Fidelity`.
+    """
 
     model: Model
     ranges: Ranges
     sample: Sample
+    members: Sequence[EvalMetric]
+    from_logits: bool | None = None
     in_float: frozenset[str] = frozenset()
     _alone: dict[str, float] = dataclasses.field(default_factory=dict)
 
@@ -86,11 +92,11 @@ class LayerProbe:
         return [layer.name for layer in layers if layer.name in self.ranges]
 
     def measure(self, ranges: Ranges) -> float:
-        """The outputs' signal-to-noise ratio in dB, under these ranges."""
-        noise = Noise()
-        for pair in zip(self._reference, self._outputs(self.model.trial(ranges)), strict=True):
-            noise.add(*pair)
-        return noise.snr_db
+        """The outputs' signal-to-noise ratio in dB under these ranges, with logits centred."""
+        found, trial = Fidelity(self.members, self.from_logits), self.model.trial(ranges)
+        for each in zip(self._reference, self._outputs(trial), self.sample.batches, strict=True):
+            found.add(*each)
+        return next((x for x in (found.logit_snr_db, found.snr_db) if x is not None), math.nan)
 
     def alone(self, name: str) -> float:
         """The signal-to-noise ratio with only this layer in int8."""
@@ -118,7 +124,4 @@ class LayerProbe:
         return self._outputs(self.model.compiled())
 
     def _outputs(self, run: Forward) -> list[HostArray]:
-        return [
-            kept_positions(on_host(main_output(run(copied(batch.inputs)))), batch.mask)
-            for batch in self.sample.batches
-        ]
+        return [on_host(main_output(run(copied(batch.inputs)))) for batch in self.sample.batches]

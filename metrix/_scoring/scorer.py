@@ -33,7 +33,7 @@ class Scorer:
         self._groups: list[CompositeEvalMetric] | None = None
         self._has_defaults = metrics is None
         if metrics is not None:
-            self._use(copy.deepcopy(create(metrics)))
+            self._use(_copy_of(create(metrics)))
 
     def prepare(self, batch: Batch, outputs: Outputs) -> list[CompositeEvalMetric]:
         """Settle what depends on the first batch, and group the members that take the same data."""
@@ -109,6 +109,16 @@ def names_of(member: EvalMetric) -> list[str]:
     """The names that the metric reports its values under, which an overridden `get` may choose."""
     with warnings.catch_warnings(action="ignore"):  # Reading the values gives them.
         return [name for name, _ in member.get_name_value()]
+
+
+def _copy_of(metric: EvalMetric) -> EvalMetric:
+    try:
+        return copy.deepcopy(metric)
+    except TypeError as error:
+        raise TypeError(
+            f"scoring works on copies of the metrics, and {metric!r} cannot be copied ({error}); "
+            "keep files, queues and the like outside the metric, or give it a __deepcopy__"
+        ) from None
 
 
 def _defaults_or_error(batch: Batch, outputs: Outputs) -> list[EvalMetric]:

@@ -8,11 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from metrix._core.arguments import describe
 from metrix._core.base import EvalMetric
+from metrix._core.metric import Metric
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
 from metrix._scoring.folds import can_merge
 from metrix._util.messages import message_of, warn
+from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
 from metrix.quant._stored import check, field, real, whole
@@ -26,9 +29,9 @@ class Entry:
     merge only if they are means, through the `weight` of each.
     """
 
-    value: Any
+    value: Value
     weight: float | None = None
-    metric: Any = None
+    metric: Metric | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ class FloatScores:
         except InvalidInputError as error:
             return cls({}, message_of(error))
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Value]:
         if self.error is not None:
             raise InvalidInputError(self.error)
         return {name: entry.value for name, entry in self.entries.items()}
@@ -91,7 +94,7 @@ def _entries(member: EvalMetric) -> dict[str, Entry]:
 def _merged(name: str, a: Entry | None, b: Entry | None) -> Entry | None:
     if a is None or b is None:
         return None
-    if a.metric and b.metric and a.metric._store.spec.kind == b.metric._store.spec.kind:
+    if a.metric and b.metric and describe(a.metric) == describe(b.metric):
         both = copy.deepcopy(a.metric)
         both._merge_window_of(b.metric)
         return _entries(both)[name]

@@ -6,14 +6,15 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from metrix._core.registry import MetricLike
 from metrix._models import ModelLike, as_float_model
 from metrix._models.base import Forward
 from metrix._scoring import Report, Scorer, compare
+from metrix._scoring.batch import BatchLike
 from metrix._scoring.layers import LayerProbe, Sample
 from metrix._scoring.verdict import check_budget, choose_metric
 from metrix._util.files import PathLike
@@ -32,8 +33,8 @@ _SAMPLE = 128  # The error of the outputs is measured on this many examples.
 def tune(
     model: ModelLike,
     stats: Statistics | PathLike,
-    batches: Iterable[Any],
-    metrics: Any = None,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
     *,
     max_drop: float,
     metric: str | None = None,
@@ -104,7 +105,7 @@ def tune(
     judge = _Judge(source.compiled(), tuning, metrics, metric)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
-    first = LayerProbe(source, plans[METHODS[0]]._ranges, sample)
+    first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)
     snr_db = {}
     for method, plan in plans.items():
         snr_db[method] = first.measure(plan._ranges)
@@ -119,7 +120,7 @@ def tune(
 
     chosen: frozenset[str] = frozenset()
     method = next((each for each in methods if drop(each, chosen) <= max_drop), methods[0])
-    probe = LayerProbe(source, plans[method]._ranges, sample)
+    probe = LayerProbe(source, plans[method]._ranges, sample, judge.members)
     if drop(method, chosen) > max_drop:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
@@ -154,9 +155,12 @@ def tune(
 class _Judge:
     """Measures how much worse than `baseline` a model is on `batches`."""
 
-    def __init__(self, baseline: Forward, batches: Half, metrics: Any, metric: str | None) -> None:
+    def __init__(
+        self, baseline: Forward, batches: Half, metrics: MetricLike | None, metric: str | None
+    ) -> None:
         self._batches, self._metrics = batches, metrics
         scorer = self._score(baseline)
+        self.members = scorer.members
         values, directions = scorer.values(), scorer.directions()
         self.name = choose_metric({key: (values[key], directions[key]) for key in values}, metric)
         self.baseline = float(values[self.name])

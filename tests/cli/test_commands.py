@@ -31,6 +31,10 @@ seen = []
 def model(x):
     return x @ WEIGHT
 
+def fragile(x):
+    offset = 1e5 * WEIGHT[0]
+    return (x + offset) @ WEIGHT - offset
+
 def recording(x):
     print("chatter")
     seen.append(x)
@@ -402,3 +406,9 @@ def test_json_keeps_every_field_of_version_1(run, name, command):
     found = run(f"{command} --json")
     assert (found["format"], found["version"]) == (first["format"], 1)
     assert fields(first) - fields(found) == set()
+
+
+def test_calibrate_warns_of_ruined_layers_while_it_has_the_examples(run):
+    with warnings.catch_warnings(action="always"):
+        run("calibrate cli_nets:fragile --data x.npy")
+    assert re.search("int8 ruins .* --ignore", run.err)

@@ -101,3 +101,17 @@ def test_the_search_meets_the_budget_with_nothing_to_spare(harms, budget):
 def test_bad_arguments(stats, changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         quant.tune(MODEL, **{"stats": stats, "batches": BATCHES, "max_drop": 0.01} | changes)
+
+
+def test_a_shift_that_all_logits_share_does_not_hide_a_layers_error():
+    weight = np.eye(4, dtype=np.float32)
+
+    def error_db(shift, metrics):
+        def model(x):
+            return x @ weight + shift
+
+        report = metrix.compare(model, quant.quantize_model(model), BATCHES[:1], metrics)
+        return report._layers.snr_db["weight"]
+
+    assert error_db(100, "acc") == pytest.approx(error_db(0, "acc"), abs=0.1)
+    assert error_db(100, "mean") > error_db(0, "mean") + 30

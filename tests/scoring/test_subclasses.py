@@ -178,3 +178,10 @@ def test_a_rescaled_value_is_judged_in_its_own_units():
 
     report = compare(Percent())
     assert (report.verdict(max_drop=50), report.verdict(max_drop=99)) == ("fail", "pass")
+
+
+def test_a_metric_that_cannot_be_copied_says_what_to_change():
+    metric = FirstEntries()
+    metric.finished = threading.Event()
+    with pytest.raises(TypeError, match="keep files, queues and the like outside"):
+        metrix.score(lambda x: x, [(SCORES, LABELS)], metric)
