@@ -45,8 +45,9 @@ def class_batches(
         ValueError: if `num_classes` is below 1, or `preds` is none of the choices.
 
     Example:
-        >>> from hypothesis import find
-        >>> labels, preds = find(class_batches(4), lambda batch: True)
+        >>> from hypothesis import find, settings
+        >>> first = settings(phases=["generate"])
+        >>> labels, preds = find(class_batches(4), bool, settings=first)
         >>> labels.shape, preds.shape
         ((1,), (1, 4))
     """
@@ -70,8 +71,9 @@ def regression_batches(shape: Shape = (), *, max_rows: int = 16) -> Batches:
         A strategy for `(labels, preds)`.
 
     Example:
-        >>> from hypothesis import find
-        >>> labels, preds = find(regression_batches((2,)), lambda batch: True)
+        >>> from hypothesis import find, settings
+        >>> first = settings(phases=["generate"])
+        >>> labels, preds = find(regression_batches((2,)), bool, settings=first)
         >>> labels.shape, preds.shape
         ((1, 2), (1, 2))
     """
@@ -89,8 +91,9 @@ def value_batches(*, max_rows: int = 16) -> Batches:
         A strategy for `(None, values)`, with one value for each row.
 
     Example:
-        >>> from hypothesis import find
-        >>> find(value_batches(), lambda batch: True)
+        >>> from hypothesis import find, settings
+        >>> first = settings(phases=["generate"])
+        >>> find(value_batches(), bool, settings=first)
         (None, array([0.], dtype=float32))
     """
     return regression_batches(max_rows=max_rows).map(lambda batch: (None, batch[1]))
@@ -111,8 +114,9 @@ def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
 
     Example:
         >>> import metrix
-        >>> from hypothesis import find
-        >>> labels, preds = find(batches_for(metrix.F1(num_classes=5)), lambda batch: True)
+        >>> from hypothesis import find, settings
+        >>> first = settings(phases=["generate"])
+        >>> labels, preds = find(batches_for(metrix.F1(num_classes=5)), bool, settings=first)
         >>> preds.shape
         (1, 5)
     """
