@@ -174,6 +174,11 @@ class Metric(Pure, abc.ABC, _is_base=True):
     def finalize(self, state: PyTree) -> Value:
         """The value of a state, in NumPy: a number or an array."""
 
+    @property
+    def _shares_passes(self) -> bool:
+        """Whether `summarize` returns its accumulators unread, so that their sums can wait."""
+        return arguments.is_built_in(self)
+
     def _absorb(self, state: PyTree, rows: Rows) -> PyTree:
         """`state` with a batch in it."""
         return merge(state, self.summarize(rows))

@@ -230,12 +230,12 @@ def _for_jax(x: AnyArray, dtype: DType | None) -> AnyArray:
 
 def _signature(inputs: Sequence[ArrayLike]) -> tuple[object, ...]:
     """What a route depends on. Raises `AttributeError` for all but NumPy and JAX arrays."""
-    found: list[object] = [_x64.value]
-    for x in inputs:
-        if x is None:
-            found.append(None)
-        elif type(x) is _ndarray:
-            found += x.shape, x.dtype
-        else:
-            found += type(x), x.shape, x.dtype, x.sharding
-    return tuple(found)
+    forms = [
+        None
+        if x is None
+        else (x.shape, x.dtype)
+        if type(x) is _ndarray
+        else (type(x), x.shape, x.dtype, x.sharding)
+        for x in inputs
+    ]
+    return _x64.value, *forms

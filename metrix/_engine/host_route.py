@@ -1,7 +1,8 @@
 """Takes host batches to the device: flattened, then buffered or reduced in a few fixed sizes."""
 
-import operator
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -79,20 +80,19 @@ class HostRoute:
             stores, columns, tuple(layout.rows[a] for a in layout.mask_axes)
         )
         self._is_small = self._rows <= self._buffer.capacity
+        self._places = [place for place, x in enumerate(flat) if x is not None]
+        self.add: Callable[[Sequence[HostArray], Transaction], None] = self._flatten_and_add
         # The commonest batches are small and flat already, and go straight into the buffer.
-        self._pick = None
         if self._is_small and layout.rows_come_first and all(map(_is_as_flat, batch, flat)):
-            given = zip(reader.positions, flat, strict=False)
-            # With one position alone, itemgetter would give an array in place of a tuple.
-            self._pick = operator.itemgetter(*(at for at, x in given if x is not None), 0)
+            places = [cast(int, reader.positions[place]) for place in self._places]
+            self.add = functools.partial(self._buffer.add, self._rows, places)
 
-    def add(self, inputs: Sequence[HostArray], changes: Transaction) -> None:
-        if self._pick:
-            self._buffer.add(self._rows, self._pick(inputs), changes)
-        elif self._is_small:
-            self._add(self._flatten(self._reader.batch(inputs)), 0, self._rows, changes)
+    def _flatten_and_add(self, inputs: Sequence[HostArray], changes: Transaction) -> None:
+        batch = self._flatten(self._reader.batch(inputs))
+        if self._is_small:
+            self._buffer.add(self._rows, self._places, batch, changes)
         else:
-            self._reduce(self._flatten(self._reader.batch(inputs)), changes)
+            self._reduce(batch, changes)
 
     def _flatten(self, batch: Arrays) -> Arrays:
         layout = self._layout
@@ -107,7 +107,7 @@ class HostRoute:
     def _add(self, batch: Arrays, start: int, stop: int, changes: Transaction) -> None:
         for first in range(start, stop, self._buffer.capacity):
             last = min(stop, first + self._buffer.capacity)
-            self._buffer.add(last - first, [x[first:last] for x in batch if x is not None], changes)
+            self._buffer.add(last - first, self._places, _rows(batch, first, last), changes)
 
     def _reduce(self, batch: Arrays, changes: Transaction) -> None:
         preds = batch.preds
@@ -124,7 +124,7 @@ class HostRoute:
         done = margin = int(is_read_in_place)
         self._add(batch, 0, margin, changes)
         for size in self._sizes(self._rows - 2 * margin):
-            part = Arrays(*(None if x is None else x[done : done + size] for x in batch))
+            part = _rows(batch, done, done + size)
             if is_read_in_place:
                 scores = host_memory.window(batch.preds, done, done + size)
                 self._reduce_in_place(_owned(part._replace(preds=None)), scores, changes)
@@ -161,6 +161,10 @@ def _is_as_flat(given: HostArray | None, flat: HostArray | None) -> bool:
     return flat is None or (
         given is not None and given.dtype == flat.dtype and given.shape in (flat.shape, ())
     )
+
+
+def _rows(batch: Arrays, start: int, stop: int) -> Arrays:
+    return Arrays(*(None if column is None else column[start:stop] for column in batch))
 
 
 def _owned(batch: Arrays) -> Arrays:

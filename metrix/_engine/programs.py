@@ -18,6 +18,7 @@ from metrix._engine.placement import Placement, partitioned_by_compiler
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._kernels import limbs
 from metrix._util.typing import AnyArray, PyTree
+from metrix.accumulators._weights import finish
 from metrix.inputs._filter import RowFilter, filter_rows
 from metrix.inputs._layout import Arrays
 
@@ -49,13 +50,18 @@ class Reader(NamedTuple):
 
 
 def summarize(
-    readers: Sequence[Reader], states: Sequence[Packed], inputs: Sequence[AnyArray]
+    readers: Sequence[Reader],
+    states: Sequence[Packed],
+    inputs: Sequence[AnyArray],
+    is_on_cpu: bool | None = None,
 ) -> list[State]:
     """What each metric makes of its batch."""
     inputs = jax.tree.map(_as_given, inputs)
-    found = filter_rows([r.row_filter for r in readers], [r.batch(inputs) for r in readers])
+    batches = [reader.batch(inputs) for reader in readers]
+    found = filter_rows([reader.row_filter for reader in readers], batches, is_on_cpu)
     each = zip(readers, states, found, strict=True)
-    return [reader.spec.summarize(packed, rows, tally) for reader, packed, (rows, tally) in each]
+    unfinished = [(r.spec.summarize(packed, rows), tally) for r, packed, (rows, tally) in each]
+    return [State(*summary) for summary in finish(unfinished, is_on_cpu)]
 
 
 def _as_given(x: Array) -> Array:
@@ -100,7 +106,7 @@ def update(readers: tuple[Reader, ...], placement: Placement) -> jax.stages.Wrap
         may_defer: bool = False,
     ) -> PyTree:
         results: list[Packed | State] = []
-        summaries = summarize(readers, windows, inputs)
+        summaries = summarize(readers, windows, inputs, placement.is_cpu)
         for reader, window, summary in zip(readers, windows, summaries, strict=True):
             is_deferred = may_defer and _is_worth_deferring(reader.spec, summary)
             results.append(

@@ -51,17 +51,19 @@ class RowBuffer(Cell[tuple[Sequence[HostArray], int]]):
         windows = [each.empty for each in self.targets]
         call(self._program.trace, windows, self._as_batch(self._allocate(), 0))
 
-    def add(self, rows: int, columns: Sequence[HostArray], changes: Transaction) -> None:
-        """Copy in a batch of no more than `capacity` rows."""
-        arrays, start = changes[self]
+    def add(
+        self, rows: int, places: Sequence[int], inputs: Sequence[HostArray], changes: Transaction
+    ) -> None:
+        """Copy in no more than `capacity` rows, whose columns lie at `places` among the inputs."""
+        arrays, start = changes.get(self) or self.value
         if not start or start + rows > self.capacity:
             self.flush(changes)
             for store in self._stores:
                 store.watch(self, changes)
             arrays, start = self._allocate(), 0
         stop = start + rows
-        for array, column in zip(arrays, columns):  # noqa: B905 - the check would take as long
-            array[start:stop] = column
+        for column, place in enumerate(places):
+            arrays[column][start:stop] = inputs[place]
         changes[self] = arrays, stop
 
     def flush(self, changes: Transaction) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
+from jax import lax
 
 from metrix import accumulators
 from metrix._kernels import limbs
@@ -19,6 +20,7 @@ from metrix.inputs._filter import TALLY_SIZE, RowFilter
 
 MAX_STATE_BYTES = 256 * 2**20
 _MAX_PACKED_SIZE = 256
+_MAX_PIECES = 48
 
 
 class State(NamedTuple):
@@ -60,6 +62,8 @@ class Definition(Protocol):
     _ways_to_shrink: str
     _reads_own_state: bool
 
+    @property
+    def _shares_passes(self) -> bool: ...
     def empty(self) -> PyTree: ...
     def summarize(self, rows: Rows) -> PyTree: ...
     def _absorb(self, state: PyTree, rows: Rows) -> PyTree: ...
@@ -117,11 +121,13 @@ class MetricSpec:
         state: State = jax.tree.unflatten(self._structure, parts)
         return state
 
-    def summarize(self, packed: Packed, rows: Rows, tally: Count) -> State:
-        """The state of one batch. A metric that reads its own state gives the merged totals."""
+    def summarize(self, packed: Packed, rows: Rows) -> PyTree:
+        """The totals of one batch, for `finish`. A metric that reads its own state merges them."""
         if self.metric._reads_own_state:
-            return State(self.metric._absorb(self.unpack(packed).totals, rows), tally)
-        return State(self.metric.summarize(rows), tally)
+            return self.metric._absorb(self.unpack(packed).totals, rows)
+        if self.metric._shares_passes:
+            rows = rows._with_weights(rows.weights._waiting())
+        return self.metric.summarize(rows)
 
     def prepare_merge(self, packed: Packed, summary: State) -> Packed:
         """`packed` with a summary merged in, except that its `sums` are only those to add."""
@@ -189,7 +195,12 @@ def _is_small_sum(part: Accumulator) -> bool:
 
 
 def _stacked_limbs(sums: Sequence[Accumulator]) -> AnyArray:
-    return _concatenate([leaf.reshape(-1, limbs.LIMBS) for leaf in jax.tree.leaves(sums)])
+    pieces = [leaf.ravel() for leaf in jax.tree.leaves(sums)]
+    if limbs.namespace(*pieces) is not np and sum(map(len, pieces)) <= _MAX_PIECES:
+        # Most of these were just stacked from scalars. Cutting them up lets XLA drop those
+        # concatenations, each of which would be a kernel to compile.
+        pieces = [lax.slice(x, (i,), (i + 1,)) for x in pieces for i in range(len(x))]
+    return _concatenate(pieces).reshape(-1, limbs.LIMBS)
 
 
 def _pack_others(others: Sequence[Accumulator]) -> tuple[AnyArray, tuple[AnyArray, ...]]:
@@ -215,7 +226,9 @@ def _unpack(
 
 
 def _concatenate(arrays: Sequence[AnyArray]) -> AnyArray:
-    return limbs.namespace(*arrays).concatenate(arrays) if arrays else None
+    if limbs.namespace(*arrays) is np:
+        return np.concatenate(arrays) if arrays else None
+    return lax.concatenate(arrays, 0)
 
 
 def _shapes(tree: PyTree) -> list[tuple[int, ...]]:

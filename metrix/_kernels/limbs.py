@@ -36,23 +36,25 @@ def add(a: Array, b: Array) -> Array:
     low = (a[..., 2] + b[..., 2]) + (middle_error + carry_error)
     high, middle = _two_sum(high, middle)
     middle, low = _two_sum(middle, low)
-    total: Array = namespace(a, b).stack([high, middle, low], axis=-1)
-    return total
+    return stack(high, middle, low)
+
+
+def stack(high: Array, middle: Array, low: Array) -> Array:
+    stacked: Array = namespace(high, middle, low).stack([high, middle, low], axis=-1)
+    return stacked
 
 
 def from_float(value: Array) -> Array:
     """One float32 as limbs."""
-    xp = namespace(value)
-    zero = xp.zeros_like(value)
-    limbs: Array = xp.stack([value, zero, zero], axis=-1)
-    return limbs
+    zero = namespace(value).zeros_like(value)
+    return stack(value, zero, zero)
 
 
 def from_int(value: Array) -> Array:
     """One int32 as limbs, exactly."""
     high = jnp.clip(value, max=2**31 - 128).astype(jnp.float32)
     rest = (value - high.astype(jnp.int32)).astype(jnp.float32)
-    return jnp.stack([high, rest, jnp.zeros_like(high)], axis=-1)
+    return stack(high, rest, jnp.zeros_like(high))
 
 
 def to_float(limbs: Array) -> Array:
@@ -62,8 +64,7 @@ def to_float(limbs: Array) -> Array:
 
 def difference(a: Array, b: Array) -> Array:
     """`a - b` as a float32, accurate even when the two nearly cancel."""
-    gaps = a - b
-    return (gaps[..., 0] + gaps[..., 1]) + gaps[..., 2]
+    return ((a[..., 0] - b[..., 0]) + (a[..., 1] - b[..., 1])) + (a[..., 2] - b[..., 2])
 
 
 def from_host(value: Any) -> NDArray[np.float32]:

@@ -1,70 +1,73 @@
-"""Minus the log of the label's softmax probability, from logits."""
+"""Minus the log of the label's softmax probability, from logits, in one read of them."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from metrix._kernels import reduce
 from metrix._kernels.exponential import SATURATED, saturating_exp
 from metrix._kernels.scores import Columns, Jobs, Scores, Stats
+from metrix._util.typing import AnyArray
 
 
 def with_log_loss(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Stats:
     """What `jobs` find, and "log_loss" for the `live` rows. `own` is the label's logit."""
-    stats: Stats = lax.platform_dependent(
-        cpu=lambda: _quick(scores, jobs, labels, own, live),
-        default=lambda: _branchless(scores, jobs, labels, own),
-    )
-    return stats
+    if scores.is_on_cpu:
+        return _from_the_label(scores, jobs, labels, own, live)
+    return _from_the_peak(scores, jobs, labels, own)
 
 
-def _quick(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Stats:
-    """Measured from the label's score, the sum needs no row maximum first. A NaN or an
-    overflow shows in it, and then the batch is done again.
+def _from_the_label(scores: Scores, jobs: Jobs, labels: Array, own: Array, live: Array) -> Stats:
+    """Sums `exp(logit - the label's logit)`, which needs no maximum and so vectorizes on a CPU.
+
+    A NaN or an overflow shows in the sum, and then the batch is done again in the other way. On a
+    GPU, the host would have to wait for the device to learn which.
     """
 
     def with_odds(part: Columns) -> dict[str, reduce.Reduction]:
         terms = saturating_exp(scores.logits(part) - part.spread(own))
-        return jobs(part) | {"odds": _odds(part, labels, terms)}
+        return jobs(part) | {"odds": reduce.total(jnp.where(_is_label(part, labels), 0, terms))}
 
-    def find_peak() -> Array:
-        return scores.sweep(lambda part: {"peak": reduce.maximum(scores.logits(part))})["peak"]
-
-    def again() -> Array:
-        # XLA would store the widened scores for two passes to share; a branch keeps them apart.
-        peak = lax.cond(jnp.all(jnp.isnan(own)), lambda: own, find_peak)
-        return _shifted(scores, labels, own, peak)
+    def again() -> AnyArray:
+        return _from_the_peak(scores, lambda _: {}, labels, own)["log_loss"]
 
     stats = scores.sweep(with_odds, is_costly=True)
     odds = stats.pop("odds")
-    settled = (odds < SATURATED) & jnp.isfinite(own)
-    unsettled = reduce.alone(reduce.total((live & ~settled).ravel()), 0)
+    is_unsettled = live & ~((odds < SATURATED) & jnp.isfinite(own))
+    unsettled = reduce.alone(reduce.total(is_unsettled.ravel()), 0)
     return stats | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}
 
 
-def _branchless(scores: Scores, jobs: Jobs, labels: Array, own: Array) -> Stats:
-    """In two passes, since the host would have to wait for a GPU to learn a branch's condition."""
-    stats = scores.sweep(lambda part: jobs(part) | {"peak": reduce.maximum(scores.logits(part))})
-    peak = stats.pop("peak")
-    return stats | {"log_loss": _shifted(scores, labels, own, peak)}
+def _from_the_peak(scores: Scores, jobs: Jobs, labels: Array, own: Array) -> Stats:
+    """Carries the highest of the other logits, and the sum of their `exp(logit - highest)`.
+
+    This is the online softmax of Milakov and Gimelshein (2018). The loss is NaN only if a logit is.
+    """
+
+    def with_others(part: Columns) -> dict[str, reduce.Reduction]:
+        logits = jnp.where(_is_label(part, labels), -np.inf, scores.logits(part))
+        others = reduce.Reduction((logits, lax.full_like(logits, 1)), _rescaled_sum, (-np.inf, 0))
+        return jobs(part) | {"others": others}
+
+    stats = scores.sweep(with_others, is_serial=bool(scores.is_on_cpu))
+    peak, odds = stats.pop("others")
+    lead = _minus(own, peak)
+    shrink = jnp.exp(-abs(lead))
+    loss = jnp.log1p(jnp.where(lead > 0, odds * shrink, odds - 1 + shrink)) - jnp.minimum(lead, 0)
+    return stats | {"log_loss": jnp.where((own == -np.inf) & ~jnp.isnan(peak), np.inf, loss)}
 
 
-def _shifted(scores: Scores, labels: Array, own: Array, peak: Array) -> Array:
-    """The loss, measured from each row's highest score. It is NaN only if a score is."""
-
-    def jobs(part: Columns) -> dict[str, reduce.Reduction]:
-        terms = jnp.exp(_below(scores.logits(part), part.spread(peak)))
-        return {"odds": _odds(part, labels, terms)}
-
-    odds, gap = scores.sweep(jobs)["odds"], _below(own, peak)
-    loss = jnp.log1p(odds + jnp.expm1(gap)) - gap
-    return jnp.where((own == -jnp.inf) & ~jnp.isnan(odds), jnp.inf, loss)
+def _rescaled_sum(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    shrink, a_leads = lax.exp(lax.neg(lax.abs(_minus(a[0], b[0])))), lax.gt(a[0], b[0])
+    larger, smaller = lax.select(a_leads, a[1], b[1]), lax.select(a_leads, b[1], a[1])
+    return lax.max(a[0], b[0]), lax.add(larger, lax.mul(smaller, shrink))
 
 
-def _odds(part: Columns, labels: Array, terms: Array) -> reduce.Reduction:
+def _is_label(part: Columns, labels: Array) -> Array:
     """Without the label's own term, the sum keeps the digits of a tiny loss."""
-    return reduce.total(jnp.where(part.number == part.number_of(labels), 0, terms))
+    return part.number == part.number_of(labels)
 
 
-def _below(x: Array, peak: Array) -> Array:
-    """`x - peak`, which is zero for equal infinities too."""
-    return jnp.where(x == peak, 0, x - peak)
+def _minus(a: Array, b: Array) -> Array:
+    """`a - b`, which is zero for equal infinities too."""
+    return lax.select(lax.eq(a, b), lax.full_like(a, 0), lax.sub(a, b))

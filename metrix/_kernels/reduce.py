@@ -1,21 +1,26 @@
 """Several reductions in one pass over their common input."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from metrix._util.typing import PyTree
+
 
 class Reduction(NamedTuple):
-    operand: Array
-    combine: Callable[[Array, Array], Array]
-    identity: Any
+    """An array, or a tuple of them that are combined together, and how to reduce it."""
+
+    operand: PyTree
+    combine: Callable[[PyTree, PyTree], PyTree]
+    identity: PyTree
 
 
 def total(operand: Array) -> Reduction:
-    """The sum; of flags, their count."""
+    """The sum, or for flags, their count."""
     return Reduction(operand.astype(jnp.int32) if operand.dtype == bool else operand, lax.add, 0)
 
 
@@ -29,23 +34,25 @@ def minimum(operand: Array) -> Reduction:
     return Reduction(operand, lax.min, np.inf if is_float else np.iinfo(operand.dtype).max)
 
 
-def fused(reductions: Sequence[Reduction], axis: int) -> list[Array]:
+def fused(reductions: Sequence[Reduction], axis: int) -> list[PyTree]:
     """Run reductions over equally shaped operands as one `lax.reduce`.
 
     XLA's CPU backend writes the operand of a lone reduction to memory first, but fuses a reduction
     of several operands with whatever computes them. So a lone one is given a cheap companion.
     """
-    if len(reductions) == 1:
-        result, zeros = fused([*reductions, total(reductions[0].operand == 0)], axis)
+    operands = [each.operand for each in reductions]
+    if len(jax.tree.leaves(operands)) == 1:
+        result, zeros = fused([*reductions, total(operands[0] == 0)], axis)
         return [jnp.where(zeros < 0, 0, result)]  # XLA would drop a companion that is not read.
 
-    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    def combine(left: Sequence[PyTree], right: Sequence[PyTree]) -> list[PyTree]:
         return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
 
-    operands = [each.operand for each in reductions]
-    identities = [np.asarray(each.identity, each.operand.dtype) for each in reductions]
+    identities = [each.identity for each in reductions]
+    identities = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), identities, operands)
     return list(lax.reduce(operands, identities, combine, (axis,)))
 
 
 def alone(reduction: Reduction, axis: int) -> Array:
-    return fused([reduction], axis)[0]
+    result: Array = fused([reduction], axis)[0]
+    return result

@@ -1,10 +1,11 @@
 """Per-row statistics of class scores, from as few passes over them as possible. Nothing sorts."""
 
+import dataclasses
 from collections.abc import Collection
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from metrix._kernels import order, reduce
 from metrix._kernels.log_loss import with_log_loss
@@ -20,7 +21,20 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
     - "improbable": whether any score is outside [0, 1].
     - "argmax": the first class with the highest score. This takes a second pass.
     """
+
+    def on(is_on_cpu: bool) -> Stats:
+        return _find(dataclasses.replace(scores, is_on_cpu=is_on_cpu), labels, live, wanted)
+
+    if scores.is_on_cpu is not None:
+        return _find(scores, labels, live, wanted)
+    stats: Stats = lax.platform_dependent(cpu=lambda: on(True), default=lambda: on(False))
+    return stats
+
+
+def _find(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
     own = scores.pick(labels)
+    if not scores.is_on_cpu:  # Otherwise each later kernel may gather them from the scores again.
+        own = lax.optimization_barrier(own)
 
     def jobs(part: Columns) -> dict[str, reduce.Reduction]:
         x, label, found = part.scores, part.number_of(labels), {}
@@ -69,4 +83,5 @@ def _first_with_key(scores: Scores, row_key: Array) -> Array:
         ids = jnp.where(matches, part.base + part.number, np.int32(scores.count - 1))
         return {"first": reduce.minimum(ids)}
 
-    return scores.sweep(jobs)["first"]
+    first: Array = scores.sweep(jobs)["first"]
+    return first

@@ -12,9 +12,12 @@ from jax import Array, lax
 
 from metrix._kernels import order, reduce
 from metrix._kernels.window import Source, load
+from metrix._util.typing import AnyArray
 
 _MAX_SELECTED = 4  # Among so few classes, choosing beats a gather.
 _BLOCK = 1024
+# About so many groups of threads keep a large GPU busy, if each has at least `_MIN_BLOCK` scores.
+_WARPS, _MIN_BLOCK = 4096, 128
 # LLVM does the end of such a row one score at a time. Swept apart, it gets vectors across rows.
 _RAGGED = range(19, 32)
 
@@ -35,7 +38,7 @@ class Columns(NamedTuple):
         return self.spread(ids) - self.base
 
 
-Stats: TypeAlias = dict[str, Array]
+Stats: TypeAlias = dict[str, AnyArray]
 # What to add up, or find the extreme of, in some classes' scores.
 Jobs: TypeAlias = Callable[[Columns], dict[str, reduce.Reduction]]
 
@@ -45,11 +48,13 @@ class Scores:
     """Scores with classes along `axis`. Per-row arrays have their shape less that axis.
 
     With `width`, a row has only that many classes, and is padded with its type's lowest value.
+    `is_on_cpu` is None where the program's platform is not known yet.
     """
 
     source: Source
     axis: int
     width: Array | None = None
+    is_on_cpu: bool | None = None
 
     def pick(self, classes: Array) -> Array:
         """Each row's score for one class."""
@@ -66,23 +71,33 @@ class Scores:
     def count(self) -> int:
         return self.source.shape[self.axis]
 
-    def sweep(self, jobs: Jobs, *, is_costly: bool = False) -> Stats:
+    def sweep(self, jobs: Jobs, *, is_costly: bool = False, is_serial: bool = False) -> Stats:
         """Do the jobs over each row, all in one pass.
 
-        Long rows go by blocks, or one sum would round a vocabulary's long tail away.
+        Long rows go by blocks, or one sum would round a vocabulary's long tail away. Jobs that a
+        CPU cannot vectorize say `is_serial`, and get short blocks.
         """
-        x, size = load(self.source), _block_size(self.count, is_costly)
+        x, size = (
+            load(self.source),
+            min(self.count, _MIN_BLOCK) if is_serial else self._block_size(is_costly),
+        )
         whole = self.count // size * size
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
 
         def over(start: int, stop: int, shape: tuple[int, ...]) -> dict[str, reduce.Reduction]:
             axes = tuple(range(self.axis, self.axis + len(shape)))
             part = lax.slice_in_dim(x, start, stop, axis=self.axis).reshape(before + shape + after)
-            # XLA would count in 64 bits for an iota, and takes a constant that starts at 0 for one.
-            numbers = np.arange(1, shape[-1] + 1, dtype=np.int32)
-            bases = np.arange(start - 1, stop - 1, shape[-1], dtype=np.int32).reshape(shape[:-1])
-            base = lax.broadcast_in_dim(bases, part.shape, axes[:-1])
-            number = lax.broadcast_in_dim(numbers, part.shape, axes[-1:])
+            if self.is_on_cpu:
+                # A CPU counts an iota in 64 bits, and XLA makes one of a constant that starts at 0.
+                numbers = np.arange(1, shape[-1] + 1, dtype=np.int32)
+                bases = np.arange(start - 1, stop - 1, shape[-1], dtype=np.int32).reshape(
+                    shape[:-1]
+                )
+                base = lax.broadcast_in_dim(bases, part.shape, axes[:-1])
+                number = lax.broadcast_in_dim(numbers, part.shape, axes[-1:])
+            else:
+                ids = lax.broadcasted_iota(np.int32, (*before, stop - start, *after), self.axis)
+                base, number = jnp.int32(start), ids.reshape(part.shape)
             found = jobs(Columns(part, base, number, functools.partial(jnp.expand_dims, axis=axes)))
             for axis in reversed(axes):
                 results = zip(found.items(), reduce.fused(list(found.values()), axis), strict=True)
@@ -93,6 +108,22 @@ class Scores:
         if whole < self.count:
             parts.append(over(whole, self.count, (self.count - whole,)))
         return _combined(parts)
+
+    def _block_size(self, is_costly: bool) -> int:
+        """If it can, one that divides the classes among any usual number of devices."""
+        count, wanted = self.count, _BLOCK
+        if self.is_on_cpu and is_costly and count in _RAGGED:
+            return count // 8 * 8
+        if not self.is_on_cpu:  # A few long rows would leave most of a GPU idle.
+            wanted = min(_BLOCK, max(_MIN_BLOCK, math.prod(self.source.shape) // _WARPS))
+        if count <= 2 * wanted:
+            return count
+        fitting = [size for size in range(_MIN_BLOCK // 2, 2 * wanted) if count % size == 0]
+        return max(
+            fitting,
+            key=lambda size: (math.gcd(count // size, 192), -abs(size - wanted)),
+            default=wanted,
+        )
 
     def within_width(self, part: Columns, x: Array, padding: Any) -> Array:
         if self.width is None:
@@ -108,17 +139,3 @@ def _combined(parts: Sequence[dict[str, reduce.Reduction]]) -> Stats:
         name: functools.reduce(first.combine, (part[name].operand for part in parts))
         for name, first in parts[0].items()
     }
-
-
-def _block_size(count: int, is_costly: bool) -> int:
-    """If it can, one that divides the classes among any usual number of devices."""
-    if is_costly and count in _RAGGED:
-        return count // 8 * 8
-    if count <= 2 * _BLOCK:
-        return count
-    fitting = [size for size in range(_BLOCK // 8, 2 * _BLOCK) if count % size == 0]
-    return max(
-        fitting,
-        key=lambda size: (math.gcd(count // size, 192), -abs(size - _BLOCK)),
-        default=_BLOCK,
-    )

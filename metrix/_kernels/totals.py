@@ -57,21 +57,9 @@ def exact_sum(parts: Sequence[Array], segments: Segments | None = None) -> Array
     return limbs.add(limbs.from_int(coarse), lower) * power_of_two(unit)[..., None]
 
 
-def folded_sum(values: Array) -> Array:
-    """The sum of a long float32 vector as limbs, within 2e-7 of the sum of the values' sizes.
-
-    A CPU adds them in eights first, which leaves `exact_sum` little to do.
-    """
-
-    def in_eights(values: Array) -> Array:
-        whole = len(values) // 8 * 8
-        parts = jnp.split(values[:whole], 8)
-        while len(parts) > 1:
-            parts = [a + b for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        return exact_sum([jnp.append(parts[0], values[whole:])])
-
-    total: Array = lax.platform_dependent(values, cpu=in_eights, default=lambda v: exact_sum([v]))
-    return total
+def join(parts: Sequence[Array]) -> Array:
+    """The float32 nearest to the sum of parts, of which the first is the largest."""
+    return sum(reversed(parts[:-1]), parts[-1])
 
 
 def _cut(scaled: Array, bits: int) -> tuple[Array, Array, Array]:

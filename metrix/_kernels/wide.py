@@ -1,7 +1,6 @@
 """Numbers of any type as float32 parts or class ids, without narrowing them first."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from metrix._kernels import limbs
+from metrix._kernels.totals import join as join
 from metrix._kernels.totals import power_of_two
 
 Parts: TypeAlias = tuple[Array, ...]
@@ -89,11 +89,6 @@ def _largest_first(fields: list[Array]) -> Parts:
         shifted = [*fields[1:], jnp.zeros_like(fields[0])]
         fields = [jnp.where(fields[0] == 0, b, a) for a, b in zip(fields, shifted, strict=True)]
     return tuple(fields)
-
-
-def join(values: Sequence[Array]) -> Array:
-    """The float32 nearest to the sum of parts."""
-    return sum(reversed(values[:-1]), values[-1])
 
 
 def subtract(a: Parts, b: Parts) -> Array:

@@ -2,11 +2,10 @@
 
 from typing import Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from metrix._kernels import limbs, order, reduce, wide
+from metrix._kernels import limbs, order, wide
+from metrix._kernels.passes import Steps
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Values, Weights, as_parts
@@ -30,13 +29,15 @@ class Extremes(Accumulator, _knows_groups=True):
     @classmethod
     def of(cls, values: Values, weights: Weights) -> Self:
         """Bound `values` of shape `(rows, *shape)`."""
-        nearest = wide.join(as_parts(values))
-        lows, highs = weights._kept(nearest, jnp.inf), weights._kept(nearest, -jnp.inf)
-        if (groups := weights._groups) is None:
-            # A CPU finds the extremes of integers in vectors, but those of floats one by one.
-            jobs = [reduce.minimum(order.key(lows)), reduce.maximum(order.key(highs))]
-            return cls(*map(order.from_key, reduce.fused(jobs, axis=0)))
-        return cls(jax.ops.segment_min(lows, *groups), jax.ops.segment_max(highs, *groups))
+        # A CPU finds the extremes of integers in vectors, but those of floats one by one.
+        keys = order.key(wide.join(as_parts(values)))
+        wanted = [weights._max(~keys), weights._max(keys)]
+
+        def steps() -> Steps[Self]:
+            inverted_low, high = yield wanted
+            return cls(order.from_key(~inverted_low), order.from_key(high))
+
+        return weights._summary(steps())
 
     def merge(self, other: Self) -> Self:
         xp = limbs.namespace(self.low, other.low)

@@ -1,13 +1,15 @@
 """Centred moments, which stay accurate however far the values lie from zero."""
 
+import functools
+from collections.abc import Sequence
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, reduce, wide
+from metrix._kernels import limbs, order, wide
+from metrix._kernels.passes import Steps
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio
@@ -33,46 +35,31 @@ class Moments(Accumulator, _knows_groups=True):
     @classmethod
     def of(cls, values: Values, weights: Weights) -> Self:
         """Summarize `values` of shape `(rows, *shape)`."""
-        return cls._with_deviations(values, weights)[0]
 
-    @classmethod
-    def _with_deviations(cls, values: Values, weights: Weights) -> tuple[Self, Array]:
-        parts, weights = as_parts(values), weights._inexact()
-        weight = weights._total()
-        # Measuring from one of the values makes a constant's deviations exactly zero.
-        origin = [_heaviest_row(part, weights) for part in parts]
-        offsets = wide.subtract(parts, tuple(weights._per_row(part) for part in origin))
-        mean_offset = weights._mean((offsets,), weight)
-        deviations = offsets - weights._per_row(mean_offset)
-        centre = limbs.from_float(mean_offset)
-        for part in origin:
-            centre = limbs.add(centre, limbs.from_float(part))
-        return cls(Count(weight), Sum(centre), Sum.of(deviations**2, weights)), deviations
+        def steps() -> Steps[Self]:
+            ((moments,), _) = yield from _centred([as_parts(values)], weights)
+            return cls(*moments)
+
+        return weights._summary(steps())
 
     def merge(self, other: Self) -> Self:
-        gap, share, other_share = self._gap(other)
+        gap = limbs.difference(other.centre.limbs, self.centre.limbs)
+        is_heavier, share, pull = self._shares(other, gap)
         xp = limbs.namespace(gap)
         # The heavier side moves least, so starting from it rounds least.
-        from_self = other_share <= share
-        start = xp.where(from_self[..., None], self.centre.limbs, other.centre.limbs)
-        step = xp.where(from_self, gap * other_share, -gap * share)
-        return type(self)(
-            self.weight.merge(other.weight),
-            Sum(limbs.add(start, limbs.from_float(step))),
-            self._pool(other, self.squares.merge(other.squares), gap, gap),
-        )
+        start = xp.where(is_heavier[..., None], self.centre.limbs, other.centre.limbs)
+        step = limbs.from_float(xp.where(is_heavier, gap, -gap) * share)
+        squares = _pooled(self.squares, other.squares, (gap * pull) * gap)
+        return type(self)(self.weight.merge(other.weight), Sum(limbs.add(start, step)), squares)
 
-    def _gap(self, other: Self) -> tuple[Array, Array, Array]:
-        """How far the other mean lies from this one, and each side's share of the weight."""
-        gap = limbs.difference(other.centre.limbs, self.centre.limbs)
-        mine, theirs = (along_rows(limbs.to_float(m.weight.limbs), gap) for m in (self, other))
-        return gap, safe_divide(mine, mine + theirs), safe_divide(theirs, mine + theirs)
-
-    def _pool(self, other: Self, within: Sum, x_gap: Array, y_gap: Array) -> Sum:
-        """Add the products of deviations that lie between the two sides (Chan et al., 1979)."""
-        weight = along_rows(limbs.to_float(self.weight.limbs), x_gap)
-        between = (x_gap * (weight * self._gap(other)[2])) * y_gap
-        return within.merge(Sum(limbs.from_float(between)))
+    def _shares(self, other: Self, like: Array) -> tuple[Array, Array, Array]:
+        """Whether this side is the heavier, the lighter side's share of the weight, and the factor
+        on the product of the gaps between their means (Chan, Golub and LeVeque, 1979).
+        """
+        mine, theirs = (along_rows(limbs.to_float(m.weight.limbs), like) for m in (self, other))
+        xp = limbs.namespace(mine, theirs)
+        share = safe_divide(xp.minimum(mine, theirs), mine + theirs)
+        return mine >= theirs, share, share * xp.maximum(mine, theirs)
 
     @property
     def mean(self) -> Floats:
@@ -106,13 +93,18 @@ class Comoments(Accumulator, _knows_groups=True):
     @classmethod
     def of(cls, x: Values, y: Values, weights: Weights) -> Self:
         """Summarize two series of shape `(rows, *shape)`."""
-        x_moments, x_deviations = Moments._with_deviations(x, weights)
-        y_moments, y_deviations = Moments._with_deviations(y, weights)
-        return cls(x_moments, y_moments, Sum.of(x_deviations * y_deviations, weights._inexact()))
+
+        def steps() -> Steps[Self]:
+            (first, second), products = yield from _centred([as_parts(x), as_parts(y)], weights)
+            return cls(Moments(*first), Moments(*second), products)
+
+        return weights._summary(steps())
 
     def merge(self, other: Self) -> Self:
-        gaps = self.x._gap(other.x)[0], self.y._gap(other.y)[0]
-        products = self.x._pool(other.x, self.products.merge(other.products), *gaps)
+        x_gap = limbs.difference(other.x.centre.limbs, self.x.centre.limbs)
+        y_gap = limbs.difference(other.y.centre.limbs, self.y.centre.limbs)
+        between = (x_gap * self.x._shares(other.x, x_gap)[2]) * y_gap
+        products = _pooled(self.products, other.products, between)
         return type(self)(self.x.merge(other.x), self.y.merge(other.y), products)
 
     @property
@@ -121,19 +113,71 @@ class Comoments(Accumulator, _knows_groups=True):
         return ratio(self.products, self.x.weight)
 
 
-def _heaviest_row(values: Array, weights: Weights) -> Array:
-    """The values of each group's last row of the greatest weight; zero for an empty group."""
-    keep, groups = weights.keep, weights._groups
-    if not len(keep):
-        return jnp.zeros((*([] if groups is None else [groups.size]), *values.shape[1:]), "f4")
+def _pooled(mine: Sum, theirs: Sum, between: Array) -> Sum:
+    """Products of deviations within both sides, and between them."""
+    return mine.merge(Sum(limbs.from_float(limbs.to_float(theirs.limbs) + between)))
 
-    def greatest(per_row: Array) -> Array:
-        if groups is None:
-            return reduce.alone(reduce.maximum(per_row), 0)
-        return jax.ops.segment_max(per_row, *groups)
 
+def _centred(
+    series: Sequence[wide.Parts], weights: Weights
+) -> Steps[tuple[list[tuple[Count, Sum, Sum]], Sum]]:
+    """The fields of each series' `Moments`, and the summed products of the first's and the last's
+    deviations. One pass guesses each mean, and a second measures the values from the guess.
+    """
+    weights = weights._inexact()
+    origins: list[wide.Parts] = [()] * len(series)
+    if weights.weight is not None or any(len(parts) > 1 for parts in series):
+        # One float32 cannot guess such a mean closely enough, but it can guess its offset from one
+        # of the values.
+        row = yield from _heaviest_row(weights)
+        origins = [tuple(_at_row(part, row) for part in parts) for parts in series]
+    offsets = [
+        wide.subtract(parts, tuple(map(weights._per_row, origin))) if origin else parts[0]
+        for parts, origin in zip(series, origins, strict=True)
+    ]
+
+    weight, *found = yield [weights._total(), *(weights._sum((x,)) for x in offsets)]
+    count = along_rows(limbs.to_float(weight), limbs.to_float(found[0]))
+    share = safe_divide(jnp.ones_like(count), count)
+    guesses = [limbs.to_float(total) * share for total in found]
+
+    gaps = [x - weights._per_row(guess) for x, guess in zip(offsets, guesses, strict=True)]
+    pairs = sorted({(0, 0), (0, len(gaps) - 1), (len(gaps) - 1,) * 2})
+    terms = [*gaps, *(gaps[a] * gaps[b] for a, b in pairs)]
+    found = list(map(limbs.to_float, (yield [weights._sum((term,)) for term in terms])))
+
+    # The sums are moved to the float32 nearest to each mean before the rest is taken off. Where the
+    # values hardly differ, that step is exact, so nothing cancels.
+    nearest = [g + s * share for g, s in zip(guesses, found, strict=False)]
+    moves = [a - b for a, b in zip(nearest, guesses, strict=True)]
+    rests = [total - move * count for total, move in zip(found, moves, strict=False)]
+    offsets = [rest * share for rest in rests]
+    products = {
+        (a, b): (total - moves[a] * found[b] - moves[b] * rests[a]) - rests[a] * offsets[b]
+        for (a, b), total in zip(pairs, found[len(gaps) :], strict=True)
+    }
+    fields = []
+    for a, origin in enumerate(origins):
+        centre = limbs.stack(nearest[a], offsets[a], jnp.zeros_like(offsets[a]))
+        centre = functools.reduce(limbs.add, map(limbs.from_float, origin), centre)
+        # What is within the rounding error of the raw squares is that of a constant series.
+        is_noise = products[a, a] < 3e-7 * found[len(gaps) + pairs.index((a, a))]
+        squares = limbs.from_float(jnp.where(is_noise, 0, products[a, a]))
+        fields.append((Count(weight), Sum(centre), Sum(squares)))
+    return fields, Sum(limbs.from_float(products[0, len(gaps) - 1]))
+
+
+def _heaviest_row(weights: Weights) -> Steps[Array]:
+    """Each group's last row of the greatest weight. For an empty group it is negative."""
     if weights.weight is not None:
-        keep &= weights.weight == weights._per_row(greatest(weights._kept(weights.weight)))
-    row = greatest(jnp.where(keep, jnp.arange(len(keep), dtype=jnp.int32), -1))
+        (greatest,) = yield [weights._max(order.key(weights.weight))]
+        weights = weights.where(order.key(weights.weight) == weights._per_row(greatest))
+    (row,) = yield [weights._max(jnp.arange(len(weights.keep), dtype=jnp.int32))]
+    return row
+
+
+def _at_row(values: Array, row: Array) -> Array:
+    if not len(values):
+        return jnp.zeros((*row.shape, *values.shape[1:]), values.dtype)
     picked = values.at[jnp.maximum(row, 0)].get(mode="promise_in_bounds")
     return jnp.where(along_rows(row >= 0, picked), picked, 0)

@@ -1,15 +1,19 @@
 """Sums, counts and averages."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Self, TypeVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs
+from metrix._kernels import limbs, passes
+from metrix._kernels.passes import Steps
 from metrix._util.typing import AnyArray, Floats, HostArray, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts
+
+T = TypeVar("T")
 
 
 class Total(Accumulator):
@@ -46,7 +50,7 @@ class Sum(Total, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, values: Values, weights: Weights) -> Self:
         """Add up `values` of shape `(rows, *shape)`."""
-        return cls(weights._sum(as_parts(values)))
+        return weights._summary(_single(cls, weights._sum(as_parts(values))))
 
 
 class Tally(Total):
@@ -77,7 +81,7 @@ class Count(Tally, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, flags: Array, weights: Weights) -> Self:
         """Count the true `flags`, of shape `(rows, *shape)`."""
-        return cls(weights._count(jnp.asarray(flags, bool)))
+        return weights._summary(_single(cls, weights._count(jnp.asarray(flags, bool))))
 
 
 class Average(Accumulator, _knows_groups=True, _adds=True):
@@ -97,9 +101,14 @@ class Average(Accumulator, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, values: Values, weights: Weights) -> Self:
         """Average `values` of shape `(rows, *shape)`. Booleans give the share that is true."""
-        if not isinstance(values, tuple) and values.dtype == bool:
-            return cls(Sum(weights._count(values)), Count(weights._total()))
-        return cls(Sum.of(values, weights), Count(weights._total()))
+        is_flags = not isinstance(values, tuple) and values.dtype == bool
+        wanted = weights._count(cast(Array, values)) if is_flags else weights._sum(as_parts(values))
+
+        def steps() -> Steps[Self]:
+            total, weight = yield [wanted, weights._total()]
+            return cls(Sum(total), Count(weight))
+
+        return weights._summary(steps())
 
     def merge(self, other: Self) -> Self:
         return type(self)(self.total.merge(other.total), self.weight.merge(other.weight))
@@ -108,6 +117,11 @@ class Average(Accumulator, _knows_groups=True, _adds=True):
     def value(self) -> Floats:
         """The mean; NaN without rows."""
         return ratio(self.total, self.weight)
+
+
+def _single(make: Callable[[Array], T], wanted: passes.Total) -> Steps[T]:
+    (found,) = yield [wanted]
+    return make(found)
 
 
 def ratio(total: Total, weight: Total) -> Floats:

@@ -1,20 +1,38 @@
 """Which rows of a batch count, how much, and towards which group."""
 
 import dataclasses
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._kernels import limbs, totals, wide
+from metrix._kernels import limbs, passes, totals, wide
+from metrix._kernels.passes import Steps, Total
+from metrix._util.typing import PyTree
+
+T = TypeVar("T")
 
 Values: TypeAlias = Array | wide.Parts
-
-_MAX_ALWAYS_EXACT = 4096
 
 
 def as_parts(values: Values) -> wide.Parts:
     return values if isinstance(values, tuple) else wide.parts(jnp.asarray(values))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unfinished:
+    """Stands for an accumulator until `finish` has done its sums, along with all others'."""
+
+    steps: Steps[object]
+
+
+def finish(tree: PyTree, is_on_cpu: bool | None) -> PyTree:
+    """The tree with each `Unfinished` replaced by its accumulator."""
+    waiting = list(dict.fromkeys(x for x in jax.tree.leaves(tree) if isinstance(x, Unfinished)))
+    results = passes.run_together([each.steps for each in waiting], is_on_cpu)
+    done = dict(zip(waiting, results, strict=True))
+    return jax.tree.map(lambda x: done[x] if isinstance(x, Unfinished) else x, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +54,8 @@ class Weights:
     _groups: totals.Segments | None = None
     # False where sums have nothing to cancel, or are judged against the size of their terms.
     _is_exact: bool = True
-    # Flags that have been counted, and their count. Counting `keep` again would be another pass.
-    _counted: tuple[Array, Array] | None = None
+    # Whether `of` may give an `Unfinished`. Only a `summarize` that just returns it can take one.
+    _may_wait: bool = False
 
     def where(self, condition: Array) -> Self:
         """These weights, less the rows where `condition` is false."""
@@ -55,6 +73,12 @@ class Weights:
     def _inexact(self) -> Self:
         return dataclasses.replace(self, _is_exact=False)
 
+    def _waiting(self) -> Self:
+        return dataclasses.replace(self, _may_wait=True)
+
+    def _summary(self, steps: Steps[T]) -> T:
+        return cast(T, Unfinished(steps)) if self._may_wait else passes.run(steps)
+
     def _kept(self, values: Array, otherwise: float = 0) -> Array:
         if values.shape[:1] != self.keep.shape:
             raise ValueError(
@@ -63,38 +87,33 @@ class Weights:
             )
         return jnp.where(along_rows(self.keep, values), values, jnp.array(otherwise, values.dtype))
 
-    def _count(self, flags: Array) -> Array:
-        flags = self._kept(flags)
+    def _count(self, flags: Array) -> Total:
+        flags = flags if flags is self.keep else self._kept(flags)
         if self.weight is None:
-            return totals.count(flags, self._groups)
-        return totals.exact_sum([jnp.where(flags, along_rows(self.weight, flags), 0)], self._groups)
+            return Total("count", (flags,), self._groups)
+        weights = jnp.where(flags, along_rows(self.weight, flags), 0)
+        return Total("exact sum", (weights,), self._groups)
 
-    def _sum(self, parts: wide.Parts) -> Array:
-        is_long_vector = parts[0].ndim == 1 and len(parts[0]) > _MAX_ALWAYS_EXACT
-        if is_long_vector and not self._is_exact and self._groups is None:
-            values = wide.join(parts) * (1 if self.weight is None else self.weight)
-            return totals.folded_sum(self._kept(values))
+    def _sum(self, parts: wide.Parts) -> Total:
         if self.weight is not None:
             weight = along_rows(self.weight, parts[0])
             lower = (part * weight for part in parts[1:])
             parts = (*totals.product_parts(parts[0], weight), *lower)
-        return totals.exact_sum([self._kept(part) for part in parts], self._groups)
+        kept = tuple(map(self._kept, parts))
+        return Total("exact sum" if self._is_exact else "sum", kept, self._groups)
 
-    def _total(self) -> Array:
-        is_plain = self.weight is None and self._groups is None
-        if is_plain and self._counted is not None and self._counted[0] is self.keep:
-            return limbs.from_int(self._counted[1])
+    def _total(self) -> Total:
         return self._count(self.keep)
+
+    def _max(self, keys: Array) -> Total:
+        """The greatest of the kept rows' int32 keys, or without any, the least int32."""
+        return Total("max", (self._kept(keys, -(2**31)),), self._groups)
 
     def _per_row(self, summary: Array) -> Array:
         """Hand each row its group's entry of a summary."""
         if self._groups is None:
             return summary[None]
         return summary.at[self._groups.ids].get(mode="clip")
-
-    def _mean(self, parts: wide.Parts, total: Array) -> Array:
-        sums = limbs.to_float(self._sum(parts))
-        return safe_divide(sums, along_rows(limbs.to_float(total), sums))
 
 
 def along_rows(per_row: Array, values: Array) -> Array:

@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Self, TypeAlias, TypeVar, cast
 
 import jax.numpy as jnp
@@ -71,11 +71,13 @@ class TracedBatch:
         readers: every kind of input that reads these labels and predictions, with its layout and
             its own mask.
         cache: what those readers have worked out, so that they share it.
+        is_on_cpu: whether the program is for a CPU, or None if that is not known yet.
     """
 
     arrays: Arrays
-    readers: Sequence[tuple[Inputs, Layout, AnyArray]]
+    readers: list[tuple[Inputs, Layout, AnyArray]]
     cache: dict[Hashable, object]
+    is_on_cpu: bool | None
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self.cache:

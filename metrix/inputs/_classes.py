@@ -351,7 +351,7 @@ class ClassRows(Rows):
     @functools.cached_property
     def _kernel(self) -> Scores:
         arrays = self._batch.arrays
-        return Scores(arrays.preds, self._layout.pred_axes[0], arrays.width)
+        return Scores(arrays.preds, self._layout.pred_axes[0], arrays.width, self._batch.is_on_cpu)
 
     @property
     def _stats(self) -> dict[str, Array]:

@@ -1,15 +1,17 @@
 """Decides which rows of a batch count: shapes, masks, weights, ignored labels and bad values."""
 
-import collections
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, reduce, wide
+from metrix._kernels import limbs, wide
+from metrix._kernels.passes import Steps, Total
 from metrix.accumulators import Count, Weights
+from metrix.accumulators._weights import Unfinished
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, check_fits_rows
@@ -47,7 +49,7 @@ class RowFilter:
                 check_fits_rows(name, array.shape, layout.rows)
         return layout
 
-    def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Count]:
+    def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Unfinished]:
         arrays = batch.arrays
         rows = batch.once((self.inputs, layout), lambda: self.inputs._rows(batch, layout))
         keep, weight, group = unmasked(arrays.mask, layout), None, None
@@ -69,35 +71,33 @@ class RowFilter:
         set_aside = {}
         for cause, flags in faults.items():
             set_aside[cause], keep = keep & flags, keep & ~flags
-        tally = _tally(keep, set_aside)
-        rows = rows._with_weights(Weights(keep, weight, _counted=(keep, tally[0])))
+        rows = rows._with_weights(Weights(keep, weight))
         if group is not None:
             rows._group = group
-        return rows, Count(limbs.from_int(jnp.stack(tally)))
+        return rows, Unfinished(_tally(keep, set_aside))
 
 
 def filter_rows(
-    filters: Sequence[RowFilter], batches: Sequence[Arrays]
-) -> list[tuple[Rows, Count]]:
+    filters: Sequence[RowFilter], batches: Sequence[Arrays], is_on_cpu: bool | None = None
+) -> list[tuple[Rows, Unfinished]]:
     """Each filter's rows of its batch, and their tally. Work on the same arrays is done once."""
     layouts = list(map(RowFilter.layout, filters, batches))
-    sharing: dict[Hashable, TracedBatch] = collections.defaultdict(
-        lambda: TracedBatch(batches[0], [], {})
-    )
-    shared = [sharing[id(batch.labels), id(batch.preds)] for batch in batches]
-    for row_filter, batch, layout, each in zip(filters, batches, layouts, shared, strict=True):
-        each.readers = [*each.readers, (row_filter.inputs, layout, batch.mask)]
+    shared: dict[tuple[int, int], TracedBatch] = {}
+    for row_filter, arrays, layout in zip(filters, batches, layouts, strict=True):
+        key = id(arrays.labels), id(arrays.preds)
+        batch = shared.setdefault(key, TracedBatch(arrays, [], {}, is_on_cpu))
+        batch.readers.append((row_filter.inputs, layout, arrays.mask))
 
-    def apply(
-        row_filter: RowFilter, batch: Arrays, layout: Layout, each: TracedBatch
-    ) -> tuple[Rows, Count]:
-        own = dataclasses.replace(each, arrays=batch)
-        return each.once((row_filter, *map(id, batch)), lambda: row_filter._apply(own, layout))
+    def apply(row_filter: RowFilter, arrays: Arrays, layout: Layout) -> tuple[Rows, Unfinished]:
+        batch = dataclasses.replace(shared[id(arrays.labels), id(arrays.preds)], arrays=arrays)
+        return batch.once((row_filter, *map(id, arrays)), lambda: row_filter._apply(batch, layout))
 
-    return list(map(apply, filters, batches, layouts, shared))
+    return list(map(apply, filters, batches, layouts))
 
 
-def _tally(keep: Array, set_aside: dict[Cause, Array]) -> list[Array]:
-    good, *bad = reduce.fused([reduce.total(f) for f in (keep, *set_aside.values())], axis=0)
+def _tally(keep: Array, set_aside: dict[Cause, Array]) -> Steps[Count]:
+    good, *bad = yield [Total("count", (flags,)) for flags in (keep, *set_aside.values())]
     counts: dict[Cause | None, Array] = dict(zip(set_aside, bad, strict=True))
-    return [good, *(counts.get(cause, jnp.int32(0)) for cause in (*Cause, None))]
+    zero = np.zeros(limbs.LIMBS, np.float32)
+    each = [good, *(counts.get(cause, zero) for cause in (*Cause, None))]
+    return Count(jnp.concatenate(each).reshape(TALLY_SIZE, limbs.LIMBS))

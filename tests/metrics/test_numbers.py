@@ -115,3 +115,15 @@ def test_long_batches_keep_their_digits(rng, kind):
     with np.errstate(invalid="ignore"):
         wanted = [preds.astype("f8").mean(), preds.astype("f8").std()]
     np.testing.assert_allclose(metric.get()[1], wanted, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("size", [51, 20_001])
+@pytest.mark.parametrize("level", [0.1, 1e6 + 0.0625, -3e-20])
+def test_the_spread_of_values_that_hardly_differ(size, level):
+    values, metric = np.full(size, level, "f4"), metrix.Std()
+    metric.update(None, jnp.asarray(values))
+    assert metric.get()[1] == 0
+    values[size // 2] = np.nextafter(values[0], np.float32(np.inf))
+    metric.reset()
+    metric.update(None, jnp.asarray(values))
+    np.testing.assert_allclose(metric.get()[1], values.astype("f8").std(), rtol=1e-6, atol=1e-19)

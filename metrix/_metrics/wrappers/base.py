@@ -40,6 +40,10 @@ class Wrapper(Metric):
             raise ValueError(f"give ignore_label= to the metric inside {title}")
         super().__init__(**(inherited | options))
 
+    @property
+    def _shares_passes(self) -> bool:
+        return False
+
     def _stacked_empty(self, count: int) -> PyTree:
         return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self._inner.empty())
 
