@@ -75,13 +75,13 @@ def _reads_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike) -> boo
     stand_ins = (_IndexOnly(x, uses) if is_array(x) else x for x in (labels, preds))
     if _trial(metric, *stand_ins) is not None and uses == {"index"}:
         return True
-    if "loop" not in uses:
+    if not uses:
         return False
-    # The loop may be over a list's arrays or over an array's rows. Usually only one of them works.
+    # It may go through a list's arrays or through an array's rows. Usually only one of them works.
     by_rows, by_arrays = _both_trials(metric, labels, preds)
     if by_rows is None or by_arrays is None:
         return by_arrays is not None
-    if by_rows.shape == by_arrays.shape and not _same(by_rows, by_arrays):
+    if "loop" in uses and by_rows.shape == by_arrays.shape and not _same(by_rows, by_arrays):
         warn(
             f"{metric.name} is given arrays, so the loop in its update() runs over their rows. "
             f"Given lists of arrays, as in MXNet, it has another value. If it was written for "

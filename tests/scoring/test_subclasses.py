@@ -185,3 +185,13 @@ def test_a_metric_that_cannot_be_copied_says_what_to_change():
     metric.finished = threading.Event()
     with pytest.raises(TypeError, match="keep files, queues and the like outside"):
         metrix.score(lambda x: x, [(SCORES, LABELS)], metric)
+
+
+def test_a_loop_over_the_indices_of_lists():
+    class ByIndex(Hits):
+        def update(self, labels, preds):
+            for i in range(len(labels)):
+                self.sum_metric += np.sum(preds[i].argmax(axis=1) == labels[i])
+                self.num_inst += len(labels[i])
+
+    assert metrix.score(lambda x: x, [(SCORES, LABELS)], ByIndex()).metrics == {"ByIndex": 0.25}
