@@ -1,6 +1,6 @@
 """Draws a metric with matplotlib."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from metrix._util.typing import Floats, HostArray
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+Curve = tuple[Floats, Floats, Floats]
 
 _MAX_LABELLED = 12
 
@@ -76,7 +78,7 @@ def _draw_matrix(ax: "Axes", matrix: HostArray) -> None:
             ax.text(column, row, text, ha="center", va="center", color=colour, fontsize="small")
 
 
-def _draw_ranking(ax: "Axes", curves: Any, *, is_roc: bool) -> None:
+def _draw_ranking(ax: "Axes", curves: Curve | list[Curve], *, is_roc: bool) -> None:
     curves = curves if isinstance(curves, list) else [curves]
     for number, (x, y, _) in enumerate(curves):
         ax.plot(x, y, drawstyle="default" if is_roc else "steps-pre", label=f"class {number}")

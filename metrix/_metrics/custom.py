@@ -1,7 +1,7 @@
 """Metrics made of a user's function."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import TypeAlias, Unpack
 
 from jax import Array
 
@@ -16,6 +16,9 @@ from metrix._metrics.mean_of import MeanOf
 from metrix._util.typing import ArrayLike
 from metrix.inputs._function import Mapped, MappedRows
 
+# A function of labels and predictions.
+BatchFunction: TypeAlias = Callable[[ArrayLike, ArrayLike], ArrayLike]
+
 
 class FunctionMean(MeanOf):
     """What `from_function` makes."""
@@ -25,7 +28,7 @@ class FunctionMean(MeanOf):
 
     def __init__(
         self,
-        function: Callable[[Any, Any], Any],
+        function: BatchFunction,
         *,
         higher_is_better: bool | None = None,
         **options: Unpack[Options],
@@ -41,7 +44,7 @@ class FunctionMean(MeanOf):
 
 @documented
 def from_function(
-    function: Callable[[Any, Any], Any],
+    function: BatchFunction,
     *,
     higher_is_better: bool | None = None,
     **options: Unpack[Options],
@@ -83,7 +86,7 @@ class CustomMetric(EvalMetric):
 
     def __init__(
         self,
-        feval: Callable[[Any, Any], Any],
+        feval: BatchFunction,
         name: str | None = None,
         allow_extra_outputs: bool = False,
         output_names: Names = None,
@@ -108,7 +111,7 @@ class CustomMetric(EvalMetric):
 
 
 def np(
-    feval: Callable[[Any, Any], Any],
+    feval: BatchFunction,
     name: str | None = None,
     allow_extra_outputs: bool = False,
 ) -> CustomMetric:

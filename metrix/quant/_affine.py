@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from metrix._kernels import affine
-
-CodeType: TypeAlias = np.dtype[Any]
+from metrix._util.typing import AnyArray, ArrayLike, DType
 
 _CODE_TYPES = {
     np.dtype(name): np.iinfo(name) for name in ("int8", "uint8", "int16", "uint16", "int32")
@@ -25,7 +24,12 @@ _LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
 def quantize(
-    x: Any, scale: Any, zero_point: Any = 0, *, dtype: DTypeLike = "int8", axis: int | None = None
+    x: ArrayLike,
+    scale: ArrayLike,
+    zero_point: ArrayLike = 0,
+    *,
+    dtype: DTypeLike = "int8",
+    axis: int | None = None,
 ) -> Array:
     """Quantize an array: `saturate(round_half_even(x / scale) + zero_point)`.
 
@@ -57,7 +61,9 @@ def quantize(
     return _compiled(code_type, axis)(x, *_parameters(scale, zero_point, code_type, x, axis))
 
 
-def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = None) -> Array:
+def dequantize(
+    q: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0, *, axis: int | None = None
+) -> Array:
     """Turn codes back into real numbers: `(q - zero_point) * scale`, as ONNX's DequantizeLinear.
 
     Args:
@@ -89,8 +95,8 @@ def dequantize(q: Any, scale: Any, zero_point: Any = 0, *, axis: int | None = No
 
 
 def qparams(
-    low: Any, high: Any, *, dtype: DTypeLike = "int8", symmetric: bool = False
-) -> tuple[Any, Any]:
+    low: ArrayLike, high: ArrayLike, *, dtype: DTypeLike = "int8", symmetric: bool = False
+) -> tuple[AnyArray, AnyArray]:
     """Find the scale and the zero point whose codes span `[low, high]`.
 
     The range is first widened to hold zero, so that zero has an exact code. With codes from `first`
@@ -119,7 +125,7 @@ def qparams(
     code_type = _code_type(dtype)
     first, last = _CODE_TYPES[code_type].min, _CODE_TYPES[code_type].max
     low, high = _real(low, "low"), _real(high, "high")
-    xp: Any = jnp
+    xp: ModuleType = jnp
     if not _is_traced(low) and not _is_traced(high):
         xp, (low, high) = np, _checked_range(low, high)
     else:
@@ -138,7 +144,7 @@ def qparams(
 
 
 @functools.cache
-def _compiled(code_type: CodeType | None, axis: int | None) -> Callable[..., Array]:
+def _compiled(code_type: DType | None, axis: int | None) -> Callable[..., Array]:
     """The kernel that quantizes to `code_type` or, without one, the kernel that dequantizes.
 
     It has no static arguments, since JAX takes longer to call a function that has some.
@@ -154,7 +160,7 @@ def _compiled(code_type: CodeType | None, axis: int | None) -> Callable[..., Arr
     return jax.jit(convert)
 
 
-def _code_type(dtype: DTypeLike) -> CodeType:
+def _code_type(dtype: DTypeLike) -> DType:
     try:
         if (code_type := np.dtype(dtype)) in _CODE_TYPES:
             return code_type
@@ -163,15 +169,15 @@ def _code_type(dtype: DTypeLike) -> CodeType:
     raise ValueError(f"dtype must be one of {', '.join(map(str, _CODE_TYPES))}; got {dtype!r}")
 
 
-def _axis(axis: int | None, x: Any) -> int | None:
+def _axis(axis: int | None, x: AnyArray) -> int | None:
     if axis is not None and not -x.ndim <= operator.index(axis) < x.ndim:
         raise ValueError(f"an array of shape {x.shape} has no axis {axis}")
     return None if axis is None else int(axis % x.ndim)
 
 
 def _parameters(
-    scale: Any, zero_point: Any, code_type: CodeType, x: Any, axis: int | None
-) -> tuple[Any, Any]:
+    scale: ArrayLike, zero_point: ArrayLike, code_type: DType, x: AnyArray, axis: int | None
+) -> tuple[AnyArray, AnyArray]:
     if isinstance(scale, _REALS) and isinstance(zero_point, _INTEGERS):
         return _scalars_on_device(scale, zero_point, code_type)
     scale, zero_point = _real(scale, "scale"), _array(zero_point)
@@ -183,14 +189,16 @@ def _parameters(
 
 
 @functools.lru_cache(maxsize=1024)
-def _scalars_on_device(scale: Any, zero_point: Any, code_type: CodeType) -> tuple[Any, Any]:
+def _scalars_on_device(
+    scale: ArrayLike, zero_point: ArrayLike, code_type: DType
+) -> tuple[AnyArray, AnyArray]:
     """This is cached, since checking and moving two numbers takes as long as a large kernel."""
     checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", code_type)
     with jax.ensure_compile_time_eval():
         return jnp.asarray(checked[0]), jnp.asarray(checked[1])
 
 
-def _checked_scale(scale: Any) -> Any:
+def _checked_scale(scale: ArrayLike) -> AnyArray:
     if not _is_traced(scale):
         scale = np.asarray(scale, np.float32)
         if not (good := (scale >= _SMALLEST_SCALE) & (scale <= _LARGEST_SCALE)).all():
@@ -201,7 +209,7 @@ def _checked_scale(scale: Any) -> Any:
     return scale.astype(np.float32)
 
 
-def _whole(values: Any, name: str, code_type: CodeType) -> Any:
+def _whole(values: ArrayLike, name: str, code_type: DType) -> AnyArray:
     """`values` as int32, once those that are not traced are known to fit `code_type`."""
     if not _is_traced(values):
         values, limits = np.asarray(values), _CODE_TYPES[code_type]
@@ -214,7 +222,7 @@ def _whole(values: Any, name: str, code_type: CodeType) -> Any:
     return values.astype(np.int32)
 
 
-def _checked_range(low: Any, high: Any) -> tuple[Any, Any]:
+def _checked_range(low: ArrayLike, high: ArrayLike) -> tuple[AnyArray, AnyArray]:
     low, high = np.broadcast_arrays(np.asarray(low, np.float64), np.asarray(high, np.float64))
     if not (good := np.isfinite(low) & np.isfinite(high) & (low <= high)).all():
         raise ValueError(
@@ -223,7 +231,7 @@ def _checked_range(low: Any, high: Any) -> tuple[Any, Any]:
     return low, high
 
 
-def _real(values: Any, name: str) -> Any:
+def _real(values: ArrayLike, name: str) -> AnyArray:
     """A JAX array as it is; anything else as NumPy's float32."""
     is_jax = isinstance(values, Array)
     values = values if is_jax else np.asarray(values)
@@ -236,9 +244,9 @@ def _real(values: Any, name: str) -> Any:
         return values.astype(np.float32)
 
 
-def _array(values: Any) -> Any:
+def _array(values: ArrayLike) -> AnyArray:
     return values if isinstance(values, Array) else np.asarray(values)
 
 
-def _is_traced(values: Any) -> bool:
+def _is_traced(values: ArrayLike) -> bool:
     return isinstance(values, jax.core.Tracer)

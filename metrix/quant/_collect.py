@@ -1,14 +1,22 @@
 """The calibration pass."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from metrix._core.registry import MetricLike
 from metrix._models import Activations, Layer, ModelLike, as_float_model, shapes_of
 from metrix._models.activations import Mask
-from metrix._scoring.batch import NO_EXAMPLES, Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring.batch import (
+    NO_EXAMPLES,
+    Batch,
+    BatchLike,
+    kept_rows,
+    num_rows,
+    read_batches,
+    take_rows,
+)
 from metrix._scoring.layers import Sample
 from metrix._scoring.scorer import Scorer, default_metrics
 from metrix._util.messages import Message, Wording, warn
@@ -24,8 +32,8 @@ _EXAMPLES_TO_CHECK = 16
 
 def collect_statistics(
     model: ModelLike,
-    batches: Iterable[Any],
-    metrics: Any = None,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
     *,
     max_examples: int | None = None,
     provider: str | None = None,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from metrix._kernels.bins import float_bin_edges
 from metrix._models import Activations
 from metrix._models.activations import BINS, MANTISSA_BITS, NON_FINITE, ZEROS
-from metrix.quant._stored import check, decode_range, field, whole
+from metrix.quant._stored import Json, check, decode_range, field, whole
 
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
@@ -75,7 +75,7 @@ class Distribution:
             np.interp(points, knots, np.stack([after - self.counts, after], 1).ravel())
         )
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self) -> dict[str, Json]:
         seen = self.lows <= self.highs
         pairs = zip(self.lows.tolist(), self.highs.tolist(), seen, strict=True)
         return {
@@ -87,7 +87,7 @@ class Distribution:
         }
 
     @classmethod
-    def decode(cls, record: Any) -> Self:
+    def decode(cls, record: Json) -> Self:
         channels = [_decode_channel(each) for each in field(record, "channels", list)]
         bins = [whole(each, "bins") for each in field(record, "bins", list)]
         counts = [whole(each, "counts", least=1) for each in field(record, "counts", list)]
@@ -103,7 +103,7 @@ class Distribution:
         )
 
 
-def _decode_channel(pair: Any) -> tuple[float, float]:
+def _decode_channel(pair: Json) -> tuple[float, float]:
     return (np.inf, -np.inf) if pair is None else decode_range(pair, "channels")
 
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from metrix._util.messages import message_of, warn
 from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
-from metrix.quant._stored import check, field, real, whole
+from metrix.quant._stored import Json, check, field, real, whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +69,12 @@ class FloatScores:
             )
         return type(self)({name: entry for name, entry in merged.items() if entry})
 
-    def encode(self) -> dict[str, Any]:
+    def encode(self) -> dict[str, Json]:
         metrics = {name: _encode(entry) for name, entry in self.entries.items()}
         return {"metrics": metrics, "metrics_error": self.error}
 
     @classmethod
-    def decode(cls, document: dict[str, Any]) -> Self:
+    def decode(cls, document: dict[str, Json]) -> Self:
         entries = {name: _decode(each) for name, each in field(document, "metrics", dict).items()}
         has_error = document.get("metrics_error") is not None
         return cls(entries, field(document, "metrics_error", str) if has_error else None)
@@ -106,13 +106,13 @@ def _merged(name: str, a: Entry | None, b: Entry | None) -> Entry | None:
     return Entry((a.value * a.weight + b.value * b.weight) / total, total)
 
 
-def _encode(entry: Entry) -> dict[str, Any]:
+def _encode(entry: Entry) -> dict[str, Json]:
     values = np.asarray(entry.value, np.float64)
     numbers = [x if math.isfinite(x) else str(x) for x in values.ravel().tolist()]
     return {"shape": list(values.shape), "values": numbers, "weight": entry.weight}
 
 
-def _decode(record: Any) -> Entry:
+def _decode(record: Json) -> Entry:
     shape = [whole(size, "shape") for size in field(record, "shape", list)]
     numbers = [
         float(x) if x in ("nan", "inf", "-inf") else real(x, "values", largest=1.7e308)

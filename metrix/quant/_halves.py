@@ -3,15 +3,15 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring.batch import Batch, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring.batch import Batch, BatchLike, kept_rows, num_rows, read_batches, take_rows
 from metrix._scoring.outputs import on_host
 from metrix._util.trees import is_array, map_in_order, ordered
+from metrix._util.typing import HostArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Half:
     example stay together.
     """
 
-    batches: Iterable[Any]
+    batches: Iterable[BatchLike]
     side: int
 
     def __iter__(self) -> Iterator[Batch]:
@@ -59,7 +59,7 @@ def _sides(batch: Batch) -> NDArray[np.int_]:
     return np.array([digest.digest()[0] % 2 for digest in digests])
 
 
-def _layout(batch: Batch) -> Any:
+def _layout(batch: Batch) -> object:
     """A key that is equal for batches that can be joined, or None if the rows share an array."""
     leaves, structure = jax.tree.flatten(ordered(vars(batch)))
     if any(np.shape(leaf)[:1] != (num_rows(batch),) for leaf in leaves):
@@ -67,5 +67,5 @@ def _layout(batch: Batch) -> Any:
     return structure, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]
 
 
-def _joined(*parts: NDArray[Any]) -> NDArray[Any]:
+def _joined(*parts: HostArray) -> HostArray:
     return np.concatenate(parts)

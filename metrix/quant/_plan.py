@@ -3,13 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 from metrix._models import Inputs, Layer, Range, Ranges
 from metrix._util.files import PathLike, write_atomically
 from metrix._util.text import table
 from metrix.quant import _stored
-from metrix.quant._stored import check, decode_range, field
+from metrix.quant._stored import Json, check, decode_range, field
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Plan:
         return _stored.read(path, "plan", cls._decode)
 
     @classmethod
-    def _decode(cls, document: dict[str, Any]) -> Self:
+    def _decode(cls, document: dict[str, Json]) -> Self:
         layers = tuple(map(_decode_layer, field(document, "layers", list)))
         tensors = {k: decode_range(v, k) for k, v in field(document, "tensors", dict).items()}
         names = [layer.name for layer in layers] + list(tensors)
@@ -150,13 +150,13 @@ def _detail(layer: LayerPlan) -> str:
     return "dynamic" if layer.range is None else "{:.4g} to {:.4g}".format(*layer.range)
 
 
-def _encode_layer(layer: LayerPlan) -> dict[str, Any]:
+def _encode_layer(layer: LayerPlan) -> dict[str, Json]:
     detail = {"range": layer.range} if layer.reason is None else {"reason": layer.reason}
     choice = {"name": layer.name, "precision": layer.precision}
     return choice | detail | _stored.encode_layer(layer._layer)
 
 
-def _decode_layer(record: Any) -> LayerPlan:
+def _decode_layer(record: Json) -> LayerPlan:
     layer, precision = _stored.decode_layer(record), field(record, "precision", str)
     if precision == "float32":
         reason = field(record, "reason", str) if "reason" in record else "the plan says so"

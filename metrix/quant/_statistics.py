@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -13,12 +13,13 @@ from metrix._models.activations import MANTISSA_BITS
 from metrix._scoring.batch import Batch
 from metrix._util.files import PathLike, write_atomically, written
 from metrix._util.text import number, printable, table
+from metrix._util.typing import Value
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import difference, suggestion
 from metrix.quant._ranges import PERCENTILE, check_method, choose_range
-from metrix.quant._stored import check, field
+from metrix.quant._stored import Json, check, field
 
 
 class Counts(NamedTuple):
@@ -75,7 +76,7 @@ class Statistics:
         return tuple(layer.name for layer in self._layers if layer.name in self._seen)
 
     @property
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Value]:
         """The float model's metrics on the calibration data; empty without labels.
 
         Bad labels raise `InvalidInputError` here, and leave the rest of the statistics good.
@@ -238,7 +239,7 @@ class Statistics:
         return _stored.read(path, "statistics", cls._decode)
 
     @classmethod
-    def _decode(cls, document: dict[str, Any]) -> Self:
+    def _decode(cls, document: dict[str, Json]) -> Self:
         check(document.get("mantissa_bits") == MANTISSA_BITS, "'mantissa_bits' is not 7")
         layers = [_decode_layer(record) for record in field(document, "layers", list)]
         tensors = field(document, "tensors", dict)

@@ -4,16 +4,18 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._models import Layer
+from metrix._models import Inputs, Layer
 from metrix._util.files import PathLike
 
 T = TypeVar("T")
+# Whatever a file holds, before it has been checked.
+Json: TypeAlias = Any
 
 VERSION = 1
 MAX_FILE_BYTES = 256 * 2**20
@@ -29,11 +31,11 @@ class DamagedError(ValueError):
     """A field is missing, or holds what no writer would have put there."""
 
 
-def header(kind: str) -> dict[str, Any]:
+def header(kind: str) -> dict[str, Json]:
     return {"format": f"metrix.{kind}", "version": VERSION}
 
 
-def read(path: PathLike, kind: str, decode: Callable[[dict[str, Any]], T]) -> T:
+def read(path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]) -> T:
     """Read a file of this kind, or raise a `ValueError` that says what is wrong with it."""
     with Path(path).open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
@@ -59,36 +61,36 @@ def read(path: PathLike, kind: str, decode: Callable[[dict[str, Any]], T]) -> T:
     )
 
 
-def check(condition: Any, message: str) -> None:
+def check(condition: object, message: str) -> None:
     if not condition:
         raise DamagedError(message)
 
 
-def field(record: Any, name: str, kind: type[T]) -> T:
+def field(record: Json, name: str, kind: type[T]) -> T:
     value = record.get(name) if isinstance(record, dict) else None
     if not isinstance(value, kind):
         raise DamagedError(f"{name!r} is missing, or is not a {kind.__name__}")
     return value
 
 
-def whole(value: Any, name: str, *, least: int = 0) -> int:
+def whole(value: Json, name: str, *, least: int = 0) -> int:
     check(type(value) is int and least <= value < 2**63, f"{name!r} holds {value!r:.40}")
     return int(value)
 
 
-def real(value: Any, name: str, *, largest: float = _LARGEST) -> float:
+def real(value: Json, name: str, *, largest: float = _LARGEST) -> float:
     check(type(value) in (int, float) and abs(value) <= largest, f"{name!r} holds {value!r:.40}")
     return float(value)
 
 
-def decode_range(pair: Any, name: str) -> tuple[float, float]:
+def decode_range(pair: Json, name: str) -> tuple[float, float]:
     check(isinstance(pair, list) and len(pair) == 2, f"{name!r} holds {pair!r:.40}, not a range")
     low, high = (real(end, name) for end in pair)
     check(low <= high, f"{name!r} holds a range from {low} down to {high}")
     return low, high
 
 
-def encode_layer(layer: Layer) -> dict[str, Any]:
+def encode_layer(layer: Layer) -> dict[str, Json]:
     return {
         "name": layer.name,
         "type": layer.kind,
@@ -97,7 +99,7 @@ def encode_layer(layer: Layer) -> dict[str, Any]:
     }
 
 
-def decode_layer(record: Any, obstacle: str | None = None) -> Layer:
+def decode_layer(record: Json, obstacle: str | None = None) -> Layer:
     return Layer(
         field(record, "name", str),
         field(record, "type", str),
@@ -107,7 +109,7 @@ def decode_layer(record: Any, obstacle: str | None = None) -> Layer:
     )
 
 
-def encode_inputs(inputs: Any) -> Any:
+def encode_inputs(inputs: Inputs) -> Json:
     """The shapes and types of a batch; None if it holds more than tuples, lists and dicts."""
     try:
         return _encode_node(inputs)
@@ -115,7 +117,7 @@ def encode_inputs(inputs: Any) -> Any:
         return None
 
 
-def _encode_node(node: Any) -> dict[str, Any]:
+def _encode_node(node: Inputs) -> dict[str, Json]:
     if isinstance(node, jax.ShapeDtypeStruct) and node.dtype.name in _DTYPES:
         return {"shape": list(node.shape), "dtype": node.dtype.name}
     if type(node) in (tuple, list):
@@ -131,7 +133,7 @@ def _encode_node(node: Any) -> dict[str, Any]:
     raise NotImplementedError
 
 
-def decode_inputs(record: Any) -> Any:
+def decode_inputs(record: Json) -> Inputs:
     if record is None:
         return None
     check(isinstance(record, dict), "'inputs' is not a description of a batch")
