@@ -4,9 +4,12 @@ from metrix import accumulators, callbacks, inputs, quant
 from metrix._core.base import EvalMetric
 from metrix._core.checkpoints.contents import CheckpointError
 from metrix._core.checkpoints.file import load, save
+from metrix._core.collection import Collection
 from metrix._core.composite import CompositeEvalMetric
+from metrix._core.derived import derived
 from metrix._core.metric import Metric
 from metrix._core.registry import alias, create, register
+from metrix._core.shortcuts import evaluate, merge
 from metrix._core.sync import sync
 from metrix._engine.padding import pad_batch
 from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
@@ -33,9 +36,11 @@ from metrix._metrics.regression import (
 from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
 from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._metrics.wrappers.groups import PerGroup
+from metrix._metrics.wrappers.rolling import Rolling
 from metrix._plot import plot
 from metrix._scoring import Batch, Difference, Report, Score, Verdict, compare, score
 from metrix.inputs._causes import InvalidInputError
+from metrix.inputs._linear_head import LinearHead
 
 __version__ = "0.1.0"
 
@@ -59,6 +64,7 @@ __all__ = [
     "CalibrationError",
     "CheckpointError",
     "CohenKappa",
+    "Collection",
     "CompositeEvalMetric",
     "ConfusionMatrix",
     "CosineSimilarity",
@@ -69,6 +75,7 @@ __all__ = [
     "FBeta",
     "InvalidInputError",
     "Jaccard",
+    "LinearHead",
     "Loss",
     "Max",
     "Mean",
@@ -82,6 +89,7 @@ __all__ = [
     "Quantile",
     "Recall",
     "Report",
+    "Rolling",
     "Score",
     "Std",
     "Sum",
@@ -93,9 +101,12 @@ __all__ = [
     "check_label_shapes",
     "compare",
     "create",
+    "derived",
+    "evaluate",
     "from_function",
     "inputs",
     "load",
+    "merge",
     "np",
     "pad_batch",
     "plot",

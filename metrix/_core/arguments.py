@@ -12,6 +12,7 @@ from metrix.inputs import Classes
 
 # These say how a metric is named and read, and have no bearing on its state.
 NOT_SETTINGS = {"name", "default_name", "output_names", "label_names", "on_invalid", "_on_invalid"}
+NOT_SETTINGS |= {"_collection_key", "_extra_keys"}
 
 _signature = functools.cache(inspect.signature)
 

@@ -1,23 +1,36 @@
 """The protocol of all metrics, and the base of those written in MXNet's style."""
 
+import copy
+import functools
 import math
+import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 
-from metrix._core import arguments, subclassing, totals
+from metrix._core import arguments, results, subclassing, totals
 from metrix._core.checkpoints.attributes import AttributeHolder
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
 from metrix._core.totals import Total, WideTotal
 from metrix._engine.functional import PureState
 from metrix._engine.store import SharedLock
-from metrix._util.typing import ArrayLike
+from metrix._util.typing import ArrayLike, Value
 
 Names: TypeAlias = Sequence[str] | None
 # A name and a value, or for a metric with several values, a list of each.
 Reading: TypeAlias = tuple[Any, Any]
+
+_NAMES = ("name", "output_names", "label_names")
+
+
+class ExtraKeys(TypedDict, total=False):
+    """See `EvalMetric.on`."""
+
+    mask: str | None
+    weight: str | None
+    group: str | None
 
 
 class EvalMetric:
@@ -60,6 +73,11 @@ class EvalMetric:
     # Subclasses don't inherit this; see `arguments.is_built_in`.
     _is_built_in = True
     _has_global_stats = False
+    # Whether the value is worked out from other members' values, and not from rows.
+    _is_derived = False
+    # Its key in a `Collection`, and the inputs that `on` named as its mask, weight or group.
+    _collection_key: str | None = None
+    _extra_keys: Mapping[str, str | None] = types.MappingProxyType({})
     # The totals of the windows before this one.
     _closed: tuple[Total, Total] | None = None
     # The parts of the window's totals and of the global ones that `sync` gave every process.
@@ -128,6 +146,78 @@ class EvalMetric:
 
     def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
         return self.output_names
+
+    def on(
+        self,
+        *,
+        labels: str | None = None,
+        preds: str | None = None,
+        values: str | None = None,
+        **extras: Unpack[ExtraKeys],
+    ) -> Self:
+        """An empty copy that reads other inputs of a `Collection`, which has an example.
+
+        Args:
+            labels: the keyword of its labels.
+            preds: the keyword of its predictions.
+            values: the same, for a metric of plain values.
+            **extras: the keywords of its `mask`, `weight` or `group`. With None it takes none,
+                even if the other members share one.
+
+        Raises:
+            TypeError: if an argument is unknown or no string, or this is a composite.
+        """
+        if self._opens(True):
+            raise TypeError("a composite has no inputs of its own; call .on() on each member")
+        if unknown := extras.keys() - ExtraKeys.__annotations__.keys():
+            raise TypeError(f"on() takes labels, preds, values, mask, weight, group; not {unknown}")
+        if preds and values:
+            raise TypeError("preds and values are two words for one input; give on() only one")
+        for key in (labels, preds, values, *extras.values()):
+            if not isinstance(key, str | None):
+                raise TypeError(f'on() takes names of inputs, such as "depth"; got {type(key)}')
+        twin, output = self.clone(), preds or values
+        twin.label_names = [labels] if labels else twin.label_names
+        twin.output_names = [output] if output else twin.output_names
+        if extras:
+            twin._extra_keys = {**twin._extra_keys, **cast(dict[str, str | None], extras)}
+        return twin
+
+    def clone(self) -> Self:
+        """A metric with the same settings that has seen no rows."""
+        twin = copy.deepcopy(self)
+        twin.reset()
+        vars(twin).pop("_collection_key", None)
+        return twin
+
+    def result(self, *, local: bool = False, prefix: str = "") -> dict[str, float]:
+        """`{name: number}` since `reset()`, ready for a logger.
+
+        A value for each class, group or output is spread over names such as "f1/cat". A matrix is
+        left out.
+
+        Args:
+            local: whether to read the window instead.
+            prefix: what each name begins with, such as "val/".
+        """
+        owners = {name: each for each in self._leaf_metrics() for name in each._value_names()}
+
+        def entry_names(name: str) -> Sequence[str] | None:
+            return owners[name]._entry_names(name) if name in owners else None
+
+        found = self.get_name_value() if local else self.get_global_name_value()
+        return {prefix + name: value for name, value in results.flat(found, entry_names).items()}
+
+    def _entry_names(self, name: str) -> Sequence[str] | None:
+        """What the entries of one of its values stand for, if that is a vector."""
+        return None
+
+    def _join(self, members: Sequence["EvalMetric"]) -> None:
+        """Called with all members of a composite that this metric is in."""
+
+    def _derive(self, values: Mapping[str, Value]) -> list[tuple[str, Any]]:
+        """A derived member's value, from those of the others."""
+        raise NotImplementedError
 
     @subclassing.clearing_epoch
     def reset(self) -> None:
@@ -209,7 +299,25 @@ class EvalMetric:
         if "metric" in given:
             given["wrapped"] = given.pop("metric")
         names = {"output_names": self.output_names, "label_names": self.label_names}
-        return {"metric": type(self).__name__, **given, "name": self.name, **names}
+        extras = {"extra_keys": dict(self._extra_keys)} if self._extra_keys else {}
+        return {"metric": type(self).__name__, **given, "name": self.name, **names, **extras}
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any], *args: Any) -> Self:
+        """The inverse of `get_config`, given all but the class's name."""
+        if "wrapped" in config:  # The key "metric" is taken, so an inner metric goes by this one.
+            config["metric"] = config.pop("wrapped")
+        # Every config has the three names, but a subclass's constructor need not take them.
+        taken = arguments.keywords(cls.__init__)
+        taken = _NAMES if taken is None else taken
+        later = {name: config.pop(name) for name in _NAMES if name in config and name not in taken}
+        if "extra_keys" in config:
+            later["_extra_keys"] = dict(config.pop("extra_keys"))
+        metric = cls(*args, **config)
+        if not isinstance(later.get("name", ""), str | list | tuple):
+            raise TypeError(f"name must be a string; got {later['name']!r}")
+        vars(metric).update(later)
+        return metric
 
     def state_dict(self) -> dict[str, Any]:
         """The window and the epoch as a versioned dict of NumPy arrays, for Orbax and the like."""
@@ -286,7 +394,7 @@ class EvalMetric:
 
     def _holders(self) -> list[Holder]:
         """What a checkpoint needs of each metric in here that holds rows."""
-        return [each._holder() for each in self._leaf_metrics()]
+        return [each._holder() for each in self._leaf_metrics() if not each._is_derived]
 
     def _holder(self) -> Holder:
         return AttributeHolder(self)
@@ -300,6 +408,14 @@ class EvalMetric:
 
     def _restore_held(self, held: Any) -> None:
         vars(self).update(held)
+
+    def _take_rows_of(self, other: Self) -> None:
+        """Merge in the window and the epoch of an equal metric."""
+        names = "sum_metric", "num_inst", "global_sum_metric", "global_num_inst"
+        sums = [totals.plus(getattr(self, name), getattr(other, name)) for name in names]
+        closed = [each._closed for each in (self, other) if each._closed is not None]
+        self._closed = tuple(totals.plus(*map(list, closed))) if closed[1:] else (*closed, None)[0]
+        self.sum_metric, self.num_inst, self.global_sum_metric, self.global_num_inst = sums
 
     def _state_arguments(self) -> dict[str, object]:
         return self._arguments
@@ -326,7 +442,12 @@ class EvalMetric:
         return f"EvalMetric: {dict(self.get_name_value())}"
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}>"
+        read = functools.partial(EvalMetric.result, self)  # A subclass may have its own `result`.
+        return results.as_text(type(self).__name__, self.name, results.quietly(read))
+
+    def _repr_html_(self) -> str:
+        reads = (functools.partial(EvalMetric.result, self, local=each) for each in (True, False))
+        return results.as_html(type(self).__name__, *map(results.quietly, reads))
 
 
 EvalMetric._base = EvalMetric

@@ -2,12 +2,12 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeGuard
 
-from metrix._core import plain, subclassing
+from metrix._core import arguments, plain, subclassing
 from metrix._core.base import EvalMetric, Names
-from metrix._core.metric import Metric, OnInvalid, Pure
+from metrix._core.metric import Metric, OnInvalid, Pure, by_class, with_derived
 from metrix._core.registry import MetricLike, built_in, create
 from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Route
@@ -78,6 +78,15 @@ class CompositeEvalMetric(Pure, _is_base=True):
             raise IndexError(f"there is no member {index}; there are {len(self.metrics)}")
         return self.metrics[index]
 
+    def __getitem__(self, index: int | str) -> EvalMetric:
+        return self.get_metric(index)
+
+    def _with_members(self, change: Callable[[EvalMetric], EvalMetric]) -> Self:
+        """A composite like this one, of what `change` makes of each member."""
+        twin = self.__copy__()
+        twin.metrics = list(map(change, self.metrics))
+        return twin
+
     def _current(self) -> "_Members":
         """`metrics` is a list that anyone may change, so each use checks that it is the same."""
         members: _Members | None = vars(self).get("_members")
@@ -91,7 +100,7 @@ class CompositeEvalMetric(Pure, _is_base=True):
             yield from member._walk(opens_subclasses=opens_subclasses)
 
     def _opens(self, opens_subclasses: bool) -> bool:
-        return opens_subclasses or type(self) is CompositeEvalMetric
+        return opens_subclasses or arguments.is_built_in(self)
 
     @property
     def on_invalid(self) -> OnInvalid:
@@ -182,12 +191,13 @@ class CompositeEvalMetric(Pure, _is_base=True):
         compiled, _ = self._current().sorted_by("get", "get_global")
         states = store.read([member._store for member in compiled], local=local)
         views = {id(m): m._holding(state) for m, state in zip(compiled, states, strict=True)}
-        found = []
-        for member in self._current().leaves:
-            if id(member) in views or local:
-                found += views.get(id(member), member).get_name_value()
-            else:
-                found += member.get_global_name_value()
+        by_member = {
+            id(member): views.get(id(member), member).get_name_value()
+            if id(member) in views or local
+            else member.get_global_name_value()
+            for member in self._current().with_rows
+        }
+        found = with_derived(self._current().leaves, by_member)
         return [name for name, _ in found], [value for _, value in found]
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
@@ -241,18 +251,23 @@ class _Members:
         for each in walked:
             composite._metrix_lock.share_with(each._metrix_lock)
         self.lists = [(m, list(m.metrics)) for m in walked if isinstance(m, CompositeEvalMetric)]
-        self._all = composite._leaf_metrics()
+        self._all = [leaf for leaf in composite._leaf_metrics() if not leaf._is_derived]
         self.leaves = [
             leaf for m in composite.metrics for leaf in m._leaf_metrics(opens_subclasses=False)
         ]
+        for leaf in self.leaves:
+            leaf._join(self.leaves)
+        self.with_rows = [leaf for leaf in self.leaves if not leaf._is_derived]
+        # What a `Collection` has worked out for each set of keywords.
+        self.plans: dict[Hashable, Any] = {}
         compiled, self.others = self.sorted_by("update")
         self.dispatcher = _dispatcher(compiled) if compiled else None
-        self.why_named = _why_named(self.leaves)
+        self.why_named = _why_named(self.with_rows)
 
     def sorted_by(self, *methods: str) -> tuple[list[Metric], list[EvalMetric]]:
         """The compiled members that don't override these methods, and the rest."""
-        compiled = [member for member in self.leaves if is_compiled(member, *methods)]
-        return compiled, [member for member in self.leaves if not is_compiled(member, *methods)]
+        compiled = [member for member in self.with_rows if is_compiled(member, *methods)]
+        return compiled, [member for member in self.with_rows if not is_compiled(member, *methods)]
 
     @functools.cached_property
     def pure(self) -> tuple[Sequence[Metric], Dispatcher, StateFormat]:
@@ -271,7 +286,7 @@ def is_compiled(member: EvalMetric, *methods: str) -> TypeGuard[Metric]:
 
 
 def _dispatcher(members: Sequence[Metric]) -> Dispatcher:
-    return Dispatcher([m._store for m in members], [type(m).__name__ for m in members])
+    return Dispatcher([m._store for m in members], list(map(by_class, members)))
 
 
 def _check_names(members: Sequence[EvalMetric]) -> None:
@@ -283,6 +298,8 @@ def _check_names(members: Sequence[EvalMetric]) -> None:
 
 def _why_named(members: Sequence[EvalMetric]) -> str | None:
     """Why one array of labels and one of predictions cannot be meant for all of these members."""
+    if len({str(dict(member._extra_keys)) for member in members}) > 1:
+        return "members that name their own mask, weight or group need a metrix.Collection"
     of_values = [m for m in members if isinstance(m, Metric) and not m.inputs._reads_labels]
     for option in ("label_names", "output_names"):
         asking = [member for member in members if getattr(member, option)]

@@ -14,7 +14,7 @@ from metrix._core.base import EvalMetric, Names, Reading
 from metrix._core.checkpoints.contents import Holder, StateHolder
 from metrix._core.totals import Total
 from metrix._engine import store
-from metrix._engine.dispatcher import Dispatcher
+from metrix._engine.dispatcher import Dispatcher, Explainer
 from metrix._engine.functional import PureState, StateFormat
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._engine.store import Holdings, Slot, StateStore
@@ -28,6 +28,7 @@ from metrix.inputs._base import Inputs, Rows
 from metrix.inputs._filter import RowFilter
 
 OnInvalid: TypeAlias = Literal["raise", "skip"]
+Named: TypeAlias = list[tuple[str, Any]]
 
 _WINDOW = Slot(closed=False, shared=False)
 
@@ -80,13 +81,31 @@ class Pure(EvalMetric, _is_base=True):
         members, _, form = self._compiled()
         parts = zip(members, form.split(store.on_host(_concrete(form, state))), strict=True)
         views = [member._holding(member._store.spec.unpack(part)) for member, part in parts]
-        return dict(pair for view in views for pair in view.get_name_value())
+        found = {id(m): view.get_name_value() for m, view in zip(members, views, strict=True)}
+        return dict(with_derived(self._leaf_metrics(), found))
 
     def merge_state(self, state: PureState) -> None:
         members, _, form = self._compiled()
         with store.transaction(self._metrix_lock) as changes:
             for member, part in zip(members, form.split(_concrete(form, state)), strict=True):
                 member._store.add(part, changes)
+                member._store.end_update(changes)
+
+
+def by_class(metric: EvalMetric) -> Explainer:
+    """Errors about a batch begin with the name of the metric's class."""
+    title = type(metric).__name__
+    return lambda _: (title, "")
+
+
+def with_derived(members: Sequence[EvalMetric], found: dict[int, Named]) -> Named:
+    """All members' values in order, given those of each that has rows, under its `id`."""
+    values = dict(pair for pairs in found.values() for pair in pairs)
+    for member in members:
+        if member._is_derived:
+            found[id(member)] = member._derive(values)
+            values.update(found[id(member)])
+    return [pair for member in members for pair in found[id(member)]]
 
 
 def _concrete(form: StateFormat, state: PureState) -> Packed:
@@ -158,7 +177,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
             raise TypeError(f"ignore_label must be one number or None; got {ignore_label!r}")
         self.ignore_label = np.asarray(ignore_label).item()
         self.on_invalid = on_invalid
-        self._store = StateStore(self._metrix_lock)
+        self._store = self._new_store()
         name = name or self.default_name or type(self).__name__.lower()
         super().__init__(name, output_names, label_names)
 
@@ -171,8 +190,8 @@ class Metric(Pure, abc.ABC, _is_base=True):
         """The state of one batch, in JAX. `rows.weights` says which rows count, and how much."""
 
     @abc.abstractmethod
-    def finalize(self, state: PyTree) -> Value:
-        """The value of a state, in NumPy: a number or an array."""
+    def finalize(self, state: PyTree) -> Value | Mapping[str, Value]:
+        """The value of a state, in NumPy: a number, an array, or a dict of several by name."""
 
     @property
     def _shares_passes(self) -> bool:
@@ -183,9 +202,13 @@ class Metric(Pure, abc.ABC, _is_base=True):
         """`state` with a batch in it."""
         return merge(state, self.summarize(rows))
 
-    def _finalize_all(self, state: PyTree) -> list[Value]:
-        """One value for each of `_value_names()`."""
-        return [self.finalize(state)]
+    def _finalize_all(self, state: PyTree) -> dict[str, Value]:
+        """Each value, under what follows the metric's name in its own."""
+        found = self.finalize(state)
+        return {f"/{k}": v for k, v in found.items()} if isinstance(found, Mapping) else {"": found}
+
+    def _entry_names(self, name: str) -> Sequence[str] | None:
+        return getattr(self.inputs, "class_names", None)
 
     def _caveat(self, state: PyTree) -> str | None:
         """Why the value may be further off than a reader would think."""
@@ -194,6 +217,9 @@ class Metric(Pure, abc.ABC, _is_base=True):
     def _next_window(self, closed: PyTree) -> PyTree:
         """The state that a new window starts from."""
         return self.empty()
+
+    def _new_store(self) -> StateStore:
+        return StateStore(self._metrix_lock)
 
     def _built(self) -> None:
         if "_store" not in vars(self):
@@ -210,7 +236,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher([self._store], [type(self).__name__])
+        return Dispatcher([self._store], [by_class(self)])
 
     @functools.cached_property
     def _state_format(self) -> StateFormat:
@@ -267,7 +293,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
         self._dispatcher.update((labels, preds, mask, weight, group))
 
     def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
-        is_own = not self.inputs._reads_labels and self.name in preds
+        is_own = not self.inputs._reads_labels and (self._collection_key or self.name in preds)
         return [self.name] if self.output_names is None and is_own else self.output_names
 
     def reset(self) -> None:
@@ -322,12 +348,14 @@ class Metric(Pure, abc.ABC, _is_base=True):
     def _reading(self, state: State) -> Reading:
         is_readable = self._is_readable(state)
         with np.errstate(all="ignore"):
-            arrays = [np.asarray(value) for value in self._finalize_all(state.totals)]
+            found = self._finalize_all(state.totals)
+        arrays = list(map(np.asarray, found.values()))
         if not is_readable:
             arrays = [np.full(array.shape, np.nan) for array in arrays]
         elif caveat := self._caveat(state.totals):
             warn(f"{self.name} {caveat}")
-        names, values = self._value_names(), [x if x.ndim else float(x) for x in arrays]
+        names = [self.name + suffix for suffix in found]
+        values = [x if x.ndim else float(x) for x in arrays]
         return (names[0], values[0]) if len(values) == 1 else (names, values)
 
     def _sum_and_count(self, *, local: bool) -> tuple[Total, Total]:
@@ -337,8 +365,8 @@ class Metric(Pure, abc.ABC, _is_base=True):
             return state.totals.total.value.tolist(), state.totals.weight.value.tolist()
         rows = int(state.tally.value[0])
         with np.errstate(all="ignore"):
-            total = np.multiply(self._finalize_all(state.totals)[0], rows).tolist() if rows else 0.0
-        return total, rows
+            first, *_ = self._finalize_all(state.totals).values() if rows else [0.0]
+            return np.multiply(first, rows).tolist(), rows
 
     def _totals_since_reset(self) -> tuple[Total, Total]:
         return self._sum_and_count(local=False)
@@ -382,6 +410,12 @@ class Metric(Pure, abc.ABC, _is_base=True):
         with store.transaction(self._metrix_lock) as changes:
             self._store.add(packed, changes)
 
+    def _take_rows_of(self, other: Self) -> None:
+        held = self._held()
+        for slot, state in other._held().items():
+            held = store.merged_into(held, slot, state)
+        self._restore_held(held)
+
     def _holder(self) -> Holder:
         return StateHolder(self._store, self.higher_is_better)
 
@@ -397,5 +431,6 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         super().__setstate__(saved)
-        self._store = StateStore(self._metrix_lock, vars(self).pop("_holdings"))
+        held, self._store = vars(self).pop("_holdings"), self._new_store()
         self._built()
+        self._restore_held(held)

@@ -11,6 +11,8 @@ Documented = TypeVar("Documented", bound=Callable[..., object])
 
 _OPTIONS = {
     "num_classes": "how many classes there are; None for a binary problem.",
+    "class_names": "a name for each class, in the order of their ids. It gives the class count and "
+    "names the entries of `result`. Labels and predicted classes may then be those strings.",
     "average": '"binary" scores class 1. "micro" pools the classes, "macro" is the mean over those '
     'seen in labels or predictions, "weighted" weights them by their labels, and None gives each. '
     '"auto" is "binary" without `num_classes` and "macro" with it.',

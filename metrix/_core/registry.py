@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from metrix._core import arguments
 from metrix._core.base import EvalMetric
 from metrix._core.option_docs import documented
 
@@ -15,7 +14,6 @@ MetricLike: TypeAlias = (
     str | EvalMetric | Mapping[str, Any] | Sequence[Any] | Callable[..., Any] | type[EvalMetric]
 )
 
-_NAMES = ("name", "output_names", "label_names")
 
 _classes: dict[str, type[EvalMetric]] = {}
 
@@ -170,15 +168,4 @@ def _from_config(config: dict[str, Any], *args: object) -> EvalMetric:
     if not isinstance(name := config.pop("metric", None), str):
         raise ValueError(f'a config names its class under "metric"; got the keys {list(config)}')
     cls, implied = find(name)
-    if "wrapped" in config:  # The key "metric" is taken, so an inner metric goes by this one.
-        config["metric"] = config.pop("wrapped")
-    # Every config has the three names, but a subclass's constructor need not take them.
-    taken = arguments.keywords(cls.__init__)
-    later = {
-        n: config.pop(n) for n in _NAMES if n in config and taken is not None and n not in taken
-    }
-    metric = cls(*args, **implied, **config)
-    if not isinstance(later.get("name", ""), str | list | tuple):
-        raise TypeError(f"name must be a string; got {later['name']!r}")
-    vars(metric).update(later)
-    return metric
+    return cls._from_config(config | implied, *args)

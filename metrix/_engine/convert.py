@@ -1,6 +1,7 @@
 """Turns whatever `update` is given into batches of NumPy or JAX arrays."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from metrix._engine import tensors
 from metrix._util.trees import is_array
 from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
+from metrix.inputs._linear_head import is_head
 
 FIELDS = ("labels", "preds", "mask", "weight", "group")
 
@@ -25,7 +27,9 @@ def as_batches(
     tensors.warn_of_preallocation()
     listed = pair_up(inputs, names, paired)
     batches = [list(map(_as_input, each, names)) for each in listed]
-    has_rows = [b for b in batches if any(b[at] is not None and b[at].size for at in paired)]
+    has_rows = [
+        b for b in batches if any(b[at] is not None and math.prod(b[at].shape) for at in paired)
+    ]
     return has_rows, listed[0] is not inputs
 
 
@@ -71,8 +75,14 @@ def as_array(value: ArrayLike, name: str) -> AnyArray:
 
 
 def _as_input(value: ArrayLike, name: str) -> AnyArray:
+    if is_head(value):
+        return jax.tree.map(lambda x: _on_device(as_array(x, name)), value)
     tensor = tensors.in_place(value)
     return as_array(value, name) if tensor is None else _real(tensor, name)
+
+
+def _on_device(array: AnyArray) -> AnyArray:
+    return array if isinstance(array, jax.Array) else jax.device_put(array.copy())
 
 
 def _real(array: AnyArray, name: str) -> AnyArray:
@@ -96,6 +106,8 @@ def _on_host(value: ArrayLike, name: str) -> HostArray:
         return tensors.on_host(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; pass its .data, and mask=~array.mask")
+    if is_head(value):
+        raise TypeError(f"{name} is a LinearHead, which only compiled metrics of classes can read")
     if isinstance(value, Mapping):
         raise TypeError(f"{name} is a dict; pass one of its arrays, or call update_dict")
     try:

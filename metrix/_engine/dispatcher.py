@@ -14,16 +14,20 @@ from metrix._engine.placement import Placement, in_one_place
 from metrix._engine.programs import Positions, Reader
 from metrix._engine.state import Packed
 from metrix._engine.store import INSIDE_JIT, StateStore, Transaction, reduce_batch
-from metrix._util.messages import Message, message_of
+from metrix._util.messages import Message, message_of, warn
 from metrix._util.typing import AnyArray, ArrayLike, DType
 from metrix.inputs._base import Encoder
 from metrix.inputs._layout import Layout
+from metrix.inputs._linear_head import is_head
 
 Route: TypeAlias = Callable[[Sequence[AnyArray], Transaction], None]
+# From an error about a metric's batch, to what comes before its message and what comes after.
+Explainer: TypeAlias = Callable[[ValueError], tuple[str, str]]
 
 _x64, _ndarray = jax.enable_x64, np.ndarray  # Even a look-up shows in the time of a small update.
 
 _MAX_ROUTES = 256
+_MANY_SHAPES = 12
 # Up to this size, copying JAX arrays that are ready in host memory costs less than a call.
 _MAX_BUFFERED_JAX_BYTES = 32 * 1024
 
@@ -33,7 +37,7 @@ class Dispatcher:
 
     Args:
         stores: the metrics' stores.
-        titles: what errors call each metric.
+        explainers: for each metric, what to add to an error about its batch.
         names: what errors call each input.
         positions: for each metric, where its batch lies among the inputs. By default, all read
             labels, predictions, a mask, weights and group ids, in that order.
@@ -42,14 +46,17 @@ class Dispatcher:
     def __init__(
         self,
         stores: Sequence[StateStore],
-        titles: Sequence[str],
+        explainers: Sequence[Explainer],
         names: Sequence[str] = convert.FIELDS,
         positions: Sequence[Positions] | None = None,
     ) -> None:
-        self._stores, self._titles, self._names = stores, titles, list(names)
+        self._stores, self._explainers, self._names = stores, explainers, list(names)
         self._shared = stores[0].shared
         self._routes: dict[Hashable, Route] = {}
+        # A rolling window must hear of each update's end, which only `route_for` tells it.
+        self._shortcuts = {} if any(store.is_rolling for store in stores) else self._routes
         self._host_cache = HostCache()
+        self._compiled_shapes: set[Hashable] = set()
         # What an encoder makes of labels and predictions is appended to the inputs.
         self._encoders: dict[tuple[Encoder, Positions], Positions] = {}
         readers, read = [], set()
@@ -69,7 +76,7 @@ class Dispatcher:
     def update(self, inputs: Sequence[ArrayLike]) -> None:
         """Add a batch to every metric, or after an exception, to none."""
         try:
-            route = self._routes[_signature(inputs)]
+            route = self._shortcuts[_signature(inputs)]
         except (AttributeError, KeyError):
             route = self.route_for(inputs)
         with self._shared.lock:
@@ -88,6 +95,8 @@ class Dispatcher:
         def add_converted(_: Sequence[ArrayLike], changes: Transaction) -> None:
             for route, batch in zip(routes, batches, strict=True):
                 route(batch, changes)
+            for store in self._stores:
+                store.end_update(changes)
 
         if len(batches) == 1 and not (is_listed or self._encoders):
             unchanged = (a is b or b is None for a, b in zip(inputs, batches[0], strict=True))
@@ -117,11 +126,12 @@ class Dispatcher:
 
     def _layouts(self, batch: Sequence[AnyArray]) -> list[Layout]:
         layouts = []
-        for reader, title in zip(self._readers, self._titles, strict=True):
+        for reader, explain in zip(self._readers, self._explainers, strict=True):
             try:
                 layouts.append(reader.row_filter.layout(reader.batch(batch)))
             except ValueError as error:
-                raise ValueError(Message(f"{title}: ", message_of(error))) from None
+                title, remedy = explain(error)
+                raise ValueError(Message(f"{title}: ", message_of(error), remedy)) from None
         return layouts
 
     def _host_types(self, batch: Sequence[AnyArray]) -> list[DType | None]:
@@ -136,7 +146,9 @@ class Dispatcher:
         return [each.pop() if len(each) == 1 else None for each in wanted]
 
     def _route(self, batch: Sequence[AnyArray], is_listed: bool) -> Route:
-        key = (*_signature(batch), "listed") if is_listed else _signature(batch)
+        arrays, structure = jax.tree.flatten(batch, is_leaf=lambda x: x is None)
+        is_plain = not is_listed and len(arrays) == len(batch)
+        key = _signature(arrays) if is_plain else (_signature(arrays), is_listed, structure)
         return self._routes.get(key) or self._remember(key, self._choose_route(batch, is_listed))
 
     def _remember(self, key: Hashable, route: Route) -> Route:
@@ -154,7 +166,8 @@ class Dispatcher:
         if placement is None:
             return self._host_route(batch)
         direct = self._device_route(batch, placement)
-        is_small = sum(x.nbytes for x in jax.tree.leaves(batch)) <= _MAX_BUFFERED_JAX_BYTES
+        size = sum(x.nbytes for x in jax.tree.leaves(batch))
+        is_small = size <= _MAX_BUFFERED_JAX_BYTES and not any(map(is_head, batch))
         is_near = placement.is_cpu and placement == Placement.default()
         if is_listed or not (is_small and is_near and all(map(placement.holds, on_device))):
             return direct
@@ -208,10 +221,13 @@ class Dispatcher:
                 steps.append((place, operator.methodcaller("lend", dtype)))
                 if x.sharding != placement.sharding:
                     steps.append((place, placement.put))
-            elif not placement.holds(x):
+            elif not all(map(placement.holds, jax.tree.leaves(x))):
                 steps.append((place, placement.put))
+        shapes = tuple(x.shape for x in batch if x is not None)
 
         def on_device(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+            if len(self._compiled_shapes) < _MANY_SHAPES and shapes not in self._compiled_shapes:
+                self._note_compilation(shapes)
             arrays = list(inputs)
             for place, step in steps:
                 arrays[place] = step(arrays[place])
@@ -222,6 +238,15 @@ class Dispatcher:
                 states.follows_caller = result
 
         return on_device
+
+    def _note_compilation(self, shapes: Hashable) -> None:
+        self._compiled_shapes.add(shapes)
+        if len(self._compiled_shapes) == _MANY_SHAPES:
+            warn(
+                f"a metric has been given JAX arrays of {_MANY_SHAPES} different shapes, and each "
+                "new one takes a compilation; pad the batches to a few lengths and pass mask= (see "
+                "metrix.pad_batch), or pass NumPy arrays, which need no more"
+            )
 
 
 def _for_jax(x: AnyArray, dtype: DType | None) -> AnyArray:
@@ -235,7 +260,7 @@ def _signature(inputs: Sequence[ArrayLike]) -> tuple[object, ...]:
         if x is None
         else (x.shape, x.dtype)
         if type(x) is _ndarray
-        else (type(x), x.shape, x.dtype, x.sharding)
+        else (x.sharding, type(x), x.shape, x.dtype)
         for x in inputs
     ]
     return _x64.value, *forms

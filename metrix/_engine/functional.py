@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from metrix._engine import state
-from metrix._engine.placement import in_one_place
+from metrix._engine.placement import in_one_place, varying_as
 from metrix._engine.state import MetricSpec, Packed
 from metrix._kernels import limbs
 from metrix._util.typing import AnyArray
@@ -93,6 +93,12 @@ class StateFormat:
     def split(self, joined: Packed) -> list[Packed]:
         """Each metric's own part."""
         return state.split(self._specs, joined)
+
+
+def varying_over_mesh(given: PureState) -> PureState:
+    """Inside `shard_map`, the state as each device's own."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return varying_as(given, lax.axis_index(tuple(axes))) if axes else given
 
 
 def _merge(specs: tuple[MetricSpec, ...], a: Packed, b: Packed) -> Packed:

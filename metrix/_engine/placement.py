@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -140,3 +141,14 @@ def partitioned_by_compiler(function: Callable[..., T], *operands: PyTree) -> T:
     with jax.sharding.use_abstract_mesh(mesh):
         result: T = automatic(*operands)
     return result
+
+
+def varying_as(tree: T, others: PyTree) -> T:
+    """The same values, typed as differing between devices wherever `others` do.
+
+    Inside `shard_map`, a `scan` needs its carry to have that type from the start. The function for
+    it has another name in each release of JAX, but a choice passes the type on in all of them.
+    """
+    flag = jnp.any(jnp.stack([jnp.ravel(x)[0] == 0 for x in jax.tree.leaves(others)]))
+    varying: T = jax.tree.map(lambda x: jnp.where(flag, x, x), tree)
+    return varying

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._engine import chunks, state
+from metrix._engine import chunks, heads, state
 from metrix._engine.placement import Placement, partitioned_by_compiler
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._kernels import limbs
@@ -21,6 +21,7 @@ from metrix._util.typing import AnyArray, PyTree
 from metrix.accumulators._weights import finish
 from metrix.inputs._filter import RowFilter, filter_rows
 from metrix.inputs._layout import Arrays
+from metrix.inputs._linear_head import is_head
 
 # For each field of `Arrays`, its position among the inputs of a call, or None.
 Positions: TypeAlias = tuple[int | None, ...]
@@ -49,19 +50,22 @@ class Reader(NamedTuple):
         return Arrays(*(None if at is None else inputs[at] for at in self.positions))
 
 
-def summarize(
+def _summarize(
     readers: Sequence[Reader],
     states: Sequence[Packed],
-    inputs: Sequence[AnyArray],
-    is_on_cpu: bool | None = None,
+    batches: Sequence[Arrays],
+    is_on_cpu: bool | None,
 ) -> list[State]:
     """What each metric makes of its batch."""
-    inputs = jax.tree.map(_as_given, inputs)
-    batches = [reader.batch(inputs) for reader in readers]
     found = filter_rows([reader.row_filter for reader in readers], batches, is_on_cpu)
     each = zip(readers, states, found, strict=True)
     unfinished = [(r.spec.summarize(packed, rows), tally) for r, packed, (rows, tally) in each]
     return [State(*summary) for summary in finish(unfinished, is_on_cpu)]
+
+
+def _batches(readers: Sequence[Reader], inputs: Sequence[AnyArray]) -> list[Arrays]:
+    inputs = jax.tree.map(_as_given, inputs)
+    return [reader.batch(inputs) for reader in readers]
 
 
 def _as_given(x: Array) -> Array:
@@ -80,14 +84,45 @@ def _merged(
     return joined._replace(sums=limbs.add(sums, joined.sums))
 
 
+def _absorb(
+    readers: Sequence[Reader],
+    is_on_cpu: bool | None,
+    states: Sequence[Packed],
+    batches: Sequence[Arrays],
+    may_defer: bool = False,
+) -> list[PyTree]:
+    """Each state with its batch in it, or if that may be deferred, the batch's summary."""
+    by_head: dict[int | None, list[int]] = {}
+    for index, batch in enumerate(batches):
+        by_head.setdefault(id(batch.preds) if is_head(batch.preds) else None, []).append(index)
+    results: dict[int, Packed | State] = {}
+    for head, indices in by_head.items():
+        own, given = [readers[i] for i in indices], [batches[i] for i in indices]
+        held = [states[i] for i in indices]
+        if head is not None:
+            layouts = [r.row_filter.layout(batch) for r, batch in zip(own, given, strict=True)]
+            step = functools.partial(_absorb, [r._replace(is_flat=True) for r in own], is_on_cpu)
+            results.update(zip(indices, heads.fold(step, held, given, layouts), strict=True))
+            continue
+        for index, summary in zip(indices, _summarize(own, held, given, is_on_cpu), strict=True):
+            spec, packed = readers[index].spec, states[index]
+            is_deferred = may_defer and _is_worth_deferring(spec, summary)
+            results[index] = (
+                summary if is_deferred else _merged([spec], [packed], packed.sums, [summary])
+            )
+    return [results[index] for index in range(len(readers))]
+
+
 @_cached
 def accumulate(readers: tuple[Reader, ...]) -> Callable[[Packed, Sequence[AnyArray]], Packed]:
     """Adds a batch to joined states. It can be called inside any JAX transformation."""
     specs = [reader.spec for reader in readers]
 
     def step(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
-        states = state.split(specs, joined)
-        return _merged(specs, states, joined.sums, summarize(readers, states, inputs))
+        states, batches = state.split(specs, joined), _batches(readers, inputs)
+        if any(map(is_head, inputs)):
+            return state.join(_absorb(readers, None, states, batches))
+        return _merged(specs, states, joined.sums, _summarize(readers, states, batches, None))
 
     def metrix_accumulate(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
         return partitioned_by_compiler(step, joined, inputs)
@@ -98,31 +133,22 @@ def accumulate(readers: tuple[Reader, ...]) -> Callable[[Packed, Sequence[AnyArr
 @_cached
 def update(readers: tuple[Reader, ...], placement: Placement) -> jax.stages.Wrapped:
     """From each metric's window and a batch, to its new window or a summary to merge later."""
+    absorb = functools.partial(_absorb, readers, placement.is_cpu)
+    has_one_batch = len({reader.positions for reader in readers}) == 1
 
-    def step(
-        readers: Sequence[Reader],
-        windows: list[Packed],
-        inputs: Sequence[AnyArray],
-        may_defer: bool = False,
-    ) -> PyTree:
-        results: list[Packed | State] = []
-        summaries = summarize(readers, windows, inputs, placement.is_cpu)
-        for reader, window, summary in zip(readers, windows, summaries, strict=True):
-            is_deferred = may_defer and _is_worth_deferring(reader.spec, summary)
-            results.append(
-                summary if is_deferred else _merged([reader.spec], [window], window.sums, [summary])
-            )
-        return results
+    def one_chunk(windows: list[PyTree], chunk: Arrays) -> list[PyTree]:
+        return absorb(windows, [chunk] * len(readers))
 
-    def metrix_update(windows: list[Packed], inputs: Sequence[AnyArray]) -> PyTree:
-        if placement.is_one_cpu and len({reader.positions for reader in readers}) == 1:
-            batch = readers[0].batch(inputs)
-            layouts = [reader.row_filter.layout(batch) for reader in readers]
-            if chunks.is_worthwhile(batch, layouts):
-                in_order = [reader._replace(positions=IN_ORDER) for reader in readers]
-                return chunks.fold(functools.partial(step, in_order), windows, batch, layouts[0])
-        whole = functools.partial(step, readers, may_defer=placement.is_cpu)
-        return partitioned_by_compiler(whole, windows, inputs)
+    def step(windows: list[Packed], inputs: Sequence[AnyArray]) -> list[PyTree]:
+        batches = _batches(readers, inputs)
+        if placement.is_one_cpu and has_one_batch and not is_head(batches[0].preds):
+            layouts = [reader.row_filter.layout(batches[0]) for reader in readers]
+            if chunks.is_worthwhile(batches[0], layouts):
+                return chunks.fold(one_chunk, windows, batches[0], layouts[0])
+        return absorb(windows, batches, may_defer=placement.is_cpu)
+
+    def metrix_update(windows: list[Packed], inputs: Sequence[AnyArray]) -> list[PyTree]:
+        return partitioned_by_compiler(step, windows, inputs)
 
     return placement.compile(metrix_update)
 

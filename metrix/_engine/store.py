@@ -76,10 +76,14 @@ def transaction(shared: SharedLock) -> Iterator[Transaction]:
 
 
 class Slot(NamedTuple):
-    """Which rows a state holds. Every process holds the `shared` ones, so they count once."""
+    """Which rows a state holds. Every process holds the `shared` ones, so they count once.
+
+    In a rolling window, `age` is how many updates have come since.
+    """
 
     closed: bool
     shared: bool
+    age: int = 0
 
 
 Holdings: TypeAlias = dict[Slot, State]
@@ -124,6 +128,8 @@ class StateStore:
     """All that one metric holds. Hold its lock, `shared.lock`, to use it."""
 
     spec: MetricSpec
+    # Whether the window holds only some `last` updates, each in a slot of its own.
+    is_rolling, last = False, 1
 
     def __init__(self, shared: SharedLock, held: Holdings | None = None) -> None:
         self.shared = shared
@@ -151,6 +157,25 @@ class StateStore:
         for states in self.on_device.values():
             states.merge_summaries(changes)
 
+    def end_update(self, changes: Transaction) -> None:
+        """Called after each update, if the window `is_rolling`."""
+
+    def parts(self, changes: Transaction) -> list[tuple[Slot, State | Packed]]:
+        """All that it holds. The states on devices may still be being computed."""
+        self.flush(changes)
+        found: list[tuple[Slot, State | Packed]] = list(changes[self.on_host].items())
+        for placement, states in self.on_device.items():
+            for is_closed, cell in ((False, states.window), (True, states.closed)):
+                if changes[cell]:
+                    found.append((Slot(is_closed, placement.is_shared), changes[cell]))
+        return found
+
+    def close_on_host(self, changes: Transaction) -> None:
+        held: Holdings = {}
+        for slot, state in changes[self.on_host].items():
+            held = merged_into(held, slot._replace(closed=True), state)
+        changes[self.on_host] = held
+
     def replace(self, held: Holdings, changes: Transaction) -> None:
         """Forget everything but these host states."""
         for buffer in changes[self.buffers]:  # Its rows may be other metrics' too.
@@ -165,7 +190,7 @@ class StateStore:
         is_shared = not (placement and placement.is_shared) and self._is_everyones(packed)
         if placement is None or is_shared:
             held, slot = changes[self.on_host], Slot(closed=False, shared=is_shared)
-            changes[self.on_host] = _with(held, slot, self.spec.unpack(on_host(packed)))
+            changes[self.on_host] = merged_into(held, slot, self.spec.unpack(on_host(packed)))
         else:
             states = self.on(placement)
             window = changes[states.window] or states.empty
@@ -206,10 +231,7 @@ def close_windows(stores: Sequence[StateStore], changes: Transaction) -> None:
     used: dict[Placement, list[StateStore]] = {}
     for store in stores:
         store.flush(changes)
-        held: Holdings = {}
-        for slot, state in changes[store.on_host].items():
-            held = _with(held, slot._replace(closed=True), state)
-        changes[store.on_host] = held
+        store.close_on_host(changes)
         for placement, states in store.on_device.items():
             if changes[states.window]:
                 used.setdefault(placement, []).append(store)
@@ -228,22 +250,15 @@ def holdings(stores: Sequence[StateStore], *, local: bool = False) -> list[Holdi
         return []
     # These changes are never committed, so a signal handler may read in the middle of an update.
     changes = Transaction()
-    found: list[list[tuple[Slot, State | Packed]]] = []
     with stores[0].shared.lock:
-        for store in stores:
-            store.flush(changes)
-            found.append(list(changes[store.on_host].items()))
-            for placement, states in store.on_device.items():
-                for is_closed, cell in ((False, states.window), (True, states.closed)):
-                    if changes[cell]:
-                        found[-1].append((Slot(is_closed, placement.is_shared), changes[cell]))
+        found = [store.parts(changes) for store in stores]
     results = []
     for store, parts in zip(stores, found, strict=True):  # The device is awaited without the lock.
         held: Holdings = {}
         for slot, part in parts:
             if not (local and slot.closed):
                 state = store.spec.unpack(on_host(part)) if isinstance(part, Packed) else part
-                held = _with(held, slot, state)
+                held = merged_into(held, slot, state)
         results.append(held)
     return results
 
@@ -266,7 +281,7 @@ def on_host(packed: Packed) -> Packed:
     return on_host
 
 
-def _with(held: Holdings, slot: Slot, state: State) -> Holdings:
+def merged_into(held: Holdings, slot: Slot, state: State) -> Holdings:
     return held | {slot: held[slot].merge(state) if slot in held else state}
 
 

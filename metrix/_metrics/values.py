@@ -174,6 +174,9 @@ class Quantile(Metric):
         self.default_name = "quantile_" + "_".join(f"{share:.12g}" for share in shares)
         super().__init__(**options)
 
+    def _entry_names(self, name: str) -> Sequence[str]:
+        return [f"{share:.12g}" for share in np.ravel(self.q)]
+
     def empty(self) -> Totals:
         size = bins.num_bins(self.resolution)
         return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}

@@ -107,7 +107,8 @@ class Folds:
             if hasattr(member, "on_invalid"):
                 member.on_invalid = "skip"
         merging = [each for each in blank if can_merge(each)]
-        plain = [each for each in blank if each not in merging]
+        self._derived = [each for each in blank if each._is_derived]
+        plain = [each for each in blank if each not in merging + self._derived]
         size = sum(x.nbytes for each in merging for x in jax.tree.leaves(each._store.spec.empty))
         self._count = FOLDS
         while self._count > _FEWEST_FOLDS and self._count * size > _MAX_BYTES:
@@ -158,6 +159,8 @@ class Folds:
             rests = _all_but_each(states, members[0]._store.spec.empty)
             for values, rest in zip(found, rests, strict=True):
                 values.update(members[0]._holding(rest).get_name_value())
+        for values, member in itertools.product(found, self._derived):
+            values.update(member._derive(values))
         return {
             name: LeftOut(np.array([each[name] for each in found], np.float64), self._sizes[used])
             for name in found[0]

@@ -9,6 +9,7 @@ import numpy as np
 
 from metrix._core.base import EvalMetric, Names, pick
 from metrix._core.composite import CompositeEvalMetric
+from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import as_array, from_torch
 from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
@@ -43,12 +44,13 @@ class Scorer:
             if self.list_takers is None:
                 self.list_takers = {
                     str(member.name)
-                    for member in self.members
+                    for member in self._with_rows
                     if expects_lists(member, *fields(member, batch, outputs)[:3])
                 }
             alike: dict[str, list[EvalMetric]] = {}
-            for member in self.members:
-                key = _names_to_pick(member, batch, outputs), self._takes_lists(member)
+            for member in self._with_rows:
+                extras = dict(member._extra_keys)
+                key = _names_to_pick(member, batch, outputs), extras, self._takes_lists(member)
                 alike.setdefault(repr(key), []).append(member)
             self._groups = list(map(CompositeEvalMetric, alike.values()))
         return self._groups
@@ -71,6 +73,8 @@ class Scorer:
 
     def _use(self, metric: EvalMetric) -> None:
         metric.reset()
+        if any(isinstance(m, Metric) and m._store.is_rolling for m in metric._leaf_metrics()):
+            raise TypeError("a score covers all batches, so pass the metric inside Rolling")
         # A subclass of the composite may have its own `update` or `get`, so it is not opened.
         self.members = metric._leaf_metrics(opens_subclasses=False)
         # A member without names of its own takes those of the nearest composite around it.
@@ -78,6 +82,10 @@ class Scorer:
             for member in outer._leaf_metrics(opens_subclasses=False):
                 member.output_names = member.output_names or outer.output_names
                 member.label_names = member.label_names or outer.label_names
+
+    @property
+    def _with_rows(self) -> list[EvalMetric]:
+        return [member for member in self.members if not member._is_derived]
 
     def _takes_lists(self, member: EvalMetric) -> bool:
         return str(member.name) in (self.list_takers or ())
@@ -99,10 +107,20 @@ def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLik
     """The arguments of `member.update`."""
     label_names, output_names = _names_to_pick(member, batch, outputs)
     labels = _picked("label_names", label_names, batch.labels) if label_names else batch.labels
-    outputs = (
-        _picked("output_names", output_names, outputs) if output_names else main_output(outputs)
-    )
-    return labels, outputs, _mask_for(labels, batch.mask), batch.weight, batch.group
+    named = _by_name(member, batch, outputs)
+    preds = _picked("output_names", output_names, named) if output_names else main_output(outputs)
+    extras = {"mask": _mask_for(labels, batch.mask), "weight": batch.weight, "group": batch.group}
+    if member._collection_key and not np.ndim(preds):  # A scalar takes only what `on` names.
+        extras = dict.fromkeys(extras)
+    for field, key in member._extra_keys.items():
+        extras[field] = key and _picked(f"{member.name}'s {field}", [key], named)
+    return labels, preds, *extras.values()
+
+
+def _by_name(member: EvalMetric, batch: Batch, outputs: Outputs) -> dict[str, ArrayLike]:
+    """The named outputs. A member of a `Collection` may read entries of the labels by name too."""
+    sources = [batch.labels, outputs] if member._collection_key or member._extra_keys else [outputs]
+    return {key: x for each in sources if isinstance(each, Mapping) for key, x in each.items()}
 
 
 def names_of(member: EvalMetric) -> list[str]:
@@ -140,8 +158,15 @@ def _defaults_or_error(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
 
 def _names_to_pick(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[Names, Names]:
     """The member's label names and output names, each only if there is a dict to pick from."""
-    label_names = member.label_names if isinstance(batch.labels, Mapping) else None
-    return label_names, member._outputs_among(outputs) if isinstance(outputs, Mapping) else None
+    label_names, has_names = member.label_names, isinstance(outputs, Mapping)
+    if member._collection_key:  # It reads "labels" and "preds", unless it names others.
+        named = _by_name(member, batch, outputs)
+        output_names = member._outputs_among(named) or (["preds"] if "preds" in named else None)
+        has_labels = isinstance(batch.labels, Mapping) and "labels" in batch.labels
+        label_names = label_names or (["labels"] if has_labels else None)
+    else:
+        output_names = member._outputs_among(outputs) if has_names else None
+    return label_names if isinstance(batch.labels, Mapping) else None, output_names
 
 
 def _picked(option: str, names: Names, given: Mapping[str, ArrayLike]) -> ArrayLike:

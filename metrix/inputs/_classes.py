@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -17,8 +18,9 @@ from metrix._kernels.window import load
 from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import AnyArray, Floats, Shape
-from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
+from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
+from metrix.inputs._class_names import NameEncoder, checked_names, class_count
 from metrix.inputs._layout import Arrays, Layout, by_row, find_axis, same_rows, without
 
 _FROM_PROBABILITIES = ("label_log_probability", "confidence", "probabilities")
@@ -58,6 +60,8 @@ class Classes(Inputs):
             holds.
         multilabel: whether each of `num_classes` entries along the class axis is a yes or no of
             its own. Each is then a row with two classes, and `column` says which entry it is.
+        class_names: a name for each class, which gives their count. Labels and predicted classes
+            may then be those strings.
 
     Raises:
         TypeError: if an argument has the wrong type.
@@ -72,10 +76,13 @@ class Classes(Inputs):
     one_hot: bool = False
     soft_labels: bool = False
     multilabel: bool = False
+    class_names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         uses = (self.uses,) if isinstance(self.uses, str) else self.uses
         object.__setattr__(self, "uses", tuple(checks.choice("uses", u, _FEATURES) for u in uses))
+        object.__setattr__(self, "class_names", checked_names(self.class_names))
+        object.__setattr__(self, "num_classes", class_count(self.num_classes, self.class_names))
         checks.whole("axis", self.axis)
         for name in ("from_logits", "one_hot", "soft_labels", "multilabel"):
             checks.flag(name, getattr(self, name))
@@ -167,6 +174,17 @@ class Classes(Inputs):
 
     def _flat(self) -> Self:
         return dataclasses.replace(self, axis=-1)
+
+    @property
+    def _encoder(self) -> Encoder | None:
+        is_named = self.class_names and not self.multilabel
+        return NameEncoder(tuple(self.class_names or ())) if is_named else None
+
+    def _explain(self, cause: Cause) -> str:
+        if self._encoder and cause in (Cause.BAD_LABEL, Cause.BAD_CLASS_ID):
+            what = "a label" if cause is Cause.BAD_LABEL else "a predicted class"
+            return f"{what} that is none of class_names or their ids; spell it as it is there"
+        return cause.explanation
 
     @property
     def _class_limit(self) -> int:

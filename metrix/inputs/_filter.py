@@ -15,6 +15,7 @@ from metrix.accumulators._weights import Unfinished
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, check_fits_rows
+from metrix.inputs._linear_head import is_head
 
 # A tally counts the good rows, then those set aside for each cause, then those that `all_reduce`
 # took from every process.
@@ -30,6 +31,10 @@ class RowFilter:
     num_groups: int | None = None
 
     @property
+    def needs_labels(self) -> bool:
+        return self.inputs._needs_labels or self.ignore_label is not None
+
+    @property
     def reads_labels(self) -> bool:
         return self.inputs._reads_labels or self.ignore_label is not None
 
@@ -39,11 +44,18 @@ class RowFilter:
 
     def layout(self, arrays: Arrays) -> Layout:
         """How the batch lines up. Raises `ValueError` if it doesn't."""
-        if arrays.labels is None and (self.inputs._needs_labels or self.ignore_label is not None):
+        if arrays.labels is None and self.needs_labels:
             raise ValueError("labels are needed, but got None")
         if self.num_groups is not None and arrays.group is None:
             raise ValueError("group ids are needed; pass group=, with one for each row")
         layout = self.inputs._layout(arrays if self.reads_labels else arrays._replace(labels=None))
+        if is_head(arrays.preds) and not (
+            layout.scores and layout.pred_axes == (len(arrays.preds.shape) - 1,)
+        ):
+            raise ValueError(
+                f"a LinearHead stands for class scores of shape {arrays.preds.shape}, with the "
+                "classes last; this metric does not read those, so pass it the logits themselves"
+            )
         for name in ("mask", "weight", "group")[: 2 if self.num_groups is None else 3]:
             if (array := getattr(arrays, name)) is not None:
                 check_fits_rows(name, array.shape, layout.rows)

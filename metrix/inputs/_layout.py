@@ -10,6 +10,14 @@ import jax
 from metrix._util.typing import AnyArray, Shape
 
 
+class MisfitError(ValueError):
+    """A mask, weights or group ids don't fit the rows. `field` says which."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class Arrays(NamedTuple):
     """One batch. Where rows of scores have been padded, `width` is each row's class count."""
 
@@ -67,9 +75,10 @@ def fits_rows(shape: Shape, rows: Shape) -> bool:
 
 def check_fits_rows(name: str, shape: Shape, rows: Shape) -> None:
     if not fits_rows(shape, rows):
-        raise ValueError(
+        raise MisfitError(
             f"{name} has shape {shape}, but the rows have shape {rows}; it must have that shape or "
-            "a leading part of it, where any size may be 1"
+            "a leading part of it, where any size may be 1",
+            name,
         )
 
 

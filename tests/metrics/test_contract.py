@@ -11,10 +11,13 @@ from tests.metrics.catalogue import EVERY
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
+# One reads inputs by name, and the other's window depends on the batches by design.
+WITH_OWN_TESTS = {metrix.Collection, metrix.Rolling}
+
 
 def test_every_registered_metric_is_covered():
     built_in = {cls for cls in registry.classes() if cls.__module__.startswith("metrix.")}
-    assert built_in - {type(make()) for make in EVERY.values()} == set()
+    assert built_in - {type(make()) for make in EVERY.values()} - WITH_OWN_TESTS == set()
 
 
 @pytest.mark.parametrize("name", EVERY)

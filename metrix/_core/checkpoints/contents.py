@@ -114,10 +114,16 @@ class StateHolder:
     def __init__(self, held: StateStore, higher_is_better: bool | None) -> None:
         self._store, self._higher_is_better = held, higher_is_better
         self.kind, self.shared = held.spec.kind, held.shared
+        self._slots = _SLOTS | {
+            f"{name}_{age}": slot._replace(age=age)
+            for age in range(1, held.last)
+            for name, slot in _SLOTS.items()
+            if not slot.closed
+        }
 
     def capture(self, prefix: str, keep_empty: bool) -> Contents:
         (held,), arrays = store.holdings([self._store]), {}
-        slots = {name: slot for name, slot in _SLOTS.items() if keep_empty or slot in held}
+        slots = {name: slot for name, slot in self._slots.items() if keep_empty or slot in held}
         for name, slot in slots.items():
             state = held.get(slot, self._store.spec.empty)
             arrays[f"{prefix}.{name}.tally"] = state.tally.limbs[: len(_TALLIES)]
@@ -146,7 +152,7 @@ class StateHolder:
             arrays = [take(*x) for x in _named(f"{prefix}.{name}.totals", empty.totals).items()]
             totals = jax.tree.unflatten(jax.tree.structure(empty.totals), arrays)
             if tally.any():
-                held[_SLOTS[name]] = State(totals, Count(tally))
+                held[self._slots[name]] = State(totals, Count(tally))
         return lambda changes: self._store.replace(held, changes)
 
 

@@ -1,5 +1,6 @@
 """How often the label is the first class, or among the first few."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 from jax import Array
@@ -45,6 +46,7 @@ class Accuracy(MeanOf):
         threshold: float | None = None,
         from_logits: bool = False,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.axis = axis
@@ -54,6 +56,7 @@ class Accuracy(MeanOf):
             threshold=threshold,
             from_logits=from_logits,
             one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(name, output_names, label_names, **options)
 
@@ -87,10 +90,16 @@ class BinaryAccuracy(MeanOf):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.inputs = Classes(
-            axis=axis, num_classes=2, threshold=threshold, from_logits=from_logits, one_hot=one_hot
+            axis=axis,
+            num_classes=2,
+            threshold=threshold,
+            from_logits=from_logits,
+            one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(**options)
 
@@ -131,6 +140,7 @@ class TopKAccuracy(MeanOf):
         num_classes: int | None = None,
         from_logits: bool = False,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.top_k = checks.whole("top_k", top_k, least=1)
@@ -141,6 +151,7 @@ class TopKAccuracy(MeanOf):
             num_classes=num_classes,
             from_logits=from_logits,
             one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(name, output_names, label_names, **options)
 

@@ -119,7 +119,9 @@ class PCC(FromOutcomes):
         **options: Unpack[ClassRowOptions],
     ) -> None:
         names = {"name": name, "output_names": output_names, "label_names": label_names}
-        kind = _UncountedClasses if num_classes is None else Classes
+        kind = (
+            Classes if num_classes or options.get("class_names") is not None else _UncountedClasses
+        )
         super().__init__(num_classes, False, kind, **names, **options)
 
     def _why_impure(self) -> str | None:

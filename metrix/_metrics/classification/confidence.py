@@ -1,5 +1,6 @@
 """Whether a classifier's probabilities can be taken at their word."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -54,11 +55,16 @@ class CalibrationError(Metric):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.num_bins = checks.whole("num_bins", num_bins, least=1)
         self.inputs = Classes(
-            uses=("confidence", "hit"), from_logits=from_logits, axis=axis, one_hot=one_hot
+            uses=("confidence", "hit"),
+            from_logits=from_logits,
+            axis=axis,
+            one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(**options)
 
@@ -114,10 +120,15 @@ class BrierScore(MeanOf):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.inputs = Classes(
-            uses=("probabilities",), from_logits=from_logits, axis=axis, one_hot=one_hot
+            uses=("probabilities",),
+            from_logits=from_logits,
+            axis=axis,
+            one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(**options)
 

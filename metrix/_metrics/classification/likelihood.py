@@ -1,5 +1,6 @@
 """How much probability a classifier gives the label."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 import jax
@@ -47,6 +48,7 @@ class CrossEntropy(MeanOf):
         from_logits: bool = False,
         one_hot: bool = False,
         soft_labels: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.eps = checks.number("eps", eps, least=0, most=1)
@@ -57,6 +59,7 @@ class CrossEntropy(MeanOf):
             axis=axis,
             from_logits=from_logits,
             one_hot=one_hot,
+            class_names=class_names,
             soft_labels=soft_labels,
         )
         super().__init__(name, output_names, label_names, **options)
@@ -119,10 +122,15 @@ class Perplexity(MeanOf):
         from_logits: bool = False,
         one_hot: bool = False,
         on_invalid: OnInvalid = "raise",
+        class_names: Sequence[str] | None = None,
     ) -> None:
         self.axis = axis
         self.inputs: Classes = Classes(
-            uses=("label_log_probability",), axis=axis, from_logits=from_logits, one_hot=one_hot
+            uses=("label_log_probability",),
+            axis=axis,
+            from_logits=from_logits,
+            one_hot=one_hot,
+            class_names=class_names,
         )
         super().__init__(
             name, output_names, label_names, ignore_label=ignore_label, on_invalid=on_invalid

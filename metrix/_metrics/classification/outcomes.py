@@ -1,5 +1,6 @@
 """The base of metrics that need only each class's hits, misses and false alarms."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from metrix._core.metric import Metric, Options, RowOptions
 from metrix._util.typing import Floats, PyTree, Value
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes
+from metrix.inputs._class_names import class_count
 from metrix.inputs._classes import ClassRows
 
 
@@ -19,6 +21,7 @@ class ClassRowOptions(RowOptions, total=False):
     threshold: float | None
     from_logits: bool
     one_hot: bool
+    class_names: Sequence[str] | None
 
 
 class ClassOptions(ClassRowOptions, Options, total=False):
@@ -59,9 +62,10 @@ class FromOutcomes(Metric):
         /,
         **options: Any,
     ) -> None:
+        num_classes = class_count(num_classes, options.get("class_names"))
         if num_classes is None and not multilabel and kind is Classes:
             num_classes = 2
-        names = options.keys() & {"axis", "threshold", "from_logits", "one_hot"}
+        names = options.keys() & {"axis", "threshold", "from_logits", "one_hot", "class_names"}
         reading = {name: options.pop(name) for name in names}
         self.inputs = kind(
             uses=("predicted",), num_classes=num_classes, multilabel=multilabel, **reading

@@ -19,6 +19,7 @@ from metrix._metrics.classification.outcomes import (
 from metrix._util import checks
 from metrix._util.typing import Floats, Value
 from metrix.accumulators import Histogram
+from metrix.inputs._class_names import class_count
 
 
 class ClassScore(FromOutcomes):
@@ -35,6 +36,7 @@ class ClassScore(FromOutcomes):
         multilabel: bool = False,
         **options: Unpack[ClassOptions],
     ) -> None:
+        num_classes = class_count(num_classes, options.get("class_names"))
         self.average = averaging.resolve(average, num_classes, multilabel)
         self.default_name = averaging.variant_name(self.default_name, self.average)
         super().__init__(num_classes, multilabel, **options)

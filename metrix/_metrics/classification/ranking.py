@@ -1,6 +1,7 @@
 """How well scores put the positives ahead of the negatives, from a histogram of fixed size."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Classes
+from metrix.inputs._class_names import class_count
 from metrix.inputs._classes import ClassRows, logit
 
 _TOLERATED_ERROR = 0.01
@@ -63,11 +65,13 @@ class Ranking(Metric):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
+        class_names: Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.resolution = checks.whole(
             "resolution", resolution, least=score_bins.MIN_BITS, most=score_bins.MAX_BITS
         )
+        num_classes = class_count(num_classes, class_names)
         self.inputs = Classes(
             uses=("scores",),
             num_classes=2 if num_classes is None and not multilabel else num_classes,
@@ -75,6 +79,7 @@ class Ranking(Metric):
             from_logits=from_logits,
             axis=axis,
             one_hot=one_hot,
+            class_names=class_names,
         )
         self.average = averaging.resolve(average, num_classes, multilabel)
         self.default_name = averaging.variant_name(self.default_name, self.average)

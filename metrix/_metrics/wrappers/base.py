@@ -1,6 +1,7 @@
 """The base of metrics that keep another metric's state several times, along a leading axis."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from metrix._core import subclassing
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import MetricLike, create
-from metrix._util.typing import PyTree
+from metrix._util.typing import PyTree, Value
 
 
 class Wrapper(Metric):
@@ -25,6 +26,8 @@ class Wrapper(Metric):
                 f"{title} would pass over {type(inner).__name__}'s own update() or get(); write "
                 "what they do in summarize() and finalize()"
             )
+        if inner._store.is_rolling:
+            raise TypeError(f"Rolling goes outermost, as in Rolling({title}(metric, ...))")
         inner._compiled()  # This raises for a metric without a state of a fixed shape.
         self._inner: Metric = inner._holding(None)
         self._arguments["metric"] = self._inner
@@ -36,6 +39,7 @@ class Wrapper(Metric):
             for option in ("output_names", "label_names", "ignore_label", "on_invalid")
         }
         self.default_name = inner.name
+        vars(self).update({"_extra_keys": inner._extra_keys} if inner._extra_keys else {})
         if options.get("ignore_label") is not None:
             raise ValueError(f"give ignore_label= to the metric inside {title}")
         super().__init__(**(inherited | options))
@@ -46,6 +50,15 @@ class Wrapper(Metric):
 
     def _stacked_empty(self, count: int) -> PyTree:
         return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self._inner.empty())
+
+    def _value_names(self) -> list[str]:
+        return [self.name + n.removeprefix(self._inner.name) for n in self._inner._value_names()]
+
+    def _finalize_all(self, state: PyTree) -> dict[str, Value]:
+        return self._inner._finalize_all(self._whole(state))
+
+    def _entry_names(self, name: str) -> Sequence[str] | None:
+        return self._inner._entry_names(name)
 
     def _caveat(self, state: PyTree) -> str | None:
         return self._inner._caveat(self._whole(state))

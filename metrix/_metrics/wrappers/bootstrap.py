@@ -14,7 +14,7 @@ from metrix._core.registry import MetricLike, built_in
 from metrix._kernels import limbs
 from metrix._metrics.wrappers.base import Wrapper, entry
 from metrix._util import checks
-from metrix._util.typing import AnyArray, PyTree, Totals, Value
+from metrix._util.typing import AnyArray, PyTree, Totals
 from metrix.accumulators import Accumulator, Count
 from metrix.inputs._base import Rows
 
@@ -120,16 +120,8 @@ class Bootstrap(Wrapper):
     def _whole(self, state: Totals) -> PyTree:
         return state["whole"]
 
-    def finalize(self, state: Totals) -> Value:
+    def finalize(self, state: Totals) -> Any:
         return self._inner.finalize(state["whole"])
-
-    def _finalize_all(self, state: Totals) -> list[Value]:
-        return self._inner._finalize_all(state["whole"])
-
-    def _value_names(self) -> list[str]:
-        return [
-            self.name + name.removeprefix(self._inner.name) for name in self._inner._value_names()
-        ]
 
     def interval(self, level: float = 0.95, *, local: bool = False) -> tuple[Any, Any]:
         """The percentile interval `(low, high)` since `reset()`, or over the window.
@@ -144,7 +136,10 @@ class Bootstrap(Wrapper):
         drew_rows = (state.totals["weights"].value > 0) | self.is_total
         kept = np.flatnonzero(drew_rows).tolist() or [0]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            drawn = [self._inner._finalize_all(entry(state.totals["replicates"], i)) for i in kept]
+            drawn = [
+                self._inner._finalize_all(entry(state.totals["replicates"], i)).values()
+                for i in kept
+            ]
             # Weibull's positions make the chance of falling between the two ends `level`.
             tails = [(1 - level) / 2, (1 + level) / 2]
             ends = [

@@ -1,5 +1,6 @@
 """A metric for each slice of the data."""
 
+from collections.abc import Sequence
 from typing import Unpack
 
 import jax
@@ -10,7 +11,7 @@ from metrix._core.metric import Options
 from metrix._core.registry import MetricLike, built_in
 from metrix._metrics.wrappers.base import Wrapper, entry
 from metrix._util import checks
-from metrix._util.typing import HostArray, PyTree, Totals, Value
+from metrix._util.typing import PyTree, Totals, Value
 from metrix.accumulators import Count, merge
 from metrix.accumulators._base import is_accumulator
 from metrix.inputs._base import Rows
@@ -72,24 +73,28 @@ class PerGroup(Wrapper):
             whole = merge(whole, entry(state["groups"], group))
         return whole
 
-    def finalize(self, state: Totals) -> HostArray:
-        values = np.array(
-            [self._inner.finalize(entry(state["groups"], g)) for g in range(self.num_groups)]
-        )
-        is_empty = state["weights"].value == 0
-        if is_empty.any() and not self.is_total:
-            values = values.astype(np.float64)
-            values[is_empty] = np.nan
-        return values
+    def finalize(self, state: Totals) -> Value:
+        return next(iter(self._finalize_all(state).values()))
 
     def _value_names(self) -> list[str]:
         worst = [] if self.higher_is_better is None else ["worst_group"]
         return [f"{self.name}_{part}" for part in ("by_group", *worst, "all_groups")]
 
-    def _finalize_all(self, state: Totals) -> list[Value]:
-        values, whole = self.finalize(state), self._inner.finalize(self._whole(state))
-        if self.higher_is_better is None:
-            return [values, whole]
-        worse = np.fmin if self.higher_is_better else np.fmax
-        seen = values[state["weights"].value > 0].astype(np.float64)
-        return [values, worse.reduce(seen, axis=0, initial=np.nan), whole]
+    def _entry_names(self, name: str) -> Sequence[str] | None:
+        return None if name.endswith("_by_group") else super()._entry_names(name)
+
+    def _finalize_all(self, state: Totals) -> dict[str, Value]:
+        groups = [entry(state["groups"], group) for group in range(self.num_groups)]
+        each, has_rows = list(map(self._inner._finalize_all, groups)), state["weights"].value > 0
+        found: dict[str, Value] = {}
+        for suffix, whole in super()._finalize_all(state).items():
+            values = np.array([group[suffix] for group in each])
+            if not (has_rows.all() or self.is_total):
+                values = values.astype(np.float64)
+                values[~has_rows] = np.nan
+            found[f"{suffix}_by_group"] = values
+            if self.higher_is_better is not None:
+                worse, seen = np.fmin if self.higher_is_better else np.fmax, values[has_rows]
+                found[f"{suffix}_worst_group"] = worse.reduce(seen, 0, np.float64, initial=np.nan)
+            found[f"{suffix}_all_groups"] = whole
+        return found

@@ -1,0 +1,226 @@
+"""A composite whose members read inputs by name, for all that a training step measures."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from metrix._core import plain
+from metrix._core.base import EvalMetric
+from metrix._core.composite import CompositeEvalMetric
+from metrix._core.metric import Metric
+from metrix._core.registry import MetricLike, built_in, create
+from metrix._engine.convert import FIELDS
+from metrix._engine.dispatcher import Dispatcher
+from metrix._engine.functional import PureState, StateFormat, varying_over_mesh
+from metrix._util.typing import ArrayLike
+from metrix.inputs._layout import MisfitError
+
+# For labels, predictions, mask, weights and group ids, the keyword that a member reads, or None.
+Keys = tuple[str | None, ...]
+
+
+class _Plan(NamedTuple):
+    """How one set of keywords reaches the members."""
+
+    dispatcher: Dispatcher | None
+    others: list[tuple[EvalMetric, Keys]]
+
+
+@built_in()
+class Collection(CompositeEvalMetric):
+    """Metrics of a whole step, which one call updates from inputs that have names.
+
+    A member reads `labels` and `preds`, or if it is a metric of plain values, the input of its own
+    name. `EvalMetric.on` names other inputs. A `mask`, `weight` or `group` reaches every member
+    that has rows; a scalar takes only those that `on` names.
+
+    >>> import metrix
+    >>> metrics = Collection(
+    ...     loss=metrix.Mean(),
+    ...     accuracy=metrix.Accuracy(),
+    ...     depth=metrix.MAE().on(labels="depth", preds="guess", mask=None),
+    ...     errors=metrix.derived(lambda accuracy: 1 - accuracy),
+    ... )
+    >>> metrics.update([0, 1, 1], [0, 0, 7], mask=[1, 1, 0], loss=0.25, depth=[2.0], guess=[3.5])
+    >>> metrics.result()
+    {'loss': 0.25, 'accuracy': 0.5, 'depth': 1.5, 'errors': 0.5}
+
+    Args:
+        members: members whose names are no Python identifiers, such as "val/loss".
+        **named: the members, in any form that `create` takes. Each is named by its key.
+
+    Raises:
+        TypeError: if a member is itself a composite.
+        ValueError: if one metric is given under two keys.
+    """
+
+    def __init__(
+        self, members: Mapping[str, MetricLike] | None = None, /, **named: MetricLike
+    ) -> None:
+        if not isinstance(members, Mapping | None):
+            raise TypeError(f"members are named, as in Collection(loss=Mean()); got {members!r}")
+        given = [(key, create(each)) for key, each in [*(members or {}).items(), *named.items()]]
+        keys: dict[int, str] = {}
+        for key, member in given:
+            _check_member(key, member, keys.setdefault(id(member), member._collection_key or key))
+        for key, member in given:
+            member._collection_key = key
+            member.name = key if isinstance(member.name, str) else member.name
+        super().__init__([member for _, member in given], "collection")
+
+    def _built(self) -> None:
+        self._arguments.clear()
+
+    def _with_members(self, change: Callable[[EvalMetric], EvalMetric]) -> Self:
+        return type(self)({_key_of(member): change(member) for member in self.metrics})
+
+    def get_config(self) -> dict[str, Any]:
+        members = {_key_of(member): member.get_config() for member in self.metrics}
+        return {"metric": type(self).__name__, "members": members}
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any], *args: object) -> Self:
+        return cls(**config["members"])
+
+    def update(
+        self,
+        labels: ArrayLike = None,
+        preds: ArrayLike = None,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
+        **inputs: ArrayLike,
+    ) -> None:
+        """Add a step's inputs to every member, in one compiled call. See `Metric.update`.
+
+        Raises:
+            TypeError: if an input is missing, or no member reads one. Nothing has changed then.
+            ValueError: if the shapes don't fit. The message names the member and its inputs.
+        """
+        given = _given(labels, preds, mask, weight, group, inputs)
+        dispatcher, others = self._plan(given, is_pure=False)
+        if dispatcher and not others:
+            dispatcher.update(tuple(given.values()))
+        else:
+            routes = [dispatcher.route_for(tuple(given.values()))] if dispatcher else []
+            batches = [[given[key] if key else None for key in keys] for _, keys in others]
+            calls = [
+                plain.prepare(m, *batch) for (m, _), batch in zip(others, batches, strict=True)
+            ]
+            self._add(calls, routes)
+
+    def update_dict(
+        self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
+    ) -> None:
+        """`update` with the entries of both dicts as keywords."""
+        self.update(**labels, **preds, **extras)
+
+    def init(self) -> PureState:
+        """An empty state. Inside `shard_map` each device has its own, so `scan` can carry it."""
+        return varying_over_mesh(super().init())
+
+    def accumulate(  # type: ignore[override]
+        self,
+        state: PureState,
+        /,
+        labels: ArrayLike = None,
+        preds: ArrayLike = None,
+        mask: ArrayLike = None,
+        weight: ArrayLike = None,
+        group: ArrayLike = None,
+        **inputs: ArrayLike,
+    ) -> PureState:
+        """`state` with a step's inputs added, as a pure function. The keywords are `update`'s."""
+        given, form = _given(labels, preds, mask, weight, group, inputs), self._compiled()[2]
+        dispatcher = self._plan(given, is_pure=True).dispatcher
+        assert dispatcher is not None
+        return form.wrap(dispatcher.accumulate(form.unwrap(state), tuple(given.values())))
+
+    def _compiled(self) -> tuple[Sequence[Metric], Dispatcher, StateFormat]:
+        return self._current().pure
+
+    def _plan(self, given: Mapping[str, ArrayLike], *, is_pure: bool) -> _Plan:
+        members = self._current()
+        has_shared = "mask" in given or "weight" in given or "group" in given
+        scalars = tuple(key for key, x in given.items() if _is_scalar(x)) if has_shared else ()
+        signature = tuple(given), scalars, is_pure
+        if signature not in members.plans:
+            keys = {id(m): _keys_for(m, given, scalars) for m in members.with_rows}
+            read = sorted({key for each in keys.values() for key in each if key})
+            if unread := [key for key in given if key not in read]:
+                raise TypeError(
+                    f"no member reads {unread[0]}=; they read {', '.join(read)}"
+                    ". Leave it out, or name it in a member's .on()"
+                )
+            compiled, others = (members.pure[0], []) if is_pure else members.sorted_by("update")
+            dispatcher = _dispatcher([(m, keys[id(m)]) for m in compiled], list(given))
+            members.plans[signature] = _Plan(dispatcher, [(m, keys[id(m)]) for m in others])
+        plan: _Plan = members.plans[signature]
+        return plan
+
+
+def _check_member(key: object, member: EvalMetric, earlier_key: str) -> None:
+    if not isinstance(key, str):
+        raise TypeError(f"a member's name must be a string; got {key!r}")
+    if isinstance(member, CompositeEvalMetric):
+        raise TypeError(f"{key} is a composite; give each of its members a key of its own")
+    if earlier_key != key:
+        raise ValueError(
+            f"{key} is the metric that is already named {earlier_key}, and would count the rows of "
+            "both; pass its .clone()"
+        )
+
+
+def _key_of(member: EvalMetric) -> str:
+    return member._collection_key or member.name
+
+
+def _given(*arguments: ArrayLike) -> dict[str, ArrayLike]:
+    *fields, inputs = arguments
+    every = (*zip(FIELDS, fields, strict=True), *inputs.items())
+    return {key: x for key, x in every if x is not None}
+
+
+def _is_scalar(x: ArrayLike) -> bool:
+    return np.isscalar(x) or getattr(x, "shape", None) == ()
+
+
+def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Sequence[str]) -> Keys:
+    if max(len(member.label_names or ()), len(member.output_names or ())) > 1:
+        raise TypeError(f"{member.name} names several outputs or labels; .on() takes one of each")
+    # What a member in plain Python makes of labels and groups is not known, so it gets any.
+    needs_labels, reads_labels, reads_groups = False, True, True
+    if isinstance(member, Metric):
+        row_filter = member._store.spec.row_filter
+        needs_labels, reads_labels = row_filter.needs_labels, row_filter.reads_labels
+        reads_groups = row_filter.num_groups is not None
+    labels, preds = (
+        (member.label_names or ["labels"])[0],
+        (member._outputs_among(given) or ["preds"])[0],
+    )
+    has_labels = needs_labels or (reads_labels and (member.label_names or labels in given))
+    keys = {"labels": labels if has_labels else None, "preds": preds}
+    for field in FIELDS[2:]:
+        is_shared = field in given and preds not in scalars and (field != "group" or reads_groups)
+        keys[field] = member._extra_keys.get(field, field if is_shared else None)
+    if missing := [key for key in keys.values() if key and key not in given]:
+        raise TypeError(
+            f"{member.name} reads {missing[0]}=, which was not given (only {', '.join(given)}); "
+            "pass it, or name another input with .on()"
+        )
+    return tuple(keys.values())
+
+
+def _dispatcher(members: Sequence[tuple[Metric, Keys]], names: list[str]) -> Dispatcher | None:
+    def explain(member: Metric, keys: Keys, error: ValueError) -> tuple[str, str]:
+        read = ", ".join(f"{key}=" for key in keys if key)
+        field = error.field if isinstance(error, MisfitError) else None
+        remedy = f". If it is not meant for {member.name}, use .on({field}=None)" if field else ""
+        return f"{member.name}, which reads {read}", remedy
+
+    stores = [member._store for member, _ in members]
+    positions = [tuple(names.index(key) if key else None for key in keys) for _, keys in members]
+    explainers = [functools.partial(explain, *each) for each in members]
+    return Dispatcher(stores, explainers, names, positions) if members else None

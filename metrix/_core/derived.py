@@ -1,0 +1,94 @@
+"""A value that is worked out from other members' values when they are read."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from metrix._core.base import EvalMetric, Reading
+from metrix._util import checks
+from metrix._util.typing import ArrayLike, Value
+
+
+def derived(function: Callable[..., Value], *, higher_is_better: bool | None = None) -> EvalMetric:
+    """Make a member of a `Collection` whose value is a function of other members' values.
+
+    It keeps nothing. It is worked out on each read, from the window's values or the epoch's.
+
+    >>> import metrix
+    >>> metrics = metrix.Collection(
+    ...     nll=metrix.Mean(), perplexity=derived(lambda nll: math.exp(nll))
+    ... )
+    >>> metrics.update(nll=[0.0, 0.0])
+    >>> metrics.result()
+    {'nll': 0.0, 'perplexity': 1.0}
+
+    Args:
+        function: its parameters are named after the members that it reads. Those that are derived
+            themselves must come before it. A result that overflows reads as infinite.
+        higher_is_better: which way is good, for early stopping and for verdicts.
+
+    Returns:
+        The member.
+
+    Raises:
+        TypeError: if `function` is not a function with named parameters.
+    """
+    return Derived(function, higher_is_better)
+
+
+class Derived(EvalMetric):
+    """What `derived` makes."""
+
+    _is_built_in = True
+    _is_derived = True
+
+    def __init__(self, function: Callable[..., Value], higher_is_better: bool | None) -> None:
+        parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        if not named:
+            raise TypeError(
+                "derived takes a function whose parameters are named after members, as in "
+                f"lambda nll: math.exp(nll); got {function!r}"
+            )
+        self._function, self._parameters = function, named
+        self._sources: dict[str, EvalMetric] = {}
+        self.higher_is_better = checks.choice(
+            "higher_is_better", higher_is_better, (True, False, None)
+        )
+        super().__init__(getattr(function, "__name__", "derived"))
+
+    def _join(self, members: Sequence[EvalMetric]) -> None:
+        usable = [m for m in members if not m._is_derived or m in members[: members.index(self)]]
+        known = {name: member for member in usable for name in member._value_names()}
+        for each in self._parameters:
+            if each.name in known:
+                self._sources[each.name] = known[each.name]
+            elif each.default is each.empty:
+                raise ValueError(
+                    f"{self.name} is derived from {each.name}, but the values that it can read are "
+                    f"{list(known)}; name its parameters after those"
+                )
+
+    def _derive(self, values: Mapping[str, Value]) -> list[tuple[str, Any]]:
+        if not self._sources:
+            raise TypeError(f"{self.name} is derived from other members; put it in a Collection")
+        try:
+            with np.errstate(all="ignore"):  # NumPy's numbers divide by zero without raising.
+                value = self._function(**{n: np.asarray(values[n])[()] for n in self._sources})
+        except OverflowError:
+            value = math.inf
+        return [(self.name, value if np.ndim(value) else float(value))]
+
+    def update(self, labels: ArrayLike, preds: ArrayLike) -> None:
+        """It reads no rows."""
+
+    def get(self) -> Reading:
+        sources = self._sources.values()
+        return self._derive(dict(pair for m in sources for pair in m.get_name_value()))[0]
+
+    def get_global(self) -> Reading:
+        sources = self._sources.values()
+        return self._derive(dict(pair for m in sources for pair in m.get_global_name_value()))[0]

@@ -1,0 +1,61 @@
+"""A metric's values as a logger takes them, and as a person sees them."""
+
+import html
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from metrix._util.text import printable
+from metrix._util.typing import Value
+
+_MAX_SHOWN = 8
+
+
+def flat(
+    pairs: Iterable[tuple[str, Value]], entry_names: Callable[[str], Sequence[str] | None]
+) -> dict[str, float]:
+    """Each number by name. A vector's entries are "name/entry", and a matrix is left out."""
+    found = {}
+    for name, value in pairs:
+        array = np.asarray(value, np.float64)
+        if array.ndim == 0:
+            found[name] = float(array)
+        elif array.ndim == 1:
+            names = entry_names(name) or ()
+            labels = names if len(names) == len(array) else range(len(array))
+            entries = zip(labels, array.tolist(), strict=True)
+            found.update({f"{name}/{entry}": number for entry, number in entries})
+    return found
+
+
+def quietly(read: Callable[[], dict[str, float]]) -> dict[str, float] | str:
+    """The values, or why there are none. Showing a metric must work whatever state it is in."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return read()
+    except Exception as error:
+        return f"reading raises {type(error).__name__}"
+
+
+def as_text(kind: str, name: object, values: dict[str, float] | str) -> str:
+    if isinstance(values, str):
+        return f"<{kind} {name!r}: {values}>"
+    if all(map(math.isnan, values.values())):
+        return f"<{kind} {name!r}>"
+    shown = [f"{printable(key)}={value:.6g}" for key, value in values.items()]
+    rest = f" and {len(shown) - _MAX_SHOWN} more" if len(shown) > _MAX_SHOWN else ""
+    return f"<{kind}: {', '.join(shown[:_MAX_SHOWN])}{rest}>"
+
+
+def as_html(kind: str, window: dict[str, float] | str, epoch: dict[str, float] | str) -> str:
+    def row(tag: str, *cells: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    def cell(values: dict[str, float] | str, name: str) -> str:
+        return values if isinstance(values, str) else f"{values.get(name, math.nan):.6g}"
+
+    names = next((list(each) for each in (epoch, window) if isinstance(each, dict)), [""])
+    body = "".join(row("td", name, cell(window, name), cell(epoch, name)) for name in names)
+    return f"<table>{row('th', kind, 'window', 'epoch')}{body}</table>"

@@ -1,0 +1,78 @@
+"""A window that moves along with the updates."""
+
+from typing import Any, Unpack
+
+from metrix._core.base import EvalMetric
+from metrix._core.composite import CompositeEvalMetric
+from metrix._core.metric import Options
+from metrix._core.registry import MetricLike, built_in, create
+from metrix._engine.rolling_store import RollingStore
+from metrix._engine.state import MAX_STATE_BYTES
+from metrix._metrics.wrappers.base import Wrapper
+from metrix._util import checks
+from metrix._util.typing import PyTree
+from metrix.inputs._base import Rows
+
+
+@built_in()
+class Rolling(Wrapper):
+    """A metric whose window is the last few updates. The global value is still that of all.
+
+    Each call of `update` or `merge_state` counts as one update, however many rows it has. Inside
+    `jit`, the state is that of the inner metric.
+
+    >>> metric = Rolling("mean", last=2)
+    >>> for value in (1, 2, 6):
+    ...     metric.update(None, value)
+    >>> metric.get(), metric.get_global()
+    (('mean', 4.0), ('mean', 3.0))
+
+    Args:
+        metric: a compiled metric, in any form that `create` takes. It is not changed. Given a
+            composite or a `Collection`, this makes a like one whose members all roll.
+        last: how many updates the window holds. Each takes the memory of one state.
+    """
+
+    _ways_to_shrink = "pass a lower last="
+
+    def __new__(cls, metric: MetricLike | None = None, last: int = 100, **options: Any) -> Any:
+        if not isinstance(metric, CompositeEvalMetric | list | tuple):
+            return super().__new__(cls)
+        composite = create(metric).clone()
+        assert isinstance(composite, CompositeEvalMetric)
+
+        def rolling(member: EvalMetric) -> EvalMetric:
+            return member if member._is_derived else cls(member, last, **options)
+
+        return composite._with_members(rolling)
+
+    def __init__(self, metric: MetricLike, last: int = 100, **options: Unpack[Options]) -> None:
+        self.last = checks.whole("last", last, least=1)
+        super().__init__(metric, **options)
+        self._num_groups = self._inner._num_groups
+        if self._inner._reads_own_state:
+            raise TypeError("a Bootstrap cannot roll; pass the metric inside it")
+        if (size := self.last * self._inner._store.spec.num_bytes) > MAX_STATE_BYTES:
+            raise ValueError(
+                f"{last} states of {self._inner.name} would take {size / 2**20:,.0f} MB, and the "
+                f"limit is {MAX_STATE_BYTES // 2**20} MB; {self._ways_to_shrink}"
+            )
+
+    def _new_store(self) -> RollingStore:
+        return RollingStore(self._metrix_lock, self.last)
+
+    @property
+    def _shares_passes(self) -> bool:
+        return self._inner._shares_passes
+
+    def empty(self) -> PyTree:
+        return self._inner.empty()
+
+    def summarize(self, rows: Rows) -> PyTree:
+        return self._inner.summarize(rows)
+
+    def finalize(self, state: PyTree) -> Any:
+        return self._inner.finalize(state)
+
+    def _whole(self, state: PyTree) -> PyTree:
+        return state
