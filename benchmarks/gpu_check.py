@@ -93,6 +93,9 @@ def cases():
     names = [f"scalar_{number}" for number in range(20)]
     composite = metrix.create([metrix.Mean(name=name) for name in names])
     yield "twenty means in a composite", composite, scalar, like_one, None
+    collection = metrix.Collection(**{name: metrix.Mean() for name in names})
+    scalars = dict.fromkeys(names, scalar["preds"])
+    yield "twenty scalars in a collection", collection, scalars, like_one, None
 
 
 def main():

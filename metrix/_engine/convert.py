@@ -76,12 +76,14 @@ def as_array(value: ArrayLike, name: str) -> AnyArray:
 
 def _as_input(value: ArrayLike, name: str) -> AnyArray:
     if is_head(value):
-        return jax.tree.map(lambda x: _on_device(as_array(x, name)), value)
+        return jax.tree.map(lambda x: _on_device(_as_input(x, name)), value)
     tensor = tensors.in_place(value)
     return as_array(value, name) if tensor is None else _real(tensor, name)
 
 
 def _on_device(array: AnyArray) -> AnyArray:
+    if isinstance(array, tensors.DeviceTensor):
+        return array.copy()
     return array if isinstance(array, jax.Array) else jax.device_put(array.copy())
 
 

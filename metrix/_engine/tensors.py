@@ -62,6 +62,13 @@ class DeviceTensor:
             array = jnp.from_dlpack(tensor)
         return wide.Packed(array, dtype) if is_wide else array
 
+    def copy(self) -> jax.Array:
+        """A JAX array of its own on the same device, in the type that JAX would give it."""
+        lent = self.lend(jax.dtypes.canonicalize_dtype(self.dtype))
+        own = jnp.copy(lent)  # type: ignore[arg-type]
+        give_back([self], own)
+        return own
+
 
 def in_place(value: ArrayLike) -> DeviceTensor | None:
     """`value` as a `DeviceTensor`, if it is a tensor that JAX can read where it lies."""

@@ -68,6 +68,16 @@ def test_beside_a_jax_array_on_other_devices(tensor):
     assert metric.get()[1] == 0.75
 
 
+def test_a_linear_head_beside_scalars(tensor, rng):
+    hidden, kernel, labels = rng.normal(size=(9, 4)), rng.normal(size=(4, 3)), np.arange(9) % 3
+    metrics = metrix.Collection(accuracy=metrix.Accuracy(), loss=metrix.Mean())
+    weights = tensor(kernel.T.copy(), dtype=torch.float32)
+    metrics.update(tensor(labels), metrix.LinearHead(tensor(hidden), weights.T), loss=tensor(0.5))
+    weights.zero_()
+    expected = accuracy_score(labels, (hidden @ kernel).argmax(1))
+    assert metrics.result() == pytest.approx({"accuracy": expected, "loss": 0.5})
+
+
 def test_bad_tensors_are_refused(tensor):
     with pytest.raises(TypeError, match="preds must hold real numbers"):
         metrix.MAE().update(tensor([1.0]), tensor([1j]))
