@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 8)
 # Several workers share a GPU, where the references need float32 products and not TensorFloat's.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ["KERAS_HOME"] = f"{tempfile.gettempdir()}/metrix-keras"
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
 

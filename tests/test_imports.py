@@ -12,7 +12,8 @@ import pytest
 import metrix
 
 SOURCE = Path(metrix.__file__).parent
-LAYERS = ["__main__", "_cli", "testing", "__init__", "callbacks", "quant", "_scoring", "_models"]
+LAYERS = ["__main__", "_cli", "integrations", "testing", "__init__", "callbacks", "quant"]
+LAYERS += ["_scoring", "_models"]
 LAYERS += ["_plot", "_metrics", "_core", "_engine", "inputs", "accumulators", "_kernels"]
 LAYERS += ["_util"]
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import os
 import re
 import typing
 from pathlib import Path
@@ -20,6 +21,7 @@ from metrix.quant._statistics import Counts
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
+PACKAGES += [".integrations.keras", ".integrations.lightning", ".integrations.transformers"]
 TUPLES = [Counts, Pair, PrecisionRecallCurve, ReliabilityCurve, RocCurve]
 # What an accumulator is built of is not promised, nor are the constructors of results.
 PARTS = {"limbs", "centre", "squares", "products", "low", "high", "total"}
@@ -86,4 +88,5 @@ def test_the_public_surface_is_the_pinned_one():
 
 
 if __name__ == "__main__":
+    os.environ["KERAS_BACKEND"] = "jax"
     PINNED.write_text("".join(f"{line}\n" for line in surface()))

@@ -5,6 +5,7 @@ so these callbacks read it only when they are about to show or write its values.
 job, only the first process shows or writes anything.
 """
 
+from metrix.callbacks._best import BestSoFar, EarlyStopping
 from metrix.callbacks._fit import fit
 from metrix.callbacks._loggers import LogValidationMetricsCallback, Speedometer, log_train_metric
 from metrix.callbacks._progress import ProgressBar
@@ -13,6 +14,8 @@ from metrix.callbacks._writers import JSONLinesWriter, LogTo
 
 __all__ = [
     "BatchEndParam",
+    "BestSoFar",
+    "EarlyStopping",
     "JSONLinesWriter",
     "LogTo",
     "LogValidationMetricsCallback",

@@ -11,11 +11,12 @@ from metrix._scoring.batch import is_iterable
 from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix._util import checks
 from metrix._util.typing import ArrayLike
+from metrix.callbacks._best import BestSoFar, EarlyStopping
 from metrix.callbacks._loggers import LogValidationMetricsCallback, log, log_epoch
 from metrix.callbacks._progress import ProgressBar
 from metrix.callbacks._values import BatchEndParam, Values, epoch_values
 
-Step: TypeAlias = Callable[[Any], Sequence[Any]]
+Step: TypeAlias = Callable[[Any], Sequence[ArrayLike] | Mapping[str, ArrayLike]]
 Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
 Callback: TypeAlias = Callable[[BatchEndParam], object]
 
@@ -36,13 +37,15 @@ def fit(
 
     Args:
         step: trains on one batch and returns `(labels, preds)`. A mask, weights and group ids may
-            follow, as in `update`. Two dicts go to `update_dict`.
+            follow, as in `update`. Two dicts go to `update_dict`. One dict holds the keywords of
+            `update`, such as the inputs of a `Collection`.
         batches: an iterable that can be read once in each epoch, or a function that returns one.
         metric: anything that `metrix.create` takes. It is reset before each pass over the data.
         epochs: how many times to go through `batches`.
         callbacks: each is called after every training batch, with `batch`, `labels` and `preds` in
-            `param.locals`. If it has a method `epoch_end(param, split)`, that is called after each
-            pass, with "train" or "validation".
+            `param.locals`, beside the entries of a step's dict. If it has a method
+            `epoch_end(param, split)`, that is called after each pass, with "train" or "validation".
+            An `EarlyStopping` can end the run.
         eval_step: as `step`, without training.
         eval_batches: as `batches`, for validation after each epoch.
 
@@ -52,7 +55,8 @@ def fit(
     Raises:
         TypeError: if a step or a callback can't be called, a step returns something else, or
             several epochs are asked of an iterator.
-        ValueError: if a pass over the data gives no batch.
+        ValueError: if a pass over the data gives no batch, or a callback follows a validation
+            that there is not.
 
     >>> batches = [([0, 1], [0, 1]), ([1, 1], [1, 0])]
     >>> fit(lambda batch: batch, batches, "accuracy")
@@ -63,6 +67,12 @@ def fit(
     if eval_step is not None or eval_batches is not None:
         _check_pass("eval_", eval_step, eval_batches, epochs)
     metric, listed = create(metric), _listed(callbacks)
+    for each in listed:
+        if isinstance(each, BestSoFar) and each._split == "validation" and eval_step is None:
+            raise ValueError(
+                f"{type(each).__name__} follows the validation, but there is none; give fit "
+                'eval_step and eval_batches, or give the callback split="train"'
+            )
 
     history = []
     try:
@@ -74,6 +84,9 @@ def fit(
             if eval_step is not None and eval_batches is not None:
                 last = _run_pass(eval_step, eval_batches, metric, epoch, (), "eval_batches")
                 history[-1]["validation"] = _finish_pass(last, "validation", listed)
+            if any(isinstance(each, EarlyStopping) and each.should_stop for each in listed):
+                log("Epoch[%d] Stopping early", epoch)
+                break
     finally:
         for callback in listed:
             if isinstance(callback, ProgressBar):
@@ -115,14 +128,19 @@ def _run_pass(
     metric.reset()
     param, takes_lists = None, False
     for nbatch, batch in enumerate(batches if is_iterable(batches) else batches()):
-        labels, preds, extras = _unpacked(step(batch))
-        if nbatch == 0:
-            takes_lists = expects_lists(metric, labels, preds, extras.get("mask"))
-        update = metric.update_dict if isinstance(preds, Mapping) else metric.update
-        pair = as_lists(labels, preds) if takes_lists else [labels, preds]
-        update(pair[0], pair[1], **extras)
-        seen = {"batch": batch, "labels": labels, "preds": preds}
-        param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(labels))
+        result = step(batch)
+        if isinstance(result, Mapping):
+            metric.update(**result)
+            seen = {"labels": None, "preds": None, **result, "batch": batch}
+        else:
+            labels, preds, extras = _unpacked(result)
+            if nbatch == 0:
+                takes_lists = expects_lists(metric, labels, preds, extras.get("mask"))
+            update = metric.update_dict if isinstance(preds, Mapping) else metric.update
+            pair = as_lists(labels, preds) if takes_lists else [labels, preds]
+            update(pair[0], pair[1], **extras)
+            seen = {"batch": batch, "labels": labels, "preds": preds}
+        param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(seen["labels"]))
         for callback in callbacks:
             callback(param)
     if param is None:
@@ -134,7 +152,10 @@ def _run_pass(
 def _unpacked(result: object) -> tuple[ArrayLike, ArrayLike, dict[str, ArrayLike]]:
     if not (isinstance(result, tuple | list) and 2 <= len(result) <= 2 + len(_EXTRAS)):
         size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
-        raise TypeError(f"a step must return (labels, preds); got {type(result).__name__}{size}")
+        raise TypeError(
+            f"a step must return (labels, preds); got {type(result).__name__}{size}. For a "
+            "Collection, it may return a dict of the inputs"
+        )
     labels, preds, *rest = result
     extras = {name: x for name, x in zip(_EXTRAS, rest, strict=False) if x is not None}
     return labels, preds, extras
@@ -156,5 +177,5 @@ def _finish_pass(last: BatchEndParam, split: str, callbacks: Sequence[Callback])
     for callback in callbacks:
         if hasattr(callback, "epoch_end"):
             callback.epoch_end(last, split)
-    log_epoch(last.epoch, split, values)
+    log_epoch(last, split, values)
     return values

@@ -9,7 +9,14 @@ from time import perf_counter
 
 from metrix._util import checks
 from metrix._util.processes import is_first_process
-from metrix.callbacks._values import BatchEndParam, Values, entries, epoch_values, window_values
+from metrix.callbacks._values import (
+    BatchEndParam,
+    Values,
+    entries,
+    epoch_values,
+    one_value,
+    window_values,
+)
 
 _logger = logging.getLogger("metrix")
 
@@ -25,9 +32,9 @@ def log(message: str, *args: object) -> None:
         _logger.info(message, *args)
 
 
-def log_epoch(epoch: int, split: str, values: Values) -> None:
-    for entry in entries(values):
-        log("Epoch[%d] %s-%s", epoch, split.capitalize(), entry)
+def log_epoch(param: BatchEndParam, split: str, values: Values) -> None:
+    for entry in entries(param.eval_metric, values):
+        log("Epoch[%d] %s-%s", param.epoch, split.capitalize(), entry)
 
 
 class Speedometer:
@@ -40,9 +47,12 @@ class Speedometer:
             that many.
         frequent: the batches between two lines.
         auto_reset: whether each line starts a new window. The epoch's values are kept either way.
+        tokens: to log tokens per second too, the tokens in each example, or the name of a member
+            that sums them, such as `tokens=metrix.Sum()` in a `Collection`.
 
     Raises:
-        ValueError: if `batch_size` or `frequent` is below 1.
+        ValueError: if `batch_size`, `frequent` or `tokens` is below 1, or on the first call, if the
+            metric has no value of that name.
 
     >>> import metrix
     >>> metric, speedometer = metrix.Accuracy(), Speedometer(batch_size=2, frequent=2)
@@ -53,10 +63,19 @@ class Speedometer:
     (0, 6)
     """
 
-    def __init__(self, batch_size: int, frequent: int = 50, auto_reset: bool = True) -> None:
+    def __init__(
+        self,
+        batch_size: int,
+        frequent: int = 50,
+        auto_reset: bool = True,
+        *,
+        tokens: int | str | None = None,
+    ) -> None:
         self.batch_size = checks.whole("batch_size", batch_size, least=1)
         self.frequent = checks.whole("frequent", frequent, least=1)
         self.auto_reset = auto_reset
+        is_count = not isinstance(tokens, str | None)
+        self._tokens = checks.whole("tokens", tokens, least=1) if is_count else tokens
         self._epoch: int | None = None
         self._last_batch = 0
 
@@ -65,6 +84,7 @@ class Speedometer:
         is_new_epoch = param.epoch != self._epoch or batches <= 0
         self._epoch, self._last_batch = param.epoch, param.nbatch
         if is_new_epoch:
+            self._tokens_before = self._summed_tokens(param)
             self._start_clock()
             return
         size = getattr(param, "num_examples", None)  # MXNet's own tuple has no such field.
@@ -78,21 +98,38 @@ class Speedometer:
     def _start_clock(self) -> None:
         self._first_batch, self._examples, self._start = self._last_batch, 0, perf_counter()
 
+    def _summed_tokens(self, param: BatchEndParam) -> float:
+        """The global value, since other callbacks may close windows between two lines."""
+        if not isinstance(self._tokens, str):
+            return 0
+        if param.eval_metric is None:
+            raise ValueError(f"tokens={self._tokens!r} needs a metric in the BatchEndParam")
+        return one_value(param.eval_metric, "tokens", self._tokens)[1]
+
     def _log(self, param: BatchEndParam) -> None:
         # The metric is read before the clock, because until then the steps may only be queued.
         values = window_values(param, reset=self.auto_reset)
         seconds = perf_counter() - self._start
-        speed = self._examples / seconds if seconds else math.inf
+        counts: dict[str, float] = {"samples": self._examples}
+        if isinstance(self._tokens, str):
+            before, self._tokens_before = self._tokens_before, self._summed_tokens(param)
+            counts["tokens"] = self._tokens_before - before
+        elif self._tokens:
+            counts["tokens"] = self._examples * self._tokens
+        speed = "\t".join(
+            f"{count / seconds if seconds else math.inf:.2f} {unit}/sec"
+            for unit, count in counts.items()
+        )
         if param.eval_metric is None:
-            log("Iter[%d] Batch [%d]\tSpeed: %.2f samples/sec", param.epoch, param.nbatch, speed)
+            log("Iter[%d] Batch [%d]\tSpeed: %s", param.epoch, param.nbatch, speed)
             return
         log(
-            "Epoch[%d] Batch [%d-%d]\tSpeed: %.2f samples/sec%s",
+            "Epoch[%d] Batch [%d-%d]\tSpeed: %s%s",
             param.epoch,
             self._first_batch if self.auto_reset else 0,
             param.nbatch,
             speed,
-            "".join(f"\t{entry}" for entry in entries(values)),
+            "".join(f"\t{entry}" for entry in entries(param.eval_metric, values)),
         )
 
 
@@ -120,7 +157,7 @@ def log_train_metric(period: int, auto_reset: bool = False) -> Callable[[BatchEn
 
     def callback(param: BatchEndParam) -> None:
         if param.nbatch % period == 0:
-            for entry in entries(window_values(param, reset=auto_reset)):
+            for entry in entries(param.eval_metric, window_values(param, reset=auto_reset)):
                 log("Iter[%d] Batch[%d] Train-%s", param.epoch, param.nbatch, entry)
 
     return callback
@@ -137,4 +174,4 @@ class LogValidationMetricsCallback:
     """
 
     def __call__(self, param: BatchEndParam) -> None:
-        log_epoch(param.epoch, "validation", epoch_values(param))
+        log_epoch(param, "validation", epoch_values(param))

@@ -75,7 +75,7 @@ class ProgressBar:
 
     def _draw(self, param: BatchEndParam) -> None:
         numbers = {name: x for name, x in epoch_values(param).items() if not np.ndim(x)}
-        text = " ".join(entries(numbers, ".4g"))
+        text = " ".join(entries(param.eval_metric, numbers, ".4g"))
         self._bar.n = min(param.nbatch + 1, self.total)
         self._bar.bar_format = self._layout(text)
         self._bar.set_postfix_str(text)

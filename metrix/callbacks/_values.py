@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from metrix._core import results
 from metrix._core.base import EvalMetric
+from metrix._core.metric import Metric
 from metrix._util.text import printable
 from metrix._util.typing import Value
 
@@ -62,20 +64,47 @@ def epoch_values(param: BatchEndParam) -> Values:
     return {} if param.eval_metric is None else dict(param.eval_metric.get_global_name_value())
 
 
+def one_value(metric: EvalMetric, option: str, name: str | None) -> tuple[str, float]:
+    """The name and the global value that a callback's option asks for, or else the only one."""
+    values = metric.result()
+    if name is None and len(values) == 1:
+        (name,) = values
+    if name is None or name not in values:
+        shown = list(values)[:_MAX_ELEMENTS]
+        raise ValueError(f"{option} must name one of the metric's values, {shown}; got {name!r}")
+    return name, values[name]
+
+
+def by_class_name(metric: EvalMetric | None, values: Values) -> Values:
+    """The values, with those of named classes spread over keys such as "f1/cat".
+
+    Other vectors, such as quantiles, keep the indices that logs have always had.
+    """
+    leaves = [] if metric is None else metric._leaf_metrics()
+    members = [m for m in leaves if isinstance(m, Metric) and getattr(m.inputs, "class_names", ())]
+    names = {name: each._entry_names(name) for each in members for name in each._value_names()}
+    found: Values = {}
+    for name, value in values.items():
+        is_named = names.get(name) and np.ndim(value) == 1
+        found |= results.flat([(name, value)], names.get) if is_named else {name: value}
+    return found
+
+
 def scalars(name: str, value: Value) -> Iterator[tuple[str, float]]:
     """A number under its name, or each element of an array under "name/index"."""
     for index, number in np.ndenumerate(np.asarray(value, np.float64)):
         yield "/".join(map(str, (name, *index))), float(number)
 
 
-def entries(values: Values, spec: str = "f") -> list[str]:
+def entries(metric: EvalMetric | None, values: Values, spec: str = "f") -> list[str]:
     """Each number as `name=value`. An array too large for a line gives only its shape."""
     found = []
     for name, value in values.items():
         if np.size(value) > _MAX_ELEMENTS:
             found.append(f"{name}=<array of shape {np.shape(value)}>")
         else:
-            found += [f"{key}={number:{spec}}" for key, number in scalars(name, value)]
+            for each in by_class_name(metric, {name: value}).items():
+                found += [f"{key}={number:{spec}}" for key, number in scalars(*each)]
     # A log parser would take a tab or a line break in a name for the end of a field or a line.
     return list(map(printable, found))
 

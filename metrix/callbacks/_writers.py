@@ -18,6 +18,7 @@ from metrix._util.typing import Value
 from metrix.callbacks._values import (
     BatchEndParam,
     Values,
+    by_class_name,
     epoch_values,
     scalars,
     window_values,
@@ -150,6 +151,7 @@ class LogTo(Writer):
         super().__call__(param)
 
     def _write(self, param: BatchEndParam, scope: str, values: Values) -> None:
+        values = by_class_name(param.eval_metric, values)
         named = (scalars(f"{scope}/{name}", value) for name, value in _renamed(values).items())
         self.function({key: number for each in named for key, number in each}, self._step)
 
