@@ -15,7 +15,7 @@ import numpy as np
 import optax
 
 import metrix
-from benchmarks.harness import print_table
+from benchmarks.harness import print_added
 from metrix.callbacks import BatchEndParam, Speedometer
 
 BATCH_SIZE, FEATURES = 128, 784
@@ -131,16 +131,9 @@ def measure(classes):
 
     # Each window holds one log line. The first compiled.
     windows = {name: np.reshape(x, (1 + ROUNDS, -1))[1:].mean(1) for name, x in seconds.items()}
-    rows = []
-    for name, times in windows.items():
-        added = times / windows["no metrics"] - 1
-        low, high = np.quantile(np.median(rng.choice(added, (2000, ROUNDS)), 1), [0.025, 0.975])
-        cost = f"{np.median(added):+.1%}", f"{low:+.1%} to {high:+.1%}"
-        rows.append([name, f"{np.median(times) * 1e3:.2f}", *cost])
-    print_table(
+    print_added(
         f"A training step: {BATCH_SIZE} rows, {len(params[-1])} hidden units, {classes:,} classes",
-        ["loop", "ms per step", "added", "95% interval"],
-        rows,
+        windows,
     )
 
 

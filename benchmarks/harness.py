@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Timing(NamedTuple):
     seconds: float
@@ -33,3 +35,15 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print(f"\n### {title}\n")
     for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def print_added(title: str, seconds: Mapping[str, np.ndarray]) -> None:
+    """Print what each loop adds to the first one's step, from their times in the same rounds."""
+    rng, bare, rows = np.random.default_rng(0), next(iter(seconds.values())), []
+    for name, times in seconds.items():
+        added = times / bare - 1
+        medians = np.median(rng.choice(added, (2000, len(added))), 1)
+        low, high = np.quantile(medians, [0.025, 0.975])
+        cost = f"{np.median(added):+.1%}", f"{low:+.1%} to {high:+.1%}"
+        rows.append([name, f"{np.median(times) * 1e3:.2f}", *cost])
+    print_table(title, ["loop", "ms per step", "added", "95% interval"], rows)

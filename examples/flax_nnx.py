@@ -19,7 +19,7 @@ from metrix.callbacks import BatchEndParam, Speedometer
 
 BATCH_SIZE, WINDOW, EPOCHS = 64, 10, 3
 
-metric = metrix.create(["accuracy", metrix.CrossEntropy(from_logits=True)])
+metric = metrix.Collection(accuracy=metrix.Accuracy(), loss=metrix.Mean(), grad_norm=metrix.Max())
 
 
 @nnx.jit
@@ -27,12 +27,13 @@ def train_step(model, optimizer, state, pictures, labels, mask):
     def loss(model):
         logits = model(pictures)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        return losses.mean(where=mask), logits
+        return losses.mean(where=mask), (logits, losses)
 
-    gradients, logits = nnx.grad(loss, has_aux=True)(model)
+    gradients, (logits, losses) = nnx.grad(loss, has_aux=True)(model)
     optimizer.update(model, gradients)
     # The rows are spread over the devices, and jit gathers their totals. No collective is needed.
-    return metric.accumulate(state, labels, logits, mask=mask)
+    norm = optax.tree.norm(gradients)
+    return metric.accumulate(state, labels, logits, mask=mask, loss=losses, grad_norm=norm)
 
 
 def sharded_batches(mesh):
@@ -63,7 +64,7 @@ def train(learning_rate=0.01):
                 metric.merge_state(state)
                 state = empty
             speedometer(BatchEndParam(epoch, nbatch, metric))
-        print(f"epoch {epoch}: {dict(metric.get_global_name_value())}")
+        print(f"epoch {epoch}: {metric.result()}")
     return model, metric
 
 

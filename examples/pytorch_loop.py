@@ -1,4 +1,4 @@
-"""A plain PyTorch loop. Tensors go into the metric as they are, gradients and all.
+"""PyTorch, with early stopping. Tensors go into the metrics as they are, gradients and all.
 
     python examples/pytorch_loop.py
 
@@ -13,39 +13,38 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import metrix
-from metrix.callbacks import BatchEndParam, LogValidationMetricsCallback, Speedometer
+from metrix.callbacks import EarlyStopping, Speedometer, fit
 
-BATCH_SIZE, TRAINING_ROWS, EPOCHS = 32, 1200, 3
+BATCH_SIZE, TRAINING_ROWS = 32, 1200
 
 
 def main():
     torch.manual_seed(0)
     pictures, labels = map(torch.tensor, load_digits(return_X_y=True))
     training, held_out = (
-        TensorDataset(pictures[rows].float() / 16, labels[rows])
+        DataLoader(TensorDataset(pictures[rows].float() / 16, labels[rows]), BATCH_SIZE)
         for rows in (slice(TRAINING_ROWS), slice(TRAINING_ROWS, None))
     )
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
-    metric = metrix.create(["accuracy", metrix.CrossEntropy(from_logits=True)])
-    speedometer = Speedometer(BATCH_SIZE, frequent=15)
-    for epoch in range(EPOCHS):
-        metric.reset()
-        for nbatch, (x, y) in enumerate(DataLoader(training, BATCH_SIZE, shuffle=True)):
-            logits = model(x)
+    def step(batch):
+        x, y = batch
+        loss = nn.functional.cross_entropy(logits := model(x), y)
+        if torch.is_grad_enabled():
             optimizer.zero_grad()
-            nn.functional.cross_entropy(logits, y).backward()
+            loss.backward()
             optimizer.step()
-            metric.update(y, logits)
-            speedometer(BatchEndParam(epoch, nbatch, metric, num_examples=len(y)))
+        return {"labels": y, "preds": logits, "worst_loss": loss}
 
-        metric.reset()
-        with torch.no_grad():
-            for x, y in DataLoader(held_out, BATCH_SIZE):
-                metric.update(y, model(x))
-        LogValidationMetricsCallback()(BatchEndParam(epoch, nbatch, metric))
-    return model, metric
+    metrics = metrix.Collection(
+        accuracy=metrix.Accuracy(),
+        perplexity=metrix.Perplexity(from_logits=True),
+        worst_loss=metrix.Max(),
+    )
+    callbacks = [Speedometer(BATCH_SIZE, frequent=15), EarlyStopping("perplexity", patience=2)]
+    validation = {"eval_step": torch.no_grad(step), "eval_batches": held_out}
+    return model, fit(step, training, metrics, epochs=10, callbacks=callbacks, **validation)
 
 
 if __name__ == "__main__":

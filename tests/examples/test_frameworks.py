@@ -24,6 +24,7 @@ def check(values, labels, logits):
         "accuracy": accuracy_score(labels, scores.argmax(1)),
         "top_k_accuracy_3": top_k_accuracy_score(labels, scores, k=3),
         "cross-entropy": log_loss(labels, scores),
+        "loss": log_loss(labels, scores),
         "perplexity": np.exp(log_loss(labels, scores)),
     }
     assert len(values) >= 2
@@ -41,7 +42,9 @@ def test_flax_nnx_scores_each_row_once_over_all_devices():
     model, metric = example("flax_nnx").train(learning_rate=0.0)
     assert len(model.layers[0].kernel[...].sharding.device_set) == jax.device_count()
     assert metric.get_metric(0).global_num_inst == len(LABELS)
-    check(dict(metric.get_global_name_value()), LABELS, model(PICTURES))
+    values = metric.result()
+    assert values.pop("grad_norm") > 0
+    check(values, LABELS, model(PICTURES))
 
 
 def test_equinox_scan():
@@ -53,15 +56,14 @@ def test_equinox_scan():
 def test_pytorch_loop():
     import torch
 
-    model, metric = example("pytorch_loop").main()
-    values = dict(metric.get_global_name_value())
+    model, history = example("pytorch_loop").main()
+    values = history[-1]["validation"]
+    assert values.pop("worst_loss") > np.log(values["perplexity"])
     assert values["accuracy"] > 0.85
     check(values, LABELS[1200:], model(torch.tensor(PICTURES[1200:])).detach().numpy())
 
 
-def test_keras_fit(monkeypatch, tmp_path):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+def test_keras_fit():
     model, history = example("keras_fit").main()
     names = ["accuracy", "top_k_accuracy_3", "perplexity"]
     assert history["val_accuracy"][-1] > 0.85
