@@ -70,6 +70,14 @@ class Collection(CompositeEvalMetric):
             member.name = key if isinstance(member.name, str) else member.name
         super().__init__([member for _, member in given], "collection")
 
+    def add(self, metric: MetricLike) -> None:
+        """Add a member, in any form that `create` takes. Its name is its key."""
+        member = create(metric)
+        key = member.name if isinstance(member.name, str) else member.name[0]
+        _check_member(key, member, key)
+        super().add(member)
+        member._collection_key = key
+
     def _built(self) -> None:
         self._arguments.clear()
 

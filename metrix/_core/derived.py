@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -63,14 +63,19 @@ class Derived(EvalMetric):
     def _join(self, members: Sequence[EvalMetric]) -> None:
         usable = [m for m in members if not m._is_derived or m in members[: members.index(self)]]
         known = {name: member for member in usable for name in member._value_names()}
+        sources = {each.name: known[each.name] for each in self._parameters if each.name in known}
         for each in self._parameters:
-            if each.name in known:
-                self._sources[each.name] = known[each.name]
-            elif each.default is each.empty:
+            if each.name not in known and (each.default is each.empty or not sources):
                 raise ValueError(
                     f"{self.name} is derived from {each.name}, but the values that it can read are "
                     f"{list(known)}; name its parameters after those"
                 )
+        self._sources = sources
+
+    def clone(self) -> Self:
+        twin = super().clone()
+        twin._sources = {}
+        return twin
 
     def _derive(self, values: Mapping[str, Value]) -> list[tuple[str, Any]]:
         if not self._sources:
@@ -78,9 +83,13 @@ class Derived(EvalMetric):
         try:
             with np.errstate(all="ignore"):  # NumPy's numbers divide by zero without raising.
                 value = self._function(**{n: np.asarray(values[n])[()] for n in self._sources})
+            return [(self.name, value if np.ndim(value) else float(value))]
         except OverflowError:
-            value = math.inf
-        return [(self.name, value if np.ndim(value) else float(value))]
+            return [(self.name, math.inf)]
+        except Exception as error:
+            given = ", ".join(f"{name}={values.get(name)}" for name in self._sources)
+            error.add_note(f"{self.name} must give a number or an array; it was given {given}")
+            raise
 
     def update(self, labels: ArrayLike, preds: ArrayLike) -> None:
         """It reads no rows."""

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterable
+from numbers import Integral
 
 import numpy as np
 
@@ -45,6 +46,7 @@ class NameEncoder:
     def _ids(self, given: ArrayLike) -> ArrayLike:
         if isinstance(given, list | tuple) and given and getattr(given[0], "shape", ()):
             return list(map(self._ids, given))
+        given = np.asarray(given) if hasattr(given, "columns") else given
         # NumPy and pandas give a type's kind. Arrays whose types have none hold only numbers.
         kind = getattr(getattr(given, "dtype", None), "kind", None)
         if not (isinstance(given, str | list | tuple) or kind in ("U", "O", "T")):
@@ -53,5 +55,5 @@ class NameEncoder:
         if not any(isinstance(item, str) for item in items.flat):
             return given
         ids = {name: number for number, name in enumerate(self.names)}
-        found = (ids.get(x, _UNKNOWN) if not isinstance(x, int) else x for x in items.flat)
+        found = (x if isinstance(x, Integral) else ids.get(x, _UNKNOWN) for x in items.flat)
         return np.fromiter(found, np.int64, items.size).reshape(items.shape)

@@ -223,7 +223,16 @@ def logit(probability: float | Floats) -> Floats:
 
 
 class ClassRows(Rows):
-    """What `summarize` receives for `Classes`, which has an example.
+    """What `summarize` receives for `Classes`.
+
+    >>> import metrix
+    >>> class ConfidenceWhenWrong(metrix.Mean):
+    ...     inputs = Classes(uses=("hit", "confidence"))
+    ...     def summarize(self, rows: ClassRows):
+    ...         wrong = rows.weights.where(~rows.hit)
+    ...         return metrix.accumulators.Average.of(rows.confidence, wrong)
+    >>> metrix.evaluate(ConfidenceWhenWrong(), [0, 0], [[0.9, 0.1], [0.25, 0.75]])
+    0.75
 
     Attributes:
         weights: which rows count and how much. Pass it to every accumulator.

@@ -43,7 +43,7 @@ class LinearHead:
         soft_cap: float | None = None,
     ) -> None:
         hidden, kernel, bias = (
-            np.array(x) if type(x) is list else x for x in (hidden, kernel, bias)
+            x if x is None or hasattr(x, "dtype") else np.array(x) for x in (hidden, kernel, bias)
         )
         rows, table = tuple(np.shape(hidden)), tuple(np.shape(kernel))
         if len(table) != 2 or rows[-1:] != table[:1]:

@@ -113,7 +113,14 @@ def _any_in_row(flags: Array) -> Array:
 
 
 class ValueRows(Rows):
-    """What `summarize` receives for `Values`, which has an example.
+    """What `summarize` receives for `Values`.
+
+    >>> import metrix
+    >>> class SharePositive(metrix.Mean):
+    ...     def summarize(self, rows: ValueRows):
+    ...         return metrix.accumulators.Average.of(rows.values > 0, rows.weights)
+    >>> metrix.evaluate(SharePositive(), None, [2, -1, 0, 5])
+    0.5
 
     Attributes:
         weights: which rows count and how much. Pass it to every accumulator.
@@ -134,7 +141,16 @@ class ValueRows(Rows):
 
 
 class PairRows(Rows):
-    """What `summarize` receives for `Pairs`, which has an example.
+    """What `summarize` receives for `Pairs`.
+
+    >>> import metrix
+    >>> class Overshoot(metrix.Mean):
+    ...     inputs = Pairs()
+    ...     def summarize(self, rows: PairRows):
+    ...         too_high = rows.weights.where(rows.errors > 0)
+    ...         return metrix.accumulators.Average.of(rows.errors, too_high)
+    >>> metrix.evaluate(Overshoot(), [1, 2, 3], [2, 5, 0])
+    2.0
 
     Attributes:
         weights: which rows count and how much. Pass it to every accumulator.

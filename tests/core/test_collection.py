@@ -211,3 +211,24 @@ def test_changing_lengths_are_pointed_out_once(monkeypatch):
         for length in range(5):
             metric.update(None, jax.device_put(np.ones(9000 + length, "f4")))
     assert (len(caught), metric.num_inst) == (1, 45_010)
+
+
+def test_an_added_member_is_like_any_other():
+    metrics = metrix.Collection(accuracy="acc")
+    metrics.add("max")
+    with pytest.raises(TypeError, match="max reads max=, which was not given"):
+        metrics.update([0], [0])
+    with pytest.raises(TypeError, match="is a composite"):
+        metrics.add(["mae", "mse"])
+    metrics.update([0], [0], max=3)
+    assert metrics.result() == {"accuracy": 1, "max": 3}
+
+
+def test_a_derived_member_that_fails_is_named():
+    metrics = metrix.Collection(n="sum", bits=metrix.derived(lambda n: math.log2(n)))
+    with pytest.raises(ValueError, match=r"bits must give a number.*n=0"):
+        metrics.result()
+    with pytest.raises(TypeError, match="put it in a Collection"):
+        metrics["bits"].clone().get()
+    with pytest.raises(ValueError, match="bits is derived from m, but"):
+        metrix.Collection(n="sum", bits=metrix.derived(lambda m=1: m))

@@ -83,3 +83,8 @@ def test_a_metric_shows_its_values_whatever_it_holds():
     assert "<td>recall_per_class/&lt;bird&gt;</td><td>nan</td><td>1</td>" in metric._repr_html_()
     metric.update(["cow"], ["cat"])
     assert repr(metric) == "<CompositeEvalMetric 'composite': reading raises InvalidInputError>"
+
+
+def test_names_in_a_data_frame_and_beside_numpy_ids():
+    labels, guesses = pd.DataFrame({"animal": ["cat", "dog"]}), ["cat", np.int64(0)]
+    assert metrix.evaluate("accuracy", labels, guesses, class_names=NAMES) == 1

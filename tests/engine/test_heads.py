@@ -80,3 +80,8 @@ def test_what_does_not_fit():
         metrix.MAE().update(np.ones((4, 7)), head)
     with pytest.raises(TypeError, match="only compiled metrics of classes"):
         metrix.np(lambda labels, preds: 0).update(np.ones(4), head)
+
+
+def test_tuples_are_arrays_too():
+    head = metrix.LinearHead(np.eye(2), ((1, 0), (0, 1)), (0, 2))
+    assert metrix.evaluate("accuracy", [1, 1], head) == 1

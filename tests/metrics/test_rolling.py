@@ -51,6 +51,8 @@ def test_in_and_around_a_collection():
 
 
 def test_limits():
+    with pytest.raises(TypeError, match="leave name= out"):
+        metrix.Rolling(["mean", "max"], name="recent")
     with pytest.raises(ValueError, match="pass a lower last="):
         metrix.Rolling(metrix.ConfusionMatrix(num_classes=1000), last=100)
     with pytest.raises(TypeError, match="Rolling goes outermost"):

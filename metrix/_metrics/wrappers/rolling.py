@@ -38,6 +38,8 @@ class Rolling(Wrapper):
     def __new__(cls, metric: MetricLike | None = None, last: int = 100, **options: Any) -> Any:
         if not isinstance(metric, CompositeEvalMetric | list | tuple):
             return super().__new__(cls)
+        if options.get("name") is not None:
+            raise TypeError("a composite's members roll under their own names; leave name= out")
         composite = create(metric).clone()
         assert isinstance(composite, CompositeEvalMetric)
 
