@@ -15,6 +15,8 @@ from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts, safe_divide
 
+_SUM_UNIT = 2.0**32
+
 
 class Moments(Accumulator, _knows_groups=True):
     """The weight, the mean and the sum of squared deviations of values.
@@ -136,12 +138,17 @@ def _centred(
         for parts, origin in zip(series, origins, strict=True)
     ]
 
-    weight, *found = yield [weights._total(), *(weights._sum((x,)) for x in offsets)]
+    # The sum of huge values would overflow, and so would the square of their guess's error. So the
+    # first is taken in a large unit, and so are the gaps from a huge guess.
+    weight, *found = yield [weights._total(), *(weights._sum((x / _SUM_UNIT,)) for x in offsets)]
     count = along_rows(limbs.to_float(weight), limbs.to_float(found[0]))
     share = safe_divide(jnp.ones_like(count), count)
-    guesses = [limbs.to_float(total) * share for total in found]
+    guesses = [limbs.to_float(total) * share * _SUM_UNIT for total in found]
 
     gaps = [x - weights._per_row(guess) for x, guess in zip(offsets, guesses, strict=True)]
+    gaps = [x * _scale(weights._per_row(guess)) for x, guess in zip(gaps, guesses, strict=True)]
+    scales = list(map(_scale, guesses))
+    guesses = [guess * scale for guess, scale in zip(guesses, scales, strict=True)]
     pairs = sorted({(0, 0), (0, len(gaps) - 1), (len(gaps) - 1,) * 2})
     terms = [*gaps, *(gaps[a] * gaps[b] for a, b in pairs)]
     found = list(map(limbs.to_float, (yield [weights._sum((term,)) for term in terms])))
@@ -159,12 +166,17 @@ def _centred(
     fields = []
     for a, origin in enumerate(origins):
         centre = limbs.stack(nearest[a], offsets[a], jnp.zeros_like(offsets[a]))
+        centre = centre / scales[a][..., None]
         centre = functools.reduce(limbs.add, map(limbs.from_float, origin), centre)
         # What is within the rounding error of the raw squares is that of a constant series.
         is_noise = products[a, a] < 3e-7 * found[len(gaps) + pairs.index((a, a))]
-        squares = limbs.from_float(jnp.where(is_noise, 0, products[a, a]))
+        squares = limbs.from_float(jnp.where(is_noise, 0, products[a, a]) / scales[a] ** 2)
         fields.append((Count(weight), Sum(centre), Sum(squares)))
-    return fields, Sum(limbs.from_float(products[0, len(gaps) - 1]))
+    return fields, Sum(limbs.from_float(products[0, len(gaps) - 1] / (scales[0] * scales[-1])))
+
+
+def _scale(guess: Array) -> Array:
+    return jnp.where(abs(guess) > 2.0**70, np.float32(2.0**-60), np.float32(1))
 
 
 def _heaviest_row(weights: Weights) -> Steps[Array]:

@@ -127,3 +127,8 @@ def test_the_spread_of_values_that_hardly_differ(size, level):
     metric.reset()
     metric.update(None, jnp.asarray(values))
     np.testing.assert_allclose(metric.get()[1], values.astype("f8").std(), rtol=1e-6, atol=1e-19)
+
+
+@pytest.mark.parametrize("value", [1e30, -3e37])
+def test_a_huge_constant_has_no_spread(value):
+    assert metrix.evaluate("std", None, np.full(37, value, "f4")) == 0
