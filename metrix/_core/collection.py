@@ -1,5 +1,6 @@
 """A composite whose members read inputs by name, for all that a training step measures."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -65,10 +66,12 @@ class Collection(CompositeEvalMetric):
         keys: dict[int, str] = {}
         for key, member in given:
             _check_member(key, member, keys.setdefault(id(member), member._collection_key or key))
-        for key, member in given:
-            member._collection_key = key
-            member.name = key if isinstance(member.name, str) else member.name
-        super().__init__([member for _, member in given], "collection")
+        with contextlib.ExitStack() as undo:
+            for key, member in given:
+                undo.callback(_rename, member, member._collection_key, member.name)
+                _rename(member, key, key if isinstance(member.name, str) else member.name)
+            super().__init__([member for _, member in given], "collection")
+            undo.pop_all()
 
     def add(self, metric: MetricLike) -> None:
         """Add a member, in any form that `create` takes. Its name is its key."""
@@ -179,6 +182,10 @@ def _check_member(key: object, member: EvalMetric, earlier_key: str) -> None:
             f"{key} is the metric that is already named {earlier_key}, and would count the rows of "
             "both; pass its .clone()"
         )
+
+
+def _rename(member: EvalMetric, key: str | None, name: str) -> None:
+    member._collection_key, member.name = key, name
 
 
 def _key_of(member: EvalMetric) -> str:

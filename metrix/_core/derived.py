@@ -27,7 +27,8 @@ def derived(function: Callable[..., Value], *, higher_is_better: bool | None = N
 
     Args:
         function: its parameters are named after the members that it reads. Those that are derived
-            themselves must come before it. A result that overflows reads as infinite.
+            themselves must come before it. A member whose `finalize` gives a dict is passed as one.
+            A result that overflows reads as infinite.
         higher_is_better: which way is good, for early stopping and for verdicts.
 
     Returns:
@@ -82,12 +83,12 @@ class Derived(EvalMetric):
             raise TypeError(f"{self.name} is derived from other members; put it in a Collection")
         try:
             with np.errstate(all="ignore"):  # NumPy's numbers divide by zero without raising.
-                value = self._function(**{n: np.asarray(values[n])[()] for n in self._sources})
+                value = self._function(**{n: _argument(n, values) for n in self._sources})
             return [(self.name, value if np.ndim(value) else float(value))]
         except OverflowError:
             return [(self.name, math.inf)]
         except Exception as error:
-            given = ", ".join(f"{name}={values.get(name)}" for name in self._sources)
+            given = ", ".join(f"{name}={_argument(name, values)}" for name in self._sources)
             error.add_note(f"{self.name} must give a number or an array; it was given {given}")
             raise
 
@@ -101,3 +102,10 @@ class Derived(EvalMetric):
     def get_global(self) -> Reading:
         sources = self._sources.values()
         return self._derive(dict(pair for m in sources for pair in m.get_global_name_value()))[0]
+
+
+def _argument(name: str, values: Mapping[str, Value]) -> object:
+    if name in values:
+        return np.asarray(values[name])[()]
+    own = [key for key in values if key.startswith(f"{name}/")]
+    return {key.removeprefix(f"{name}/"): _argument(key, values) for key in own}

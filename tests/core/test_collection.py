@@ -232,3 +232,21 @@ def test_a_derived_member_that_fails_is_named():
         metrics["bits"].clone().get()
     with pytest.raises(ValueError, match="bits is derived from m, but"):
         metrix.Collection(n="sum", bits=metrix.derived(lambda m=1: m))
+
+
+def test_a_refused_collection_leaves_its_members_as_they_were():
+    mean = metrix.Mean()
+    with pytest.raises(ValueError, match="derived from typo"):
+        metrix.Collection(a=mean, twice=metrix.derived(lambda typo: 2 * typo))
+    assert mean.name == "mean"
+    assert metrix.Collection(b=mean)["b"] is mean
+
+
+def test_named_values_reach_a_derived_member_as_a_dict():
+    class Summary(metrix.Std):
+        def finalize(self, state):
+            return {"mean": state.mean, "var": state.variance}
+
+    metrics = metrix.Collection(x=Summary(), fano=metrix.derived(lambda x: x["var"] / x["mean"]))
+    metrics.update(x=[0, 8])
+    assert metrics.result() == {"x/mean": 4, "x/var": 16, "fano": 4}
