@@ -81,7 +81,8 @@ def by_class_name(metric: EvalMetric | None, values: Values) -> Values:
     Other vectors, such as quantiles, keep the indices that logs have always had.
     """
     leaves = [] if metric is None else metric._leaf_metrics()
-    members = [m for m in leaves if isinstance(m, Metric) and getattr(m.inputs, "class_names", ())]
+    compiled = [each for each in leaves if isinstance(each, Metric)]
+    members = [each for each in compiled if getattr(each.inputs, "class_names", None)]
     names = {name: each._entry_names(name) for each in members for name in each._value_names()}
     found: Values = {}
     for name, value in values.items():
