@@ -95,10 +95,12 @@ class EvalMetric:
         super().__init_subclass__(**kwargs)
         if _is_base:
             cls._base = cls
-        wrappers = {"__init__": arguments.recorded}
-        for name, wrap in (wrappers | (_WRAPPERS if cls._base is EvalMetric else {})).items():
-            if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+        if "__init__" in vars(cls):
+            cls.__init__ = arguments.recorded(vars(cls)["__init__"])  # type: ignore[method-assign]
+        for name, wrap in _WRAPPERS.items() if cls._base is EvalMetric else ():
+            owner = next(each for each in cls.__mro__ if name in vars(each))
+            if owner is cls or not issubclass(owner, EvalMetric):  # A mixin's is not wrapped yet.
+                setattr(cls, name, wrap(vars(owner)[name]))
 
     @arguments.recorded
     def __init__(
@@ -239,11 +241,17 @@ class EvalMetric:
     @subclassing.locked
     def get_global(self) -> Reading:
         """As `get`, over everything since `reset()`."""
+        # As in MXNet, such a subclass applies its own formula to the plain ratio.
+        is_plain = self._has_global_stats and subclassing.overrides(self, "get_global")
+        name, value = (EvalMetric if is_plain else type(self)).get(self._epoch_as_window())
+        return name, value
+
+    def _epoch_as_window(self) -> Self:
+        """A copy whose window is the whole epoch, which a subclass's own `get` can then read."""
         subclassing.check_epoch(self)
         whole = self._shallow_copy()
         whole.sum_metric, whole.num_inst = self.global_sum_metric, self.global_num_inst
-        name, value = whole.get()
-        return name, value
+        return whole
 
     def get_name_value(self) -> list[tuple[str, Any]]:
         """A list of `(name, value)` over the window."""
@@ -251,6 +259,9 @@ class EvalMetric:
 
     def get_global_name_value(self) -> list[tuple[str, Any]]:
         """A list of `(name, value)` over everything since `reset()`."""
+        is_own = subclassing.overrides(self, "get_name_value") and not self._opens(True)
+        if is_own and not subclassing.overrides(self, "get_global"):
+            return type(self).get_name_value(self._epoch_as_window())
         return pairs(*self.get_global())
 
     def get_name_values(self) -> list[tuple[str, Any]]:

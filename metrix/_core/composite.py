@@ -141,6 +141,7 @@ class CompositeEvalMetric(Pure, _is_base=True):
         if all(each.label_names is each._outputs_among(preds) is None for each in inside):
             super().update_dict(labels, preds, **extras)
             return
+        _check_own_entries(inside, preds)
         calls: list[Callable[[], None]] = []
         routes = []
         for member in self.metrics:
@@ -159,16 +160,22 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def _add(self, calls: Sequence[Callable[[], None]], routes: Sequence[Route]) -> None:
         """Compiled members take the batch last, since those in plain Python may still refuse it."""
-        self._current()
-        with store.transaction(self._metrix_lock) as changes:
-            for call in calls:
-                call()
-            for route in routes:
-                route((), changes)
+        in_python = [m for m in self._current().with_rows if m._base is EvalMetric]
+        with self._metrix_lock.lock, store.Transaction() as changes:
+            before = list(map(subclassing.snapshot, in_python))
+            try:
+                for call in calls:
+                    call()
+                for route in routes:
+                    route((), changes)
+            except BaseException:
+                for member, attributes in zip(in_python, before, strict=True):
+                    member.__dict__ = attributes
+                raise
 
     def reset(self) -> None:
         compiled, others = self._current().sorted_by("reset")
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             for member in others:
                 member.reset()
             for member in compiled:
@@ -176,7 +183,7 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def reset_local(self) -> None:
         compiled, others = self._current().sorted_by("reset_local", "reset")
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             for member in others:
                 member.reset_local()
             store.close_windows([member._store for member in compiled], changes)
@@ -296,11 +303,26 @@ def _check_names(members: Sequence[EvalMetric]) -> None:
         raise ValueError(Message(fault, Option("name")))
 
 
+def _check_own_entries(members: Sequence[EvalMetric], preds: Mapping[str, ArrayLike]) -> None:
+    """Where members pick entries by their own names, one that finds none must not pool them all."""
+    unnamed = [m for m in members if _reads_values(m) and m.output_names is None]
+    lacking = [member.name for member in unnamed if member.name not in preds]
+    if 0 < len(lacking) < len(unnamed):
+        raise KeyError(
+            f"{lacking[0]} has no entry among {list(preds)}, as other members do; name it after "
+            "one, or give it output_names="
+        )
+
+
+def _reads_values(member: EvalMetric) -> bool:
+    return isinstance(member, Metric) and not member.inputs._reads_labels
+
+
 def _why_named(members: Sequence[EvalMetric]) -> str | None:
     """Why one array of labels and one of predictions cannot be meant for all of these members."""
     if len({str(dict(member._extra_keys)) for member in members}) > 1:
         return "members that name their own mask, weight or group need a metrix.Collection"
-    of_values = [m for m in members if isinstance(m, Metric) and not m.inputs._reads_labels]
+    of_values = list(filter(_reads_values, members))
     for option in ("label_names", "output_names"):
         asking = [member for member in members if getattr(member, option)]
         # A member that names no input takes any, but the scores are never another's named value.

@@ -86,7 +86,7 @@ class Pure(EvalMetric, _is_base=True):
 
     def merge_state(self, state: PureState) -> None:
         members, _, form = self._compiled()
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             for member, part in zip(members, form.split(_concrete(form, state)), strict=True):
                 member._store.add(part, changes)
                 member._store.end_update(changes)
@@ -298,23 +298,25 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     def reset(self) -> None:
         vars(self).pop("_lost_counters", None)
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             self._store.replace({}, changes)
 
     def reset_local(self) -> None:
         subclassing.check_new_window(self)
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             store.close_windows([self._store], changes)
 
     def get(self) -> Reading:
         return self._reading(self._read(local=True))
 
     def get_global(self) -> Reading:
-        whole = self._read(local=False)
         if subclassing.overrides(self, "get_global"):  # That applies the subclass's own formula.
-            return self._reading(whole)
+            return self._reading(self._read(local=False))
+        return type(self).get(self._epoch_as_window())
+
+    def _epoch_as_window(self) -> Self:
         subclassing.check_epoch(self)
-        return self._holding(whole).get()
+        return self._holding(self._read(local=False))
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
         return {cause.name.lower(): n for cause, n in self._read(local=local).set_aside.items()}
@@ -401,13 +403,13 @@ class Metric(Pure, abc.ABC, _is_base=True):
         tally = np.zeros(len(spec.empty.tally.limbs))
         tally[0] = count > 0
         totals = Average(Sum(limbs.from_host(total)), Count(limbs.from_host(count)))
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             self._store.add(spec.pack(State(totals, Count(limbs.from_host(tally)))), changes)
 
     def _merge_window_of(self, other: "Metric") -> None:
         """Add the window of an equal metric to this one's."""
         packed = self._store.spec.pack(other._read(local=True))
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             self._store.add(packed, changes)
 
     def _take_rows_of(self, other: Self) -> None:
@@ -423,7 +425,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return store.holdings([self._store])[0]
 
     def _restore_held(self, held: Holdings) -> None:
-        with store.transaction(self._metrix_lock) as changes:
+        with self._metrix_lock.lock, store.Transaction() as changes:
             self._store.replace(held, changes)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,12 +12,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from metrix._core import totals
 
 Method: TypeAlias = Callable[..., Any]
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
-_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_lost_counters"}
+_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_lost_counters", "_bypassed_totals"}
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -79,8 +81,10 @@ def checking_update(update: Method) -> Method:
 
     @functools.wraps(update)
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
-        before = metric.sum_metric
+        before, count = metric.sum_metric, metric.num_inst
         result = update(metric, *args, **kwargs)
+        if metric.num_inst is count and isinstance(count, int) and not count:
+            vars(metric)["_bypassed_totals"] = True
         is_assigned = metric.sum_metric is not before and not getattr(before, "was_read", True)
         if is_assigned and _may_outlive_window(metric) and (counters := own_state(metric)):
             raise TypeError(
@@ -106,7 +110,7 @@ def clearing_epoch(reset: Method) -> Method:
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
         result = reset(metric, *args, **kwargs)
         metric._closed = None
-        for name in ("_shared", "_lost_counters"):
+        for name in ("_shared", "_lost_counters", "_bypassed_totals"):
             vars(metric).pop(name, None)
         return result
 
@@ -122,6 +126,7 @@ def closing_window(reset_local: Method) -> Method:
         closed, shared = metric._totals_since_reset(), metric._shared
         result = reset_local(metric, *args, **kwargs)
         metric._closed, metric._shared = closed, (0, 0, *shared[2:])
+        vars(metric).pop("_bypassed_totals", None)
         if isinstance(metric.sum_metric, int) and _may_outlive_window(metric):
             metric.sum_metric = totals.WideTotal()  # This shows whether `update` adds to it.
         return result
@@ -136,7 +141,10 @@ def check_new_window(metric: Any) -> None:
         has_windows and overrides(metric, "get_global")
     ):
         return
-    if (counters := own_state(metric)) and _value_depends_on(metric, counters):
+    counters = own_state(metric)
+    if not (counters and _value_depends_on(metric, counters)):
+        counters = ["beside sum_metric and num_inst"] if _reads_without_totals(metric) else []
+    if counters:
         if not has_windows:
             raise TypeError(
                 f"reset_local() cannot start a new window of {type(metric).__name__}, whose get() "
@@ -180,6 +188,19 @@ def _pickled(value: object) -> object:
         return pickle.dumps(value)
     except (TypeError, AttributeError, pickle.PicklingError):
         return repr(value)
+
+
+def _reads_without_totals(metric: Any) -> bool:
+    """Whether updates that left `num_inst` at zero have given it a value all the same."""
+    if (
+        not vars(metric).get("_bypassed_totals")
+        or np.any(metric.num_inst)
+        or np.any(metric.sum_metric)
+    ):
+        return False
+    with contextlib.suppress(ArithmeticError):
+        return any(np.any(np.nan_to_num(x)) for _, x in _trial_copy(metric).get_name_value())
+    return False
 
 
 def _value_depends_on(metric: Any, names: list[str]) -> bool:

@@ -40,7 +40,8 @@ class StateFormat:
         self._empty = state.join([spec.pack(spec.empty) for spec in specs])
 
     def init(self) -> PureState:
-        return self.wrap(jax.tree.map(jnp.array, self._empty))
+        with jax.transfer_guard_host_to_device("allow"):
+            return self.wrap(jax.tree.map(jnp.array, self._empty))
 
     def wrap(self, joined: Packed) -> PureState:
         return {self._key: jax.tree.leaves(joined)}

@@ -4,13 +4,12 @@ The global value is the merger of both, so keeping it costs an update nothing. W
 is a `Cell`, and cells change only through a `Transaction`, so an exception loses nothing.
 """
 
-import contextlib
 import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -39,7 +38,10 @@ class Cell(Generic[T]):
 
 
 class Transaction(dict[Cell[Any], Any]):
-    """The next values of some cells. Looking up any other cell gives its present value."""
+    """The next values of some cells. Looking up any other cell gives its present value.
+
+    Hold the metric's lock around one. As a context manager, it commits if the block ends well.
+    """
 
     def __missing__(self, cell: Cell[T]) -> T:
         return cell.value
@@ -47,6 +49,13 @@ class Transaction(dict[Cell[Any], Any]):
     def commit(self) -> None:
         # Python handles a signal only between bytecodes, and this whole loop runs in C.
         any(map(setattr, self, _VALUE, self.values()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            self.commit()
 
 
 class SharedLock:
@@ -64,15 +73,6 @@ class SharedLock:
         for peer in () if fewer.lock is more.lock else tuple(fewer._peers):
             peer.lock, peer._peers = more.lock, more._peers
             more._peers.add(peer)
-
-
-@contextlib.contextmanager
-def transaction(shared: SharedLock) -> Iterator[Transaction]:
-    """Hold the lock, and commit the changes if the block ends well."""
-    with shared.lock:
-        changes = Transaction()
-        yield changes
-        changes.commit()
 
 
 class Slot(NamedTuple):

@@ -72,6 +72,8 @@ def test_dropped_composites_leave_nothing_behind():
 def test_a_metric_of_plain_values_picks_the_entry_of_its_name():
     metric = metrix.create([metrix.Mean(name="loss"), metrix.Mean(name="grad_norm")])
     metric.update_dict({}, {"loss": 1.0, "grad_norm": 3.0})
+    with pytest.raises(KeyError, match="grad_norm has no entry among"):
+        metric.update_dict({}, {"loss": 1.0, "grad": 3.0})
     assert metric.get()[1] == [1, 3]
 
 

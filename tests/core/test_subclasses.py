@@ -213,3 +213,57 @@ def test_own_counters_that_only_get_name_value_reads():
     metric.update([1], [1])
     with pytest.raises(TypeError, match="state of its own"):
         metric.reset_local()
+
+
+def test_counters_that_only_the_constructor_sets_refuse_a_new_window():
+    class NoReset(Counters):
+        reset = metrix.EvalMetric.reset
+        hits = rows = 0
+
+    metric = NoReset()
+    metric.update([1, 1], [1, 0])
+    with pytest.raises(TypeError, match="cannot start a new window of NoReset"):
+        metric.reset_local()
+
+
+class Share(metrix.EvalMetric):
+    def update(self, labels, preds):
+        self.sum_metric += sum(preds)
+        self.num_inst += len(preds)
+
+
+def test_a_reset_from_a_mixin_clears_the_epoch():
+    class Mixin:
+        def reset(self):
+            self.sum_metric, self.num_inst = 0.0, 0
+
+    metric = type("Mixed", (Mixin, Share), {})("share")
+    metric.update(None, [1])
+    metric.reset_local()
+    metric.reset()
+    metric.update(None, [0, 1])
+    assert metric.get_global()[1] == 0.5
+
+
+@pytest.mark.parametrize("base", [Share, metrix.Mean])
+def test_an_overridden_get_name_value_serves_the_epoch(base):
+    class Percent(base):
+        def get_name_value(self):
+            return [(name, 100 * value) for name, value in super().get_name_value()]
+
+    metric = Percent("share")
+    metric.update(None, [1])
+    metric.reset_local()
+    metric.update(None, [0])
+    assert metric.get_global_name_value() == [("share", 50)]
+
+
+def test_a_batch_that_one_member_refuses_reaches_none():
+    class Refuses(Share):
+        def update(self, labels, preds):
+            raise ValueError("no")
+
+    metric = metrix.create([Share("first"), Refuses("second"), "sum"])
+    with pytest.raises(ValueError, match="no"):
+        metric.update(None, [1.0])
+    assert [member.num_inst for member in metric.metrics] == [0, 0, 0]

@@ -99,7 +99,7 @@ def restore(holders: Sequence[Holder], stored: Contents) -> None:
     steps = [each.check(str(n), Contents(entries[n], unread)) for n, each in enumerate(holders)]
     if unread:
         raise CheckpointError(f"no member has a place for its array {min(unread)}; it is damaged")
-    with store.transaction(_shared_lock(holders)) as changes:
+    with _shared_lock(holders).lock, store.Transaction() as changes:
         for step in steps:
             step(changes)
 
