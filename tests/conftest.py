@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import tempfile
 
@@ -24,6 +25,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("metrix")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_earlier_modules_left():
+    """JAX keeps millions of objects for its programs, which each collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -205,7 +205,8 @@ class EvalMetric:
         owners = {name: each for each in self._leaf_metrics() for name in each._value_names()}
 
         def entry_names(name: str) -> Sequence[str] | None:
-            return owners[name]._entry_names(name) if name in owners else None
+            owner = owners.get(name) or owners.get(name.rpartition("/")[0])
+            return owner._entry_names(name) if owner else None
 
         found = self.get_name_value() if local else self.get_global_name_value()
         return {prefix + name: value for name, value in results.flat(found, entry_names).items()}
@@ -454,7 +455,8 @@ class EvalMetric:
 
     def __repr__(self) -> str:
         read = functools.partial(EvalMetric.result, self)  # A subclass may have its own `result`.
-        return results.as_text(type(self).__name__, self.name, results.quietly(read))
+        values, bad_rows = results.quietly(read), results.quietly(self.invalid_counts)
+        return results.as_text(type(self).__name__, self.name, values, is_faulty=bool(bad_rows))
 
     def _repr_html_(self) -> str:
         reads = (functools.partial(EvalMetric.result, self, local=each) for each in (True, False))

@@ -9,6 +9,7 @@ import numpy as np
 
 from metrix._core import plain
 from metrix._core.base import EvalMetric
+from metrix._core.checkpoints.contents import Holder
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, built_in, create
@@ -83,6 +84,13 @@ class Collection(CompositeEvalMetric):
 
     def _built(self) -> None:
         self._arguments.clear()
+
+    def _holders(self) -> list[Holder]:
+        """Members are often of one kind, so only their keys keep them from being mixed up."""
+        holders = super()._holders()
+        for holder, member in zip(holders, self._current().with_rows, strict=True):
+            holder.kind = f"{_key_of(member)}={holder.kind}"
+        return holders
 
     def _with_members(self, change: Callable[[EvalMetric], EvalMetric]) -> Self:
         return type(self)({_key_of(member): change(member) for member in self.metrics})

@@ -258,6 +258,7 @@ class _Members:
         for each in walked:
             composite._metrix_lock.share_with(each._metrix_lock)
         self.lists = [(m, list(m.metrics)) for m in walked if isinstance(m, CompositeEvalMetric)]
+        self._composite = composite
         self._all = [leaf for leaf in composite._leaf_metrics() if not leaf._is_derived]
         self.leaves = [
             leaf for m in composite.metrics for leaf in m._leaf_metrics(opens_subclasses=False)
@@ -284,7 +285,9 @@ class _Members:
             if member._why_impure():
                 member._refuse_pure()
         members = [member for member in self._all if isinstance(member, Metric)]
-        return members, _dispatcher(members), StateFormat([m._store.spec for m in members])
+        kinds = [holder.kind for holder in self._composite._holders()]
+        form = StateFormat([member._store.spec for member in members], kinds)
+        return members, _dispatcher(members), form
 
 
 def is_compiled(member: EvalMetric, *methods: str) -> TypeGuard[Metric]:

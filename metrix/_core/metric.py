@@ -240,7 +240,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     @functools.cached_property
     def _state_format(self) -> StateFormat:
-        return StateFormat([self._store.spec])
+        return StateFormat([self._store.spec], [self._store.spec.kind])
 
     def _compiled(self) -> tuple[Sequence["Metric"], Dispatcher, StateFormat]:
         if self._why_impure():

@@ -3,12 +3,16 @@
 import html
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from metrix._util.text import printable
 from metrix._util.typing import Value
+
+# Values by name, or why there are none.
+Shown: TypeAlias = Mapping[str, float] | str
 
 _MAX_SHOWN = 8
 
@@ -30,7 +34,7 @@ def flat(
     return found
 
 
-def quietly(read: Callable[[], dict[str, float]]) -> dict[str, float] | str:
+def quietly(read: Callable[[], Mapping[str, float]]) -> Shown:
     """The values, or why there are none. Showing a metric must work whatever state it is in."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -39,23 +43,23 @@ def quietly(read: Callable[[], dict[str, float]]) -> dict[str, float] | str:
         return f"reading raises {type(error).__name__}"
 
 
-def as_text(kind: str, name: object, values: dict[str, float] | str) -> str:
+def as_text(kind: str, name: object, values: Shown, *, is_faulty: bool) -> str:
     if isinstance(values, str):
         return f"<{kind} {name!r}: {values}>"
-    if all(map(math.isnan, values.values())):
+    if all(map(math.isnan, values.values())) and not is_faulty:  # It has seen no rows.
         return f"<{kind} {name!r}>"
     shown = [f"{printable(key)}={value:.6g}" for key, value in values.items()]
     rest = f" and {len(shown) - _MAX_SHOWN} more" if len(shown) > _MAX_SHOWN else ""
     return f"<{kind}: {', '.join(shown[:_MAX_SHOWN])}{rest}>"
 
 
-def as_html(kind: str, window: dict[str, float] | str, epoch: dict[str, float] | str) -> str:
+def as_html(kind: str, window: Shown, epoch: Shown) -> str:
     def row(tag: str, *cells: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
-    def cell(values: dict[str, float] | str, name: str) -> str:
+    def cell(values: Shown, name: str) -> str:
         return values if isinstance(values, str) else f"{values.get(name, math.nan):.6g}"
 
-    names = next((list(each) for each in (epoch, window) if isinstance(each, dict)), [""])
+    names = next((list(each) for each in (epoch, window) if not isinstance(each, str)), [""])
     body = "".join(row("td", name, cell(window, name), cell(epoch, name)) for name in names)
     return f"<table>{row('th', kind, 'window', 'epoch')}{body}</table>"

@@ -121,7 +121,7 @@ def _on_host(value: ArrayLike, name: str) -> HostArray:
     if array.dtype.kind not in "biufV":
         raise TypeError(
             f"{name} must hold real numbers that fit 64 bits, without missing values; got a "
-            f"{type(value).__name__} of {array.dtype}"
+            f"{type(value).__name__} of {array.dtype}. For classes by name, pass class_names="
         )
     if array.dtype.itemsize > 8 and array.dtype.kind == "f":
         return array.astype(np.float64)

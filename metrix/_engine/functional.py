@@ -29,11 +29,10 @@ _MAX_KEY_LENGTH = 160
 
 
 class StateFormat:
-    """The joined states of these metrics, in the form that `init()` gives."""
+    """The joined states of these metrics, as `init()` gives them. `kinds` describes each."""
 
-    def __init__(self, specs: Sequence[MetricSpec]) -> None:
-        self._specs = tuple(specs)
-        self._key = ", ".join(spec.kind for spec in specs)
+    def __init__(self, specs: Sequence[MetricSpec], kinds: Sequence[str]) -> None:
+        self._specs, self._key = tuple(specs), ", ".join(kinds)
         if len(self._key) > _MAX_KEY_LENGTH:
             digest = hashlib.sha256(self._key.encode()).hexdigest()[:16]
             self._key = f"{self._key[: _MAX_KEY_LENGTH - 20]}... {digest}"

@@ -108,7 +108,8 @@ def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLik
     label_names, output_names = _names_to_pick(member, batch, outputs)
     labels = _picked("label_names", label_names, batch.labels) if label_names else batch.labels
     named = _by_name(member, batch, outputs)
-    preds = _picked("output_names", output_names, named) if output_names else main_output(outputs)
+    option = f"the member {member.name}" if member._collection_key else "output_names"
+    preds = _picked(option, output_names, named) if output_names else main_output(outputs)
     extras = {"mask": _mask_for(labels, batch.mask), "weight": batch.weight, "group": batch.group}
     if member._collection_key and not np.ndim(preds):  # A scalar takes only what `on` names.
         extras = dict.fromkeys(extras)

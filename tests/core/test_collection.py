@@ -175,6 +175,20 @@ def test_checkpoints_copies_and_sync(steps, tmp_path):
         assert_close(each.result(), reference(at(steps, slice(2))))
 
 
+def test_members_of_one_kind_are_never_swapped():
+    saved, other = metrix.Collection(a="mean", b="mean"), metrix.Collection(b="mean", a="mean")
+    with pytest.raises(metrix.CheckpointError, match=r"holds a=Mean\(\), b=Mean\(\), not b="):
+        other.load_state_dict(saved.state_dict())
+    with pytest.raises(TypeError, match=r"expected a state of b=Mean\(\), a="):
+        other.compute(saved.init())
+
+
+def test_a_diverged_collection_does_not_look_empty():
+    metrics = metrix.Collection(loss="mean")
+    metrics.update(loss=np.nan)
+    assert repr(metrics) == "<Collection: loss=nan>"
+
+
 def test_a_collection_without_functions_rebuilds_itself(tmp_path):
     metrics = metrix.Collection(loss="mean", depth=metrix.MAE().on(labels="y", mask="has"))
     metrics.update(preds=[1, 9], y=[0, 0], has=[1, 0], loss=2)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from metrix._core import arguments
 from metrix._core.base import EvalMetric, leaves
 from metrix._core.checkpoints import contents
 from metrix._core.checkpoints.contents import VERSION, CheckpointError, Contents, check_version
@@ -98,7 +97,7 @@ def _rebuild(stored: Contents) -> EvalMetric:
         metric = create(config)
     except (ValueError, TypeError) as error:
         raise refusal(str(error)[:200]) from None
-    if list(map(arguments.describe, leaves(metric))) != kinds:
+    if [holder.kind for holder in metric._holders()] != kinds:
         raise refusal("another class is registered under its name")
     for member, entry in zip(leaves(metric), entries, strict=True):
         # It is no argument, and may have been set since the metric was made.
