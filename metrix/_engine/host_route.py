@@ -188,5 +188,5 @@ def _padded(batch: Arrays, width: int) -> Arrays:
 def _lowest(dtype: DType) -> float:
     if jnp.issubdtype(dtype, jnp.floating):
         # Some 8-bit floats have no infinity, and would turn it into NaN.
-        return -np.inf if np.isinf(dtype.type(np.inf)) else float(jnp.finfo(dtype).min)  # type: ignore[no-untyped-call]
+        return -np.inf if np.isinf(dtype.type(np.inf)) else float(jnp.finfo(dtype).min)
     return 0 if dtype.kind == "b" else np.iinfo(dtype).min

@@ -18,6 +18,7 @@ from metrix._models.base import (
 from metrix._models.frameworks import wait_for
 from metrix._models.jax.model import FunctionModel
 from metrix._models.jax.program import shapes_of
+from metrix._models.scheme import Scheme
 from metrix._util.extras import require
 from metrix._util.messages import Message, Option
 
@@ -33,6 +34,7 @@ __all__ = [
     "Outputs",
     "Range",
     "Ranges",
+    "Scheme",
     "as_float_model",
     "as_model",
     "as_models",

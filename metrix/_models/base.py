@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from metrix._kernels.formats import Format
 from metrix._models.activations import Activations, Mask
+from metrix._models.scheme import Scheme
 from metrix._util.files import PathLike
 
 # One batch as a user's model takes it and returns it: an array, or any nesting of arrays.
@@ -20,7 +22,8 @@ Forward: TypeAlias = Callable[[Inputs], Outputs]
 ModelLike: TypeAlias = Forward | PathLike
 
 Range: TypeAlias = tuple[float, float]
-# The layers to run in int8, each with the range of its input. None means a dynamic range.
+# The layers to quantize, each with the range of its input. None means that it has no fixed range:
+# the range is dynamic, or the input stays in float.
 Ranges: TypeAlias = Mapping[str, Range | None]
 
 
@@ -39,10 +42,11 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A matrix product ("linear") or a convolution ("conv") with a weight.
+    """A matrix product ("linear"), convolution ("conv") or look-up ("embedding") with a weight.
 
     `checksum` is the sum of the weight's magnitudes, which tells it from a retrained one. If the
-    layer cannot run in int8, `obstacle` says why.
+    layer cannot be quantized, `obstacle` says why. A layer `is_tied` if it is a product whose
+    weight is also an embedding table.
     """
 
     name: str
@@ -50,6 +54,7 @@ class Layer:
     shape: tuple[int, ...]
     checksum: float
     obstacle: str | None = dataclasses.field(default=None, compare=False)
+    is_tied: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
@@ -59,6 +64,14 @@ class Layer:
         if not math.isfinite(checksum):
             checksum, obstacle = 0.0, "its weight is not finite"
         return cls(name, kind, values.shape, checksum, obstacle)
+
+    @property
+    def is_table(self) -> bool:
+        return self.kind == "embedding" or self.is_tied
+
+    def format(self, scheme: Scheme) -> Format:
+        """The format of this layer's weight, if it is quantized."""
+        return scheme.embeddings if self.is_table and scheme.embeddings else scheme.weights
 
     def matches(self, other: "Layer") -> bool:
         """Whether both have the same weight, but for the way that two devices round.
@@ -117,8 +130,18 @@ class Model(abc.ABC):
         """
         raise TypeError(self.obstacle)
 
+    def with_scheme(self, scheme: Scheme) -> "Model":
+        """This float model, with `layers`, `quantized` and `trial` following `scheme`.
+
+        Its `layers` give the obstacles under that scheme, and may include embedding tables, which
+        statistics need not cover. A backend that cannot run the scheme raises `ValueError`.
+        """
+        if scheme != Scheme():
+            raise ValueError(f"this kind of model can't be quantized with {scheme}")
+        return self
+
     def quantized(self, ranges: Ranges) -> "Model":
-        """A copy with the layers in `ranges` in int8. Those other tensors' ranges come too."""
+        """A copy with the layers in `ranges` quantized. Those other tensors' ranges come too."""
         raise TypeError(self.obstacle)
 
     def trial(self, ranges: Ranges) -> Forward:

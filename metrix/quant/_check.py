@@ -47,7 +47,7 @@ def check_outputs(source: Model, int8: Model, plan: Plan, sample: Sequence[Batch
         f"On {sum(map(num_rows, sample))} calibration examples, the outputs' signal-to-noise ratio "
         f"is {found:.1f} dB"
     )
-    names = [layer.name for layer in plan.layers if layer.precision == "int8"]
+    names = [layer.name for layer in plan.layers if layer.reason is None]
     blamed: list[str] = []
     while left < RUINED_DB and names and len(blamed) < _MAX_BLAMED:
         # With the layers turned to int8 in order, bisection finds the one that ruins the outputs.

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from metrix._models import Inputs, Layer, Range, Ranges
+from metrix._models import Inputs, Layer, Range, Ranges, Scheme
 from metrix._util.files import PathLike, write_atomically
 from metrix._util.text import table
 from metrix.quant import _stored
@@ -17,9 +17,9 @@ class LayerPlan:
     """How one layer is quantized. `Plan.layers` holds these.
 
     Attributes:
-        range: the `(low, high)` that the codes of its input span. It is None for a float layer,
-            and for an int8 layer that finds a range for each row as it runs.
-        reason: why the layer is in float, or None if it is in int8.
+        range: the `(low, high)` that the codes of its input span. It is None if the input stays
+            in float, or if the layer finds a range for each row as it runs.
+        reason: why the layer is in float, or None if it is quantized.
 
     Example:
         >>> import numpy as np
@@ -34,6 +34,7 @@ class LayerPlan:
     _layer: Layer = dataclasses.field(repr=False)
     range: Range | None = None
     reason: str | None = None
+    _format: str = dataclasses.field(default="int8", repr=False)
 
     @property
     def name(self) -> str:
@@ -42,13 +43,13 @@ class LayerPlan:
 
     @property
     def kind(self) -> str:
-        """Either "linear" or "conv"."""
+        """One of "linear", "conv" and "embedding"."""
         return self._layer.kind
 
     @property
     def precision(self) -> str:
-        """Either "int8" or "float32"."""
-        return "int8" if self.reason is None else "float32"
+        """The format of the layer's weight, such as "int8", or "float32" if it is left as it is."""
+        return self._format if self.reason is None else "float32"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,7 +58,8 @@ class Plan:
 
     Attributes:
         layers: a `LayerPlan` for each layer, in order of execution.
-        method: how the ranges were chosen: a method of `Statistics.range`, or "dynamic".
+        method: how the ranges were chosen: a method of `Statistics.range`, "dynamic", or
+            "weight-only" if the layers' inputs stay in float.
 
     Example:
         >>> import numpy as np
@@ -75,17 +77,25 @@ class Plan:
     # The ranges of tensors other than layers' inputs, which ONNX models need.
     _tensors: Mapping[str, Range] = dataclasses.field(default_factory=dict)
     _inputs: Inputs = dataclasses.field(default=None, compare=False)
+    _scheme: Scheme = dataclasses.field(default_factory=Scheme)
 
     @property
     def precisions(self) -> dict[str, str]:
-        """`{layer: "int8" | "float32"}`, in order of execution."""
+        """`{layer: its precision}`, in order of execution."""
         return {layer.name: layer.precision for layer in self.layers}
 
     @property
     def _ranges(self) -> Ranges:
         """The range of each tensor that is quantized."""
-        in_int8 = {it.name: it.range for it in self.layers if it.precision == "int8"}
-        return {**in_int8, **self._tensors}
+        quantized = {it.name: it.range for it in self.layers if it.reason is None}
+        return {**quantized, **self._tensors}
+
+    @property
+    def _summary(self) -> str:
+        """Such as "3 of 4 layers in int8"."""
+        formats = [it.precision for it in self.layers if it.reason is None]
+        named = " or ".join(dict.fromkeys(formats or [self._scheme.weights.name]))
+        return f"{len(formats)} of {len(self.layers)} layers in {named}"
 
     def _in_float(self, names: Iterable[str], reason: str) -> Self:
         """This plan with these layers in float too."""
@@ -102,11 +112,15 @@ class Plan:
         Args:
             path: the file to write.
         """
-        head = _stored.header("plan") | {
+        # A plain INT8 plan is written as version 1, which earlier releases can read too.
+        is_plain = self._scheme == Scheme()
+        head = _stored.header("plan", 1 if is_plain else None) | {
             "method": self.method,
             "inputs": _stored.encode_inputs(self._inputs),
             "tensors": dict(self._tensors),
         }
+        if not is_plain:
+            head["scheme"] = self._scheme.arguments()
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
         layers = ",\n".join(f"    {json.dumps(_encode_layer(layer))}" for layer in self.layers)
         write_atomically(path, f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n')
@@ -128,25 +142,30 @@ class Plan:
 
     @classmethod
     def _decode(cls, document: dict[str, Json]) -> Self:
-        layers = tuple(map(_decode_layer, field(document, "layers", list)))
+        method = field(document, "method", str)
+        scheme = Scheme() if document["version"] == 1 else _decode_scheme(document)
+        scheme = dataclasses.replace(scheme, dynamic=method == "dynamic")
+        layers = tuple(_decode_layer(each, scheme) for each in field(document, "layers", list))
         tensors = {k: decode_range(v, k) for k, v in field(document, "tensors", dict).items()}
         names = [layer.name for layer in layers] + list(tensors)
         check(len(set(names)) == len(names), "two layers share a name")
         inputs = _stored.decode_inputs(document.get("inputs"))
-        return cls(layers, field(document, "method", str), tensors, inputs)
+        return cls(layers, method, tensors, inputs, scheme)
 
     def __repr__(self) -> str:
-        count = sum(layer.precision == "int8" for layer in self.layers)
-        return f"<Plan: {count} of {len(self.layers)} layers in int8>"
+        return f"<Plan: {self._summary}>"
 
     def __str__(self) -> str:
-        rows = [(it.name, it.kind, it.precision, _detail(it)) for it in self.layers]
-        return table([("layer", "type", "precision", "input range, or why in float"), *rows])
+        rows = [(it.name, it.kind, it.precision, _detail(it, self._scheme)) for it in self.layers]
+        text = table([("layer", "type", "precision", "input range, or why in float"), *rows])
+        return text if self._scheme == Scheme() else f"{text}\nQuantized with {self._scheme}."
 
 
-def _detail(layer: LayerPlan) -> str:
+def _detail(layer: LayerPlan, scheme: Scheme) -> str:
     if layer.reason is not None:
         return layer.reason
+    if scheme.activations is None or layer.kind == "embedding":
+        return "only the weight is quantized"
     return "dynamic" if layer.range is None else "{:.4g} to {:.4g}".format(*layer.range)
 
 
@@ -156,12 +175,25 @@ def _encode_layer(layer: LayerPlan) -> dict[str, Json]:
     return choice | detail | _stored.encode_layer(layer._layer)
 
 
-def _decode_layer(record: Json) -> LayerPlan:
+def _decode_scheme(document: dict[str, Json]) -> Scheme:
+    arguments = field(document, "scheme", dict)
+    check(arguments.keys() == Scheme().arguments().keys(), "'scheme' has other fields than it must")
+    try:
+        return Scheme.of(**arguments)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise _stored.DamagedError(f"in 'scheme', {error!s:.200}") from None
+
+
+def _decode_layer(record: Json, scheme: Scheme) -> LayerPlan:
     layer, precision = _stored.decode_layer(record), field(record, "precision", str)
     if precision == "float32":
         reason = field(record, "reason", str) if "reason" in record else "the plan says so"
         return LayerPlan(layer, None, reason)
-    check(precision == "int8", f"{layer.name!r} has precision {precision!r:.40}")
-    check("range" in record, f"{layer.name!r} is in int8, and needs a range (null for dynamic)")
+    formats = {each.name for each in (scheme.weights, scheme.embeddings) if each}
+    check(precision in formats, f"{layer.name!r} has precision {precision!r:.40}")
+    check(
+        "range" in record, f"{layer.name!r} is in {precision}, and needs a range (null for dynamic)"
+    )
     bounds = record["range"]
-    return LayerPlan(layer, None if bounds is None else decode_range(bounds, layer.name))
+    bounds = None if bounds is None else decode_range(bounds, layer.name)
+    return LayerPlan(layer, bounds, None, precision)

@@ -1,48 +1,72 @@
-"""Decides which layers run in int8, and with which ranges."""
+"""Decides which layers are quantized, and with which ranges."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from metrix._models import Inputs, InputsNeededError, Layer, Model, shapes_of
+from metrix._models import Inputs, InputsNeededError, Layer, Model, Scheme, shapes_of
 from metrix.quant._matching import OtherModelError, difference, select
 from metrix.quant._plan import LayerPlan, Plan
 from metrix.quant._statistics import Statistics
 
+_INT8 = Scheme()
+
 
 def make_plan(
-    model: Model, stats: Statistics | None, method: str, ignore: str | Iterable[str], inputs: Inputs
+    model: Model,
+    stats: Statistics | None,
+    method: str,
+    ignore: str | Iterable[str],
+    inputs: Inputs,
+    scheme: Scheme = _INT8,
 ) -> Plan:
-    """The plan with every layer in int8 that can be, less those in `ignore`."""
+    """The plan with every layer quantized that can be, less those in `ignore`.
+
+    `model` already follows `scheme`, as `Model.with_scheme` makes it.
+    """
     if stats is None:
-        layers = model.layers(inputs)
-        choices = tuple(LayerPlan(it, None, it.obstacle) for it in layers)
-        plan = Plan(choices, "dynamic", {}, shapes_of(inputs))
-        return _apply_ignore(plan, layers, ignore)
-    layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
-    names = {layer.name for layer in layers}
-    others = {name: stats._range_or_none(name, method) for name in stats._seen if name not in names}
-    tensors = {name: bounds for name, bounds in others.items() if bounds}
-    choices = tuple(_calibrated(layer, stats, method) for layer in layers)
-    return _apply_ignore(Plan(choices, method, tensors, stats._inputs), layers, ignore)
+        layers, shapes = model.layers(inputs), shapes_of(inputs)
+    else:
+        layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
+        shapes = stats._inputs
+    choices = [LayerPlan(it, None, it.obstacle, it.format(scheme).name) for it in layers]
+    tensors = {}
+    if scheme.activations is None:
+        method = "weight-only"
+    elif stats is None or scheme.dynamic:
+        method = "dynamic"
+    else:
+        choices = [_calibrated(each, stats, method) for each in choices]
+        others = [name for name in stats._seen if name not in {layer.name for layer in layers}]
+        tensors = {name: it for name in others if (it := stats._range_or_none(name, method))}
+    # A layer in float has no format, so that a plan equals the one that is read from its file.
+    choices = [LayerPlan(it._layer, None, it.reason) if it.reason else it for it in choices]
+    return _apply_ignore(Plan(tuple(choices), method, tensors, shapes, scheme), layers, ignore)
 
 
-def _calibrated(layer: Layer, stats: Statistics, method: str) -> LayerPlan:
-    if layer.obstacle or layer.name not in stats._seen:
-        return LayerPlan(layer, None, layer.obstacle or "it has no statistics")
-    total, zeros, non_finite = stats.counts(layer.name)
+def _calibrated(choice: LayerPlan, stats: Statistics, method: str) -> LayerPlan:
+    """The layer with a fixed range for its input, or in float if it can't have one."""
+    if choice.reason or choice.kind == "embedding":
+        return choice
+    if choice.name not in stats._seen:
+        return replace(choice, reason="it has no statistics")
+    total, zeros, non_finite = stats.counts(choice.name)
     if not total:
-        return LayerPlan(layer, None, "calibration never reached it")
+        return replace(choice, reason="calibration never reached it")
     if zeros + non_finite == total:
-        return LayerPlan(layer, None, "in calibration, its input was always zero or not finite")
-    return LayerPlan(layer, stats.range(layer.name, method))
+        return replace(choice, reason="in calibration, its input was always zero or not finite")
+    return replace(choice, range=stats.range(choice.name, method))
 
 
 def replay_plan(model: Model, plan: Plan, ignore: str | Iterable[str], inputs: Inputs) -> Plan:
     """`plan`, once it is known to fit `model`, with the layers in `ignore` in float too."""
     recorded = [each._layer for each in plan.layers]
     layers = _same_layers(model, inputs, recorded, plan._inputs, "plan is")
+    precisions = plan.precisions
     for layer in layers:
-        if layer.obstacle and plan.precisions[layer.name] == "int8":
-            raise ValueError(f"the plan has {layer.name!r} in int8, but {layer.obstacle}")
+        precision, possible = precisions.get(layer.name, "float32"), layer.format(plan._scheme).name
+        if precision != "float32" and (layer.obstacle or precision != possible):
+            cause = layer.obstacle or f"its scheme gives that layer {possible}"
+            raise ValueError(f"the plan has {layer.name!r} in {precision}, but {cause}")
     return _apply_ignore(plan, layers, ignore)
 
 
@@ -61,7 +85,10 @@ def _same_layers(
         except Exception as error:
             cause = f"this one fails on inputs like that one's ({type(error).__name__}: {error})"
             raise OtherModelError(problem.format(cause)) from error
-    if mismatch := difference(recorded, layers):
+    # Statistics are collected before a scheme is chosen, so they know of no embedding tables.
+    has_tables = any(layer.kind == "embedding" for layer in recorded)
+    comparable = [layer for layer in layers if has_tables or layer.kind != "embedding"]
+    if mismatch := difference(recorded, comparable):
         raise OtherModelError(problem.format(mismatch))
     return layers
 
@@ -75,6 +102,6 @@ def _apply_ignore(plan: Plan, layers: tuple[Layer, ...], ignore: str | Iterable[
         )
     for name, pattern in select(layers, ignore).items():
         plan = plan._in_float([name], f"ignored by {pattern!r}")
-    if "int8" not in plan.precisions.values():
+    if all(layer.reason is not None for layer in plan.layers):
         raise ValueError(f"no layer is left to quantize:\n{plan}")
     return plan

@@ -1,10 +1,13 @@
 """`quantize_model`, and the model that it returns."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import TypeVar
+
+from jax.typing import DTypeLike
 
 from metrix._models import (
     Handle,
@@ -14,13 +17,15 @@ from metrix._models import (
     ModelLike,
     Outputs,
     Ranges,
+    Scheme,
     as_float_model,
 )
+from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix.quant._check import check_outputs
 from metrix.quant._plan import Plan
 from metrix.quant._planning import make_plan, replay_plan
-from metrix.quant._ranges import check_method
+from metrix.quant._ranges import METHODS
 from metrix.quant._statistics import Statistics
 
 Stored = TypeVar("Stored", Statistics, Plan)
@@ -129,10 +134,9 @@ class QuantizedModel(Handle):
 
     def __repr__(self) -> str:
         try:
-            precisions = list(self.precisions.values())
+            return f"<QuantizedModel: {self.plan._summary}>"
         except InputsNeededError:
             return "<QuantizedModel: its layers are found on the first call>"
-        return f"<QuantizedModel: {precisions.count('int8')} of {len(precisions)} layers in int8>"
 
     def __str__(self) -> str:
         try:
@@ -145,6 +149,13 @@ def quantize_model(
     model: ModelLike,
     stats: Statistics | PathLike | None = None,
     *,
+    weights: DTypeLike = "int8",
+    activations: DTypeLike | None = "int8",
+    embeddings: DTypeLike | None = "auto",
+    block_size: int | None = None,
+    symmetric: bool = False,
+    smooth: float | None = None,
+    rounding: str = "nearest",
     method: str = "percentile",
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
@@ -185,15 +196,23 @@ def quantize_model(
         {'hidden': 'int8', 'head': 'float32'}
     """
     source = as_float_model(model, provider)
-    check_method(method)
+    scheme = Scheme.of(
+        weights=weights,
+        activations=activations,
+        embeddings=embeddings,
+        block_size=block_size,
+        symmetric=symmetric,
+        smooth=smooth,
+        rounding=rounding,
+    )
     stats, plan = loaded(stats, Statistics, "stats"), loaded(plan, Plan, "plan")
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    if method not in ("percentile", plan and plan.method) and (plan or stats is None):
-        cause = "the plan already has its ranges" if plan else "there are no stats to choose from"
-        raise ValueError(f"method={method!r} would do nothing, since {cause}; leave it out")
+    scheme = _settled(scheme, method, stats, plan)
+    source = source.with_scheme(scheme)
     if plan is None:
-        planned = _Planned(source, functools.partial(make_plan, source, stats, method, ignore))
+        planner = functools.partial(make_plan, source, stats, method, ignore, scheme=scheme)
+        planned = _Planned(source, planner)
     else:
         planned = _Planned(source, functools.partial(replay_plan, source, plan, ignore))
     remarks = []
@@ -201,6 +220,29 @@ def quantize_model(
         plan, int8 = planned.build()
         remarks = [check_outputs(source, int8, plan, stats._sample)] if stats else []
     return QuantizedModel(planned, remarks)
+
+
+def _settled(scheme: Scheme, method: str, stats: Statistics | None, plan: Plan | None) -> Scheme:
+    """The scheme to follow, once the arguments are known to fit together."""
+    checks.choice("method", method, (*METHODS, "dynamic"))
+    idle = None
+    if plan:
+        idle = None if method == plan.method else "the plan already has its ranges"
+    elif scheme.activations is None:
+        idle = "activations=None leaves the layers' inputs in float"
+    elif stats is None and method != "dynamic":
+        idle = "there are no stats to choose from"
+    if idle and method != "percentile":
+        raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
+    if plan:
+        if scheme not in (Scheme(), plan._scheme):
+            raise ValueError(f"the plan was made with {plan._scheme}, so leave out {scheme}")
+        return plan._scheme
+    if stats is None and (scheme.smooth is not None or scheme.rounding == "gptq"):
+        option = 'rounding="gptq"' if scheme.smooth is None else f"smooth={scheme.smooth}"
+        raise ValueError(f"{option} needs stats; get them from collect_statistics(model, batches)")
+    is_dynamic = scheme.activations is not None and (stats is None or method == "dynamic")
+    return dataclasses.replace(scheme, dynamic=is_dynamic)
 
 
 def loaded(given: Stored | PathLike | None, kind: type[Stored], name: str) -> Stored | None:

@@ -17,7 +17,8 @@ T = TypeVar("T")
 # Whatever a file holds, before it has been checked.
 Json: TypeAlias = Any
 
-VERSION = 1
+# The newest version of each kind of file.
+VERSIONS = {"plan": 2, "ranges": 1, "statistics": 1}
 MAX_FILE_BYTES = 256 * 2**20
 _LARGEST = float(np.finfo(np.float32).max)
 _DTYPES = {
@@ -31,8 +32,8 @@ class DamagedError(ValueError):
     """A field is missing, or holds what no writer would have put there."""
 
 
-def header(kind: str) -> dict[str, Json]:
-    return {"format": f"metrix.{kind}", "version": VERSION}
+def header(kind: str, version: int | None = None) -> dict[str, Json]:
+    return {"format": f"metrix.{kind}", "version": version or VERSIONS[kind]}
 
 
 def read(path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]) -> T:
@@ -51,13 +52,13 @@ def read(path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]) -> T
         raise ValueError(f"{path} is not a metrix {kind} file{instead}")
     try:
         version = whole(document.get("version"), "version", least=1)
-        if version <= VERSION:
+        if version <= VERSIONS[kind]:
             return decode(document)
     except (DamagedError, RecursionError) as error:
         raise ValueError(f"{path} is a damaged {kind} file: {error}") from None
     raise ValueError(
         f"{path} is a version {version} {kind} file, and this metrix reads up to version "
-        f"{VERSION}; upgrade metrix"
+        f"{VERSIONS[kind]}; upgrade metrix"
     )
 
 

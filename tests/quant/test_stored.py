@@ -96,7 +96,7 @@ def test_a_damaged_file_loads_or_is_refused_clearly(kind, tmp_path, data):
         (lambda content: b"\x93NUMPY" + content, "not a metrix"),
         (lambda content: b"[" * 5000, "not a metrix"),
         (lambda content: content.replace(b"metrix.", b"other."), "but a 'other"),
-        (lambda content: json.dumps(json.loads(content) | {"version": 2}).encode(), "upgrade"),
+        (lambda content: json.dumps(json.loads(content) | {"version": 3}).encode(), "upgrade"),
         (lambda content: content + b" " * 2**20, "over 1 MB"),
     ],
 )
