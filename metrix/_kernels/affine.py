@@ -1,38 +1,50 @@
 """ONNX's affine quantization. Scales are float32 and zero points int32; both broadcast."""
 
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import rounding
+from metrix._kernels import limbs, rounding
+from metrix._kernels.formats import Format, Values
 
-_SATURATED = 2.0**17  # This many steps from zero, every 8- and 16-bit code has saturated.
+_SATURATED = 2.0**17  # This many steps from zero, every code of up to 16 bits has saturated.
 
 
-def quantize(x: Array, scale: Array, zero_point: Array, dtype: np.dtype[Any]) -> Array:
-    """`saturate(round_half_even(x / scale) + zero_point)`, with NaN at the zero point."""
-    x = x.astype(jnp.float32)
+def quantize(x: Array, scale: Array, zero_point: Array, format: Format) -> Array:
+    """`saturate(round_half_even(x / scale) + zero_point)`.
+
+    NaN gives the zero point of an integer format, and stays NaN in a float one.
+    """
+    x, dtype = x.astype(jnp.float32), format.dtype
+    if not format.is_integer:
+        return format.round(divide(x, scale)).astype(dtype)
     if dtype == np.int32:
         return _add_saturating(jnp.round(divide(jnp.where(jnp.isnan(x), 0, x), scale)), zero_point)
     # Bounded first, so that the quotient has one use: XLA writes one with several to memory.
     bound = scale * _SATURATED
     below = jnp.where(x < bound, x, bound)
     bounded = jnp.where(jnp.isnan(x), 0, jnp.where(below > -bound, below, -bound))
-    limits = np.iinfo(dtype)
     codes = rounding.nearest_int(divide(bounded, scale)) + zero_point
-    return jnp.clip(codes, limits.min, limits.max).astype(dtype)
+    return jnp.clip(codes, *format.limits).astype(dtype)
 
 
 def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
     """`(q - zero_point) * scale`, in float32."""
+    if jnp.issubdtype(q.dtype, jnp.floating):
+        return q.astype(jnp.float32) * scale
     if q.dtype != np.int32:
         return (q.astype(jnp.int32) - zero_point).astype(jnp.float32) * scale
     # The difference needs 33 bits: a sign and an unsigned distance.
     distance = _unsigned(jnp.maximum(q, zero_point) - jnp.minimum(q, zero_point))
     return distance.astype(jnp.float32) * jnp.where(q < zero_point, -scale, scale)
+
+
+def repeat_blocks(blocks: Values, block_size: int, axis: int, length: int) -> Values:
+    """Each block's entry for each of the `length` positions along `axis`."""
+    repeated: Values = limbs.namespace(blocks).repeat(blocks, min(block_size, length), axis)
+    return repeated[(slice(None),) * axis + (slice(length),)]
 
 
 def divide(x: Array, scale: Array) -> Array:

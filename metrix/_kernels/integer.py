@@ -11,6 +11,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import affine, limbs, reduce
+from metrix._kernels.formats import INT8
 from metrix._kernels.integer_dot import multiply
 
 Matrices: TypeAlias = NDArray[Any] | Array
@@ -62,7 +63,7 @@ def quantize_rows(x: Array, grid: Grid | None) -> tuple[Array, Grid]:
     x = x.astype(jnp.float32)
     low, high = (end[:, None] for end in reduce.fused([reduce.minimum(x), reduce.maximum(x)], 1))
     scale, zero_point = Grid.spanning(low, high) if grid is None else grid
-    codes = affine.quantize(x, scale, zero_point, np.dtype(np.int8))
+    codes = affine.quantize(x, scale, zero_point, INT8)
     return codes, Grid(jnp.where(jnp.isfinite(low) & jnp.isfinite(high), scale, np.nan), zero_point)
 
 

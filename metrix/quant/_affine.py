@@ -12,11 +12,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from metrix._kernels import affine
-from metrix._util.typing import AnyArray, ArrayLike, DType
+from metrix._kernels.formats import FORMATS, Format, find_format
+from metrix._util import checks
+from metrix._util.typing import AnyArray, ArrayLike
 
-_CODE_TYPES = {
-    np.dtype(name): np.iinfo(name) for name in ("int8", "uint8", "int16", "uint16", "int32")
-}
+_FORMAT_OF_DTYPE = {each.dtype: each for each in FORMATS.values()}
 _REALS, _INTEGERS = (float, int, np.floating), (int, np.integer)
 # XLA reads floats below the smallest normal one as zero.
 _SMALLEST_SCALE = float(np.finfo(np.float32).smallest_normal)
@@ -30,53 +30,68 @@ def quantize(
     *,
     dtype: DTypeLike = "int8",
     axis: int | None = None,
+    block_size: int | None = None,
 ) -> Array:
     """Quantize an array: `saturate(round_half_even(x / scale) + zero_point)`.
 
-    This is ONNX's QuantizeLinear. The division is exact float32 division, so 8- and 16-bit codes
-    match onnxruntime's bit for bit. NaN gives the zero point. It works under `jax.jit`.
+    This is ONNX's QuantizeLinear of opset 21. The division is exact float32 division, so codes of
+    up to 16 bits match ONNX's bit for bit. NaN gives the zero point of an integer type, and stays
+    NaN in a float8 one. It works under `jax.jit`.
 
     Args:
         x: real numbers.
-        scale: the step between two codes: one number or, with `axis`, one for each index.
-        zero_point: the code that stands for 0.0: one number or, with `axis`, one for each index.
-        dtype: "int8", "uint8", "int16", "uint16" or "int32".
-        axis: the axis of `x` along which `scale` and `zero_point` vary.
+        scale: the step between two codes. It is one number or, with `axis`, one for each index.
+            With `block_size` it has the shape of `x`, but one entry for each block along `axis`.
+        zero_point: the code that stands for 0.0. It is one number, or is shaped like `scale`. For a
+            float8 type it must be 0.
+        dtype: "int8", "uint8", "int16", "uint16", "int32", "int4", "uint4", "float8_e4m3fn" or
+            "float8_e5m2".
+        axis: the axis of `x` along which `scale` and `zero_point` vary. For blocks, it is the last
+            one by default.
+        block_size: how many neighbours along `axis` share a scale. The last block may be short.
 
     Returns:
         The codes, as a JAX array of `dtype` in the shape of `x`.
 
     Raises:
         TypeError: if `x` or `scale` doesn't hold real numbers.
-        ValueError: if `dtype`, `axis` or a shape doesn't fit, if a scale is not positive and
-            finite, or if a zero point is not a code. Traced values are not checked.
+        ValueError: if `dtype`, `axis`, `block_size` or a shape doesn't fit, if a scale is not
+            positive and finite, or if a zero point is not a code. Traced values are not checked.
 
     Example:
         >>> quantize([-1.0, 0.25, 0.75, 500.0], 0.5).tolist()
         [-2, 0, 2, 127]
+        >>> quantize([7, -2.5, 40, 12], [1, 10], dtype="int4", block_size=2).tolist()
+        [7, -2, 4, 1]
     """
-    code_type = _code_type(dtype)
-    x = _real(x, "x")
-    axis = _axis(axis, x)
-    return _compiled(code_type, axis)(x, *_parameters(scale, zero_point, code_type, x, axis))
+    format, x = find_format("dtype", dtype), _real(x, "x")
+    axis, block_size = _grouping(axis, block_size, x)
+    parameters = _parameters(scale, zero_point, format, x, axis, block_size)
+    return _compiled(format, axis, block_size)(x, *parameters)
 
 
 def dequantize(
-    q: ArrayLike, scale: ArrayLike, zero_point: ArrayLike = 0, *, axis: int | None = None
+    q: ArrayLike,
+    scale: ArrayLike,
+    zero_point: ArrayLike = 0,
+    *,
+    axis: int | None = None,
+    block_size: int | None = None,
 ) -> Array:
     """Turn codes back into real numbers: `(q - zero_point) * scale`, as ONNX's DequantizeLinear.
 
     Args:
-        q: integer codes.
+        q: integer or float8 codes.
         scale: as for `quantize`.
         zero_point: as for `quantize`.
         axis: as for `quantize`.
+        block_size: as for `quantize`.
 
     Returns:
         A float32 JAX array in the shape of `q`.
 
     Raises:
-        TypeError: if `q` doesn't hold integers.
+        TypeError: if `q` holds neither integers nor float8 numbers.
         ValueError: if a code doesn't fit int32, or as for `quantize`.
 
     Example:
@@ -84,14 +99,16 @@ def dequantize(
         [-64.0, 0.0, 63.5]
     """
     q = _array(q)
-    if q.dtype.kind not in "iu":
-        raise TypeError(f"q must hold integer codes, but it is {q.dtype}")
-    if q.dtype not in _CODE_TYPES:
-        q = _whole(q, "q", np.dtype(np.int32))
+    if q.dtype not in _FORMAT_OF_DTYPE:
+        if q.dtype.kind not in "iu":
+            floats = " or ".join(name for name, each in FORMATS.items() if not each.is_integer)
+            raise TypeError(f"q must hold integer codes, or {floats}, but it is {q.dtype}")
+        q = _whole(q, "q", FORMATS["int32"])
     elif not isinstance(q, Array):
         q = q.copy()  # JAX may read a host array after the call has returned.
-    axis = _axis(axis, q)
-    return _compiled(None, axis)(q, *_parameters(scale, zero_point, q.dtype, q, axis))
+    axis, block_size = _grouping(axis, block_size, q)
+    parameters = _parameters(scale, zero_point, _FORMAT_OF_DTYPE[q.dtype], q, axis, block_size)
+    return _compiled(None, axis, block_size)(q, *parameters)
 
 
 def qparams(
@@ -108,7 +125,8 @@ def qparams(
         high: the greatest value, or an array of them.
         dtype: the type of the codes, as for `quantize`.
         symmetric: whether to centre the range on zero. The zero point is then 0, or the middle
-            code of an unsigned type, and for int8 `scale = max(-low, high) / 127`.
+            code of an unsigned type, and for int8 `scale = max(-low, high) / 127`. The
+            range of a float8 type is always centred.
 
     Returns:
         The float32 scale, and the zero point of type `dtype`. They are NumPy values, unless a bound
@@ -122,8 +140,9 @@ def qparams(
         >>> qparams(-10, 500, dtype="uint8")
         (np.float32(2.0), np.uint8(5))
     """
-    code_type = _code_type(dtype)
-    first, last = _CODE_TYPES[code_type].min, _CODE_TYPES[code_type].max
+    format = find_format("dtype", dtype)
+    (first, last), code_type = format.limits, format.dtype
+    symmetric = symmetric or not format.is_integer
     low, high = _real(low, "low"), _real(high, "high")
     xp: ModuleType = jnp
     if not _is_traced(low) and not _is_traced(high):
@@ -139,61 +158,77 @@ def qparams(
     if symmetric:
         return scale[()], xp.full(scale.shape, (first + last + 1) // 2, code_type)[()]
     if xp is jnp:
-        return scale, affine.quantize(-low, scale, jnp.int32(first), code_type)
+        return scale, affine.quantize(-low, scale, jnp.int32(first), format)
     return scale[()], np.clip(first + np.rint(-low / scale), first, last).astype(code_type)[()]
 
 
 @functools.cache
-def _compiled(code_type: DType | None, axis: int | None) -> Callable[..., Array]:
-    """The kernel that quantizes to `code_type` or, without one, the kernel that dequantizes.
+def _compiled(
+    format: Format | None, axis: int | None, block_size: int | None
+) -> Callable[..., Array]:
+    """The kernel that quantizes to `format` or, without one, the kernel that dequantizes.
 
     It has no static arguments, since JAX takes longer to call a function that has some.
     """
 
+    def spread(parameter: Array, x: Array) -> Array:
+        if axis is not None and block_size and parameter.size != 1:
+            return affine.repeat_blocks(parameter, block_size, axis, x.shape[axis])
+        return parameter.reshape([-1 if each == axis else 1 for each in range(x.ndim)])
+
     def convert(x: Array, scale: Array, zero_point: Array) -> Array:
-        shape = [-1 if each == axis else 1 for each in range(x.ndim)]
-        operands = x, scale.reshape(shape), zero_point.reshape(shape)
-        if code_type is None:
+        operands = x, spread(scale, x), spread(zero_point, x)
+        if format is None:
             return affine.dequantize(*operands)
-        return affine.quantize(*operands, code_type)
+        return affine.quantize(*operands, format)
 
     return jax.jit(convert)
 
 
-def _code_type(dtype: DTypeLike) -> DType:
-    try:
-        if (code_type := np.dtype(dtype)) in _CODE_TYPES:
-            return code_type
-    except TypeError:
-        pass
-    raise ValueError(f"dtype must be one of {', '.join(map(str, _CODE_TYPES))}; got {dtype!r}")
-
-
-def _axis(axis: int | None, x: AnyArray) -> int | None:
+def _grouping(
+    axis: int | None, block_size: int | None, x: AnyArray
+) -> tuple[int | None, int | None]:
+    """The axis, counted from the front, and the block size, once both are known to be valid."""
+    if block_size is not None:
+        block_size = checks.whole("block_size", block_size, least=1)
+        axis = -1 if axis is None else axis
     if axis is not None and not -x.ndim <= operator.index(axis) < x.ndim:
         raise ValueError(f"an array of shape {x.shape} has no axis {axis}")
-    return None if axis is None else int(axis % x.ndim)
+    return None if axis is None else int(axis % x.ndim), block_size
 
 
 def _parameters(
-    scale: ArrayLike, zero_point: ArrayLike, code_type: DType, x: AnyArray, axis: int | None
+    scale: ArrayLike,
+    zero_point: ArrayLike,
+    format: Format,
+    x: AnyArray,
+    axis: int | None,
+    block_size: int | None,
 ) -> tuple[AnyArray, AnyArray]:
     if isinstance(scale, _REALS) and isinstance(zero_point, _INTEGERS):
-        return _scalars_on_device(scale, zero_point, code_type)
+        return _scalars_on_device(scale, zero_point, format)
     scale, zero_point = _real(scale, "scale"), _array(zero_point)
+    if axis is None:
+        shape, fits = None, "pass axis= for more"
+    elif block_size is None:
+        shape, fits = (x.shape[axis],), f"or {x.shape[axis]} for axis {axis}"
+    else:
+        shape = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
+        fits = f"or {shape}, for block_size={block_size} along axis {axis} of {x.shape}"
     for name, given in (("scale", scale), ("zero_point", zero_point)):
-        if given.size != 1 and (axis is None or given.shape != (x.shape[axis],)):
-            fits = "pass axis= for more" if axis is None else f"or {x.shape[axis]} for axis {axis}"
+        # One scale in an array is taken for one block, since the block size may be mistaken.
+        is_one = given.ndim == 0 if block_size else given.size == 1
+        if not is_one and given.shape != shape:
             raise ValueError(f"{name} has shape {given.shape}, but must be one number ({fits})")
-    return _checked_scale(scale), _whole(zero_point, "zero_point", code_type)
+    return _checked_scale(scale), _whole(zero_point, "zero_point", format)
 
 
 @functools.lru_cache(maxsize=1024)
 def _scalars_on_device(
-    scale: ArrayLike, zero_point: ArrayLike, code_type: DType
+    scale: ArrayLike, zero_point: ArrayLike, format: Format
 ) -> tuple[AnyArray, AnyArray]:
     """This is cached, since checking and moving two numbers takes as long as a large kernel."""
-    checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", code_type)
+    checked = _checked_scale(_real(scale, "scale")), _whole(zero_point, "zero_point", format)
     with jax.ensure_compile_time_eval():
         return jnp.asarray(checked[0]), jnp.asarray(checked[1])
 
@@ -209,16 +244,14 @@ def _checked_scale(scale: ArrayLike) -> AnyArray:
     return scale.astype(np.float32)
 
 
-def _whole(values: ArrayLike, name: str, code_type: DType) -> AnyArray:
-    """`values` as int32, once those that are not traced are known to fit `code_type`."""
+def _whole(values: ArrayLike, name: str, format: Format) -> AnyArray:
+    """`values` as int32, once those that are not traced are known to fit `format`."""
     if not _is_traced(values):
-        values, limits = np.asarray(values), _CODE_TYPES[code_type]
+        values, (low, high) = np.asarray(values), format.limits if format.is_integer else (0, 0)
         exact = values.astype(np.float64)
-        if not (good := np.clip(np.rint(exact), limits.min, limits.max) == exact).all():
-            raise ValueError(
-                f"{name} must be a whole number from {limits.min} to {limits.max} "
-                f"for {code_type}; got {values[~good][0]}"
-            )
+        if not (good := np.clip(np.rint(exact), low, high) == exact).all():
+            fits = f"a whole number from {low} to {high}" if high else "0"
+            raise ValueError(f"{name} must be {fits} for {format}; got {values[~good][0]}")
     return values.astype(np.int32)
 
 

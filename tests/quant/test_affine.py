@@ -181,7 +181,7 @@ def test_qparams_agrees_under_jit():
         (lambda: quant.dequantize(np.int8([1]), 1, 200), "from -128 to 127"),
         (lambda: quant.dequantize([2**40], 1), "whole number"),
         (lambda: quant.dequantize([1.5], 1), "integer codes"),
-        (lambda: quant.quantize([1.0], 1, dtype="int4"), "dtype must be one of"),
+        (lambda: quant.quantize([1.0], 1, dtype="int3"), "dtype must be one of"),
         (lambda: quant.quantize([1.0, 2.0], [1, 2]), "pass axis="),
         (lambda: quant.quantize([[1.0, 2.0]], [1, 2], axis=0), "or 1 for axis 0"),
         (lambda: quant.quantize([1.0], 1, axis=1), "no axis 1"),
