@@ -38,7 +38,7 @@ from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._metrics.wrappers.groups import PerGroup
 from metrix._metrics.wrappers.rolling import Rolling
 from metrix._plot import plot
-from metrix._scoring import Batch, Difference, Report, Score, Verdict, compare, score
+from metrix._scoring import Batch, Comparison, Difference, Report, Score, Verdict, compare, score
 from metrix.inputs._causes import InvalidInputError
 from metrix.inputs._linear_head import LinearHead
 
@@ -65,6 +65,7 @@ __all__ = [
     "CheckpointError",
     "CohenKappa",
     "Collection",
+    "Comparison",
     "CompositeEvalMetric",
     "ConfusionMatrix",
     "CosineSimilarity",

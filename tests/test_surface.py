@@ -26,7 +26,7 @@ TUPLES = [Counts, Pair, PrecisionRecallCurve, ReliabilityCurve, RocCurve]
 # What an accumulator is built of is not promised, nor are the constructors of results.
 PARTS = {"limbs", "centre", "squares", "products", "low", "high", "total"}
 RESULTS = (Accumulator, Rows, LayerPlan, Plan, QuantizedModel, Statistics)
-RESULTS += (metrix.Difference, metrix.Report, metrix.Score, metrix.Verdict)
+RESULTS += (metrix.Comparison, metrix.Difference, metrix.Report, metrix.Score, metrix.Verdict)
 
 
 def arguments(function):

@@ -20,12 +20,15 @@ from metrix._cli.layer_list import read_layer_list, split_layers
 from metrix._cli.messages import InputError, in_flags, note, prefixed
 from metrix._cli.models import Opened, open_model
 from metrix._models import Layer, as_model
+from metrix._scoring.fidelity import FIGURES
 from metrix._scoring.outputs import main_output
 from metrix._scoring.report import jsonable
+from metrix._scoring.scorer import names_of
+from metrix._scoring.tasks import task_batches
 from metrix._util.text import number, printable
 from metrix.quant._matching import OtherModelError, select
 
-_STATUS = {None: 0, "pass": 0, "fail": 1, "inconclusive": 3}
+_STATUS = {"pass": 0, "inconclusive": 3, "fail": 1}
 
 
 class Outcome(NamedTuple):
@@ -40,7 +43,7 @@ def score(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), _metrics(args)
     batches = _batches(args, [opened], needs_labels=not args.random_input)
     with _naming_files(args):
-        result = metrix.score(opened.model, batches, metrics)
+        result = metrix.score(opened.model, batches, metrics, task=args.task)
     result = dataclasses.replace(result, notes=tuple(map(in_flags, result.notes)))
     return Outcome(str(result), _json("score", vars(result)))
 
@@ -87,13 +90,20 @@ def quantize(args: Namespace) -> Outcome:
     report = None
     with _naming_files(args, source):
         if stats is None:
-            stats = quant.collect_statistics(opened.model, batches)
+            stats = quant.collect_statistics(opened.model, task_batches(batches, args.task))
         if args.max_drop is None:
             method = args.method or "percentile"
             int8 = quant.quantize_model(opened.model, stats, method=method, ignore=ignore)
         else:
             int8, report = quant.tune(
-                opened.model, stats, batches, metrics, max_drop=args.max_drop, ignore=ignore
+                opened.model,
+                stats,
+                batches,
+                metrics,
+                max_drop=args.max_drop,
+                metric=args.judge_by,
+                ignore=ignore,
+                task=args.task,
             )
     (int8 if opened.is_onnx else int8.plan).save(output)
 
@@ -109,41 +119,74 @@ def quantize(args: Namespace) -> Outcome:
 
 def compare(args: Namespace) -> Outcome:
     baseline, metrics = open_model(args.baseline), _metrics(args)
-    if args.candidate.lower().endswith(".json"):
-        with _naming_files(args, plan := values.path(args.candidate)):
-            int8 = quant.quantize_model(baseline.model, plan=plan)
-        candidate = Opened(as_model(int8), [plan], plan)
-    else:
-        candidate = open_model(args.candidate)
-    batches = _batches(args, [baseline, candidate], outputs=[args.html])
+    if repeated := [text for text in args.candidate if args.candidate.count(text) > 1]:
+        raise InputError(f"{repeated[0]} is given twice as a candidate")
+    names = _short_names(args.candidate)
+    candidates = {names[text]: _open_candidate(text, baseline, args) for text in args.candidate}
+    batches = _batches(args, [baseline, *candidates.values()], outputs=[args.html])
     with _naming_files(args):
-        from_logits = False if args.probabilities else None
-        models = baseline.model, candidate.model
-        report = metrix.compare(
-            *models, batches, metrics, from_logits=from_logits, provider=args.provider
+        found = metrix.compare(
+            baseline.model,
+            {name: each.model for name, each in candidates.items()},
+            batches,
+            metrics,
+            from_logits=False if args.probabilities else None,
+            provider=args.provider,
+            task=args.task,
         )
-    report = dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
+    reports = {
+        name: dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
+        for name, report in found.items()
+    }
+    if len(reports) > 1:
+        table = metrix.Comparison(reports)
+        return _judged(table, args, str(table._ranking(args.max_drop, args.judge_by)))
+    (report,) = reports.values()
     if args.max_drop is None:
         return _judged(report, args, str(report))
-    verdict = report.verdict(args.max_drop)
+    verdict = report.verdict(args.max_drop, args.judge_by)
     return _judged(report, args, f"{report}\n\n{verdict}: {printable(verdict.reason)}")
 
 
-def _judged(report: metrix.Report, args: Namespace, text: str) -> Outcome:
+def _open_candidate(text: str, baseline: Opened, args: Namespace) -> Opened:
+    if not text.lower().endswith(".json"):
+        return open_model(text)
+    with _naming_files(args, plan := values.path(text)):
+        return Opened(as_model(quant.quantize_model(baseline.model, plan=plan)), [plan], plan)
+
+
+def _short_names(paths: Sequence[str]) -> dict[str, str]:
+    """Each file's name without its folders, unless another file has that name too."""
+    names = [Path(text).name for text in paths]
+    return {text: x if names.count(x) == 1 else text for text, x in zip(paths, names, strict=True)}
+
+
+def _judged(result: metrix.Report | metrix.Comparison, args: Namespace, text: str) -> Outcome:
+    """Write the page, and give the status of the best verdict."""
+    max_drop, metric = args.max_drop, args.judge_by
     if args.html is not None:
-        report.to_html(args.html, max_drop=args.max_drop)
+        result.to_html(args.html, max_drop=max_drop, metric=metric)
         note(f"wrote {args.html}")
-    verdict = None if args.max_drop is None else report.verdict(args.max_drop)
-    return Outcome(text, report.to_json(max_drop=args.max_drop), _STATUS[verdict])
+    reports = [result] if isinstance(result, metrix.Report) else result.values()
+    verdicts = [] if max_drop is None else [each.verdict(max_drop, metric) for each in reports]
+    status = next((status for outcome, status in _STATUS.items() if outcome in verdicts), 0)
+    return Outcome(text, result.to_json(max_drop=max_drop, metric=metric), status)
 
 
 def _metrics(args: Namespace) -> list[metrix.EvalMetric] | None:
     metrics = values.metrics(args.metrics)
-    judges = getattr(args, "max_drop", None) is not None
-    if metrics and judges and metrics[0].higher_is_better is None:
-        raise InputError(
-            f"--max-drop judges the first metric, but {metrics[0].name} has no better direction"
-        )
+    if getattr(args, "max_drop", None) is None:
+        refuse(args, ["judge_by"], "without --max-drop")
+    elif args.judge_by is None:
+        if metrics and metrics[0].higher_is_better is None:
+            raise InputError(
+                f"--max-drop judges the first metric, but {metrics[0].name} has no better direction"
+            )
+    else:
+        defaults = ["perplexity"] if args.task == "next_token" else ["accuracy", "top_k_accuracy_5"]
+        names = [name for each in metrics for name in names_of(each)] if metrics else defaults
+        if args.judge_by not in (choices := [*names, *FIGURES]):
+            raise InputError(f"--judge-by {args.judge_by}: choose from {', '.join(choices)}")
     return metrics
 
 
@@ -158,12 +201,15 @@ def _batches(
     examples = batches.examples
     files = [file for each in models for file in each.files]
     _check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
-    label_flags = ("metrics", "max_drop", "class_names", "label_offset")
-    needs_labels |= any(getattr(args, flag, None) is not None for flag in label_flags)
-    if needs_labels and examples.labels is None:
+    needs_labels |= any(x is not None for x in (args.metrics, args.class_names, args.label_offset))
+    if judges := getattr(args, "max_drop", None) is not None:
+        default = "cosine" if args.task == "embedding" else None
+        needs_labels |= (args.judge_by or default) not in FIGURES
+    if needs_labels and examples.labels is None and args.task != "next_token":
+        instead = f". Without labels, --judge-by takes {', '.join(FIGURES)}" if judges else ""
         raise InputError(
             f"{args.data}: has no labels; give them with --labels, as an array named by "
-            "--label-key (default: y), or as a sub-folder for each class"
+            f"--label-key (default: y), or as a sub-folder for each class{instead}"
         )
     if examples.named_classes is not None:
         # If a class were missing from the names, each one after it would get the wrong id.
@@ -214,7 +260,7 @@ def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
     if tunes:
         refuse(args, ["method"], "with --max-drop, which picks the method")
         if args.data is None:
-            raise InputError("--max-drop tunes on labelled examples; name them with --data")
+            raise InputError("--max-drop tunes on examples; name them with --data")
     else:
         refuse(args, ["html", "metrics"], "without --max-drop; compare reports on any two models")
         if args.data is None:

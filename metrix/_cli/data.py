@@ -47,7 +47,7 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
 
 
 def refuse_data_flags(args: Namespace) -> None:
-    unused = (*_LABEL_FLAGS, "max_examples", "shuffle_seed")
+    unused = (*_LABEL_FLAGS, "task", "max_examples", "shuffle_seed")
     refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "without --data")
 
 
@@ -98,6 +98,8 @@ def _from_archive(
         label_key = "y"
     found = arrays.read_npz(args.data, jax.tree.leaves([names, label_key, args.mask_key]))
     masks = [name for name in names if "mask" in name.lower() and not found[name].all()]
+    if args.task is not None:  # A task leaves that padding out by itself.
+        masks = [name for name in masks if name != "attention_mask"]
     if masks and args.mask_key is None:
         note(
             f"{args.data}: {masks[0]} has zeros. If they mark padding, it counts as data in every "

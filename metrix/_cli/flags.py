@@ -9,6 +9,7 @@ import metrix
 from metrix._cli import values
 from metrix._cli.messages import note
 from metrix._cli.pictures import MAX_SIDE
+from metrix._scoring.tasks import TASKS
 from metrix.quant._ranges import METHODS
 
 _MODEL = "file.onnx, or a Python callable as package.module:name"
@@ -38,6 +39,8 @@ _EXAMPLES = {
     ],
     "compare": [
         "metrix compare net.onnx net_int8.onnx --data val.npz --max-drop 0.01",
+        "metrix compare net.onnx a.onnx b.onnx --data x.npy --max-drop 0.02 --judge-by agreement",
+        "metrix compare bert.onnx a.onnx b.onnx --data tokens.npz --task embedding",
         "metrix compare nets:model model_int8.json --data val.npz --html report.html",
         "metrix compare net.onnx net_int8.onnx --random-input",
     ],
@@ -83,8 +86,9 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         )
         each.prog = f"metrix {name}"
         for model in models:
-            plan = "; or the .json plan that quantize wrote for it" * (model == "candidate")
-            each.add_argument(model, metavar=model.upper(), help=_MODEL + plan)
+            dest, several, _ = model.partition("...")
+            text = _MODEL + "; or the .json plan that quantize wrote; one or more" * bool(several)
+            each.add_argument(dest, metavar=dest.upper(), nargs="+" if several else None, help=text)
         _flag(each, "--provider", "NAME", str, "where ONNX files run, as in cuda (default: cpu)")
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error arose")
@@ -93,7 +97,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     score = command("score", "measure a model's metrics and speed", "model")
     calibrate = command("calibrate", "gather the statistics that quantize needs", "model")
     quantize = command("quantize", "make an INT8 model", "model")
-    compare = command("compare", "judge one model against another", "baseline", "candidate")
+    compare = command("compare", "judge models against a baseline", "baseline", "candidate...")
     commands.add_parser("demo", help="show the whole job on a small model")
 
     _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
@@ -105,6 +109,10 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         _data_flags(each)
         _picture_flags(each)
         each.set_defaults(random_input=False, input_shape=None)
+    tasks = "for a text model: predict each next token, or embed the text (mean over tokens)"
+    for each in (score, quantize, compare):
+        each.add_argument("--task", type=values.task, choices=TASKS, help=tasks)
+    calibrate.set_defaults(task=None)
     for each in (score, compare):
         _speed_flags(each)
     return parser, commands.choices
@@ -144,6 +152,8 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
 
 def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:
     _flag(parser, "--max-drop", "DROP", values.drop, f"{summary} (0.01 is a point of accuracy)")
+    figures = "another metric, or without labels: agreement, kl_divergence or cosine"
+    _flag(parser, "--judge-by", "NAME", str, f"what --max-drop is for: {figures}")
     _file(parser, "--html", "also write the report as one self-contained page")
 
 

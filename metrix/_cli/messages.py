@@ -14,6 +14,7 @@ _FLAGS = {
     "mask": "--mask-key KEY",
     "method": "--method",
     "provider": "--provider {value}",
+    "task": "--task {value}",
 }
 
 

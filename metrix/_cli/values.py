@@ -123,3 +123,7 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def task(text: str) -> str:
+    return text.lower().replace("-", "_")

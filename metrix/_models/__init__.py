@@ -18,6 +18,7 @@ from metrix._models.base import (
 from metrix._models.frameworks import wait_for
 from metrix._models.jax.model import FunctionModel
 from metrix._models.jax.program import shapes_of
+from metrix._models.pytorch import TorchModel, is_torch_module
 from metrix._models.scheme import Scheme
 from metrix._util.extras import require
 from metrix._util.messages import Message, Option
@@ -83,4 +84,4 @@ def _opened(given: ModelLike) -> Model:
             "a model is a callable from one batch of inputs to outputs, or the path of an ONNX "
             f"file; got {type(given).__name__}"
         )
-    return FunctionModel(given)
+    return TorchModel(given) if is_torch_module(given) else FunctionModel(given)

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from metrix._engine.tensors import Tensor, is_tensor
 from metrix._models.base import Forward, Handle, Model, Outputs
 from metrix._models.references import reachable
 
@@ -30,7 +31,6 @@ class Modules:
         types = (*torch_types, *nnx_types)
         # The search also stops at metrix's own models, which set their modules' modes themselves.
         found = [each for _, each in reachable(function, (*types, Model, Handle))] if types else []
-        self.is_torch = isinstance(getattr(function, "__self__", function), torch_types)
         self.of_torch: list[Any] = [each for each in found if isinstance(each, torch_types)]
         # NNX refuses `setattr` while JAX is tracing, so its flags are set in the modules' dicts.
         self._nnx_flags = [
@@ -40,6 +40,16 @@ class Modules:
             for _, each in nnx.iter_graph(root)
             if isinstance(each, nnx_types)
         ]
+
+    def torch_bytes(self) -> int | None:
+        """The size of the PyTorch module's tensors. Of several modules, not all may be run."""
+        if len(self.of_torch) != 1:
+            return None
+        (module,) = self.of_torch
+        # A quantized layer's packed weights are no parameters, and show only in its state dict.
+        held = jax.tree.leaves([*module.state_dict().values(), *module.buffers()])
+        tensors = [part for each in filter(is_tensor, held) for part in _stored_parts(each)]
+        return sum({(it.device, it.data_ptr()): it.nbytes for it in tensors}.values())
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -60,6 +70,16 @@ class Modules:
                         undo.callback(flags.update, {name: flags[name]})
                         flags[name] = True
             yield
+
+
+def _stored_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold a sparse one, or a subclass such as torchao's packed weights."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    return [part for name in names for part in _stored_parts(getattr(tensor, name))]
 
 
 def wait_for(outputs: Outputs) -> Outputs:

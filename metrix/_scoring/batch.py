@@ -163,7 +163,13 @@ def _as_batch(item: BatchLike) -> Batch:
 def _from_column(value: ArrayLike) -> ArrayLike:
     """Make an array of a pandas column or a list of numbers, so that rows can be picked."""
     if isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
-        return dict(value)  # JAX can't look into other mappings, such as a tokenizer's output.
+        value = dict(value)  # JAX can't look into other mappings, such as a tokenizer's output.
+        if "input_ids" in value and not any(map(_has_rows, jax.tree.leaves(value))):
+            raise TypeError(
+                "a tokenizer's output must hold arrays; call the tokenizer with padding=True and "
+                'return_tensors="np"'
+            )
+        return value
     is_numbers = isinstance(value, list | tuple) and not any(map(_has_rows, jax.tree.leaves(value)))
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 

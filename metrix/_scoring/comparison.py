@@ -1,121 +1,130 @@
-"""Compares two models on the same batches."""
+"""The result of `compare` for several candidates."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Literal
 
-from metrix._core.base import EvalMetric
-from metrix._core.registry import MetricLike
-from metrix._models import ModelLike, Outputs, as_models
-from metrix._scoring.batch import (
-    NO_EXAMPLES,
-    BatchLike,
-    kept_rows,
-    overlooked,
-    read_batches,
-    with_host_labels,
-)
-from metrix._scoring.differences import Differences
-from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.layers import LayerProbe, Sample
-from metrix._scoring.outputs import copied, main_output, on_host
-from metrix._scoring.report import Pair, Report
-from metrix._scoring.stopwatch import PairedTimes, Stopwatch
+from metrix._scoring.ranking import Ranking
+from metrix._scoring.ranking_page import ranking_page
+from metrix._scoring.report import Report, json_text
+from metrix._util import checks
+from metrix._util.files import PathLike, written
 
-_SAMPLE = 32  # This many examples are kept for the page's charts of layers.
+FORMAT, VERSION = "metrix.comparison", 1
 
 
-def compare(
-    baseline: ModelLike,
-    candidate: ModelLike,
-    batches: Iterable[BatchLike],
-    metrics: MetricLike | None = None,
-    *,
-    max_examples: int | None = None,
-    from_logits: bool | None = None,
-    provider: str | None = None,
-) -> Report:
-    """Run both models over `batches` in one pass, and report how the candidate differs.
+class Comparison(Mapping[str, Report]):
+    """A `Report` for each candidate's name. It prints as one table, with the best quality first.
 
-    Args:
-        baseline: a model, as for `score`.
-        candidate: another, with outputs of the same shape.
-        batches: as for `score`. Without labels, the report is about outputs, size and speed.
-        metrics: as for `score`.
-        max_examples: stop after exactly this many unmasked rows.
-        from_logits: whether the outputs are logits, for the KL divergence. By default they are,
-            unless one of `metrics` reads them as probabilities.
-        provider: the execution provider on which ONNX models run, such as "cuda".
-
-    Returns:
-        A `Report` with each metric's difference and its 95% interval, how closely the outputs
-        agree, and both models' size and speed. Its `verdict` says whether a drop is acceptable.
-
-    Raises:
-        TypeError: as for `score`.
-        ValueError: as for `score`, and if the two models' outputs differ in shape.
-
-    >>> import numpy as np
-    >>> batches = [(np.eye(4), np.arange(4))] * 25
-    >>> report = compare(lambda x: x, lambda x: x * [1, 1, 1, 0], batches)
-    >>> report.metrics["accuracy"].delta, report.verdict(max_drop=0.01)
-    (-0.25, 'fail')
+    Example:
+        >>> import numpy as np
+        >>> import metrix
+        >>> weight = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+        >>> def rounded_to(dtype):
+        ...     narrow = weight.astype(dtype)
+        ...     return lambda x: x @ narrow
+        >>> x = np.random.default_rng(1).normal(size=(500, 8)).astype("float32")
+        >>> candidates = {"half": rounded_to("float16"), "whole": rounded_to("int8")}
+        >>> table = metrix.compare(lambda x: x @ weight, candidates, [x])
+        >>> table["half"].agreement
+        1.0
+        >>> table.best(max_drop=0.02, by="size", metric="agreement")
+        'half'
     """
-    models = as_models(baseline, candidate, provider=provider)
-    # A quantized JAX model is always compiled, so the model that it is timed against must be too.
-    has_int8 = any(model.source is not None for model in models)
-    clocks = [Stopwatch(model.compiled() if has_int8 else model) for model in models]
-    differences, sample = Differences(metrics), Sample(_SAMPLE)
-    fidelity, times, num_examples = None, PairedTimes(), 0
-    notes: dict[str, None] = {}
-    for turn, batch in enumerate(read_batches(batches, max_examples)):
-        if not (examples := int(kept_rows(batch).sum())):
-            continue
-        batch, outputs = with_host_labels(batch), [None] * 2
-        sample.offer(batch)
-        # They take turns to go first, since the second finds the inputs in the cache.
-        for side in (turn % 2, 1 - turn % 2):
-            outputs[side] = _needed(
-                clocks[side](copied(batch.inputs), examples), differences.members
-            )
-        times.add(*clocks)
-        before, after = map(main_output, outputs)
-        if before.shape != after.shape:
+
+    def __init__(self, reports: Mapping[str, Report]) -> None:
+        self._reports = dict(reports)
+
+    def best(
+        self,
+        max_drop: float | None = None,
+        by: Literal["speed", "size"] = "speed",
+        metric: str | None = None,
+    ) -> str | None:
+        """Choose among the candidates whose verdict is "pass".
+
+        Args:
+            max_drop: as for `Report.verdict`.
+            by: "speed" for the fastest of them, or "size" for the smallest. The fastest may still
+                be slower than the baseline, as its report's `speedup` tells.
+            metric: as for `Report.verdict`.
+
+        Returns:
+            The candidate's name, or None if none passes.
+
+        Raises:
+            ValueError: as for `Report.verdict`, or if several pass and the size or the speed of one
+                of them is not known.
+        """
+        checks.choice("by", by, ("speed", "size"))
+        verdicts = {name: report.verdict(max_drop, metric) for name, report in self.items()}
+        ranking = Ranking(self, verdicts)
+        if unknown := ranking.unmeasured(by):
             raise ValueError(
-                f"the baseline's outputs have shape {before.shape} and the candidate's "
-                f"{after.shape}; wrap one of the models so that they agree"
+                f"the {by} of {unknown[0]!r} could not be measured, so the candidates that pass "
+                f"can't be ordered by it; choose among {', '.join(map(repr, ranking.passing))}"
             )
-        differences.update(batch, outputs)
-        fidelity = fidelity or Fidelity(differences.members, from_logits)
-        fidelity.add(before, after, batch)
-        notes |= dict.fromkeys(overlooked(batch, before.shape))
-        num_examples += examples
-    if fidelity is None:
-        raise ValueError(f"there are no examples to compare on: {NO_EXAMPLES}")
-    inputs = sample.batches[0].inputs
-    # A quantized file holds its ranges but not its float model, so the baseline stands in for that.
-    source, ranges, probe = models[1].source or models[0], models[1].ranges, None
-    if ranges is not None and source.ranges is None:
-        probe = LayerProbe(source, ranges, sample, differences.members, from_logits)
-    return Report(
-        metrics=differences.found(),
-        num_examples=num_examples,
-        agreement=fidelity.agreement,
-        kl_divergence=fidelity.kl_divergence,
-        snr_db=fidelity.snr_db,
-        logit_snr_db=fidelity.logit_snr_db,
-        speedup_is_significant=times.is_significant,
-        examples_per_second=Pair(*(clock.examples_per_second() for clock in clocks)),
-        warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
-        weight_bytes=Pair(*(model.weight_bytes(inputs) for model in models)),
-        notes=(*notes, *fidelity.notes),
-        _layers=probe,
-    )
+        return ranking.best(by)
 
+    def to_json(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: float | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The comparison as strict JSON, which holds each candidate's report.
 
-def _needed(outputs: Outputs, members: Sequence[EvalMetric]) -> Outputs:
-    """The main output and those that a metric picks by name, on the host."""
-    main = on_host(main_output(outputs))
-    if not isinstance(outputs, Mapping):
-        return main
-    names = {name for member in members for name in member._outputs_among(outputs) or ()}
-    named = {name: on_host(outputs[name]) if name in names else None for name in outputs}
-    return named | {"logits": main}
+        Args:
+            path: if given, the text is also written there.
+            max_drop: as for `Report.verdict`. With this or `metric`, the JSON holds the verdicts
+                and the best candidate by size and by speed.
+            metric: as for `Report.verdict`.
+        """
+        ranking = self._ranking(max_drop, metric)
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "best": {by: ranking.best(by) for by in ("size", "speed")}
+            if ranking.verdicts
+            else None,
+            "candidates": {name: it._content(max_drop, metric) for name, it in self.items()},
+        }
+        return json_text(content, path)
+
+    def to_html(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: float | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The text of one self-contained page, with charts of quality against size and speed.
+
+        Args:
+            path: if given, the page is also written there.
+            max_drop: as for `Report.verdict`. With this or `metric`, the page shows the verdicts.
+            metric: as for `Report.verdict`.
+        """
+        return written(ranking_page(self._ranking(max_drop, metric)), path)
+
+    def __getitem__(self, name: str) -> Report:
+        if name not in self._reports:
+            raise KeyError(f"no candidate is named {name!r}; choose from {list(self)}")
+        return self._reports[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reports)
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {', '.join(map(repr, self))}>"
+
+    def __str__(self) -> str:
+        return str(self._ranking())
+
+    def _ranking(self, max_drop: float | None = None, metric: str | None = None) -> Ranking:
+        if max_drop is None and metric is None:
+            return Ranking(self, {})
+        return Ranking(self, {name: it.verdict(max_drop, metric) for name, it in self.items()})

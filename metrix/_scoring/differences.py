@@ -1,14 +1,14 @@
 """Two models' metrics on the same examples, and how sure each difference is."""
 
+import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import cast
 
 import jax
 import numpy as np
 from jax import Array
 
-from metrix._core.base import EvalMetric
 from metrix._core.registry import MetricLike
 from metrix._engine import host_memory
 from metrix._engine.convert import as_batches
@@ -21,7 +21,7 @@ from metrix._scoring.folds import Folds, LeftOut
 from metrix._scoring.intervals import Flips, Jackknife
 from metrix._scoring.mxnet_style import inherited_value
 from metrix._scoring.scorer import Scorer, fields, names_of
-from metrix._scoring.verdict import Difference
+from metrix._scoring.verdict import Difference, difference_of
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.inputs._filter import filter_rows
 from metrix.inputs._layout import Arrays
@@ -29,68 +29,72 @@ from metrix.inputs._layout import Arrays
 _ACCURACIES = Accuracy, BinaryAccuracy, TopKAccuracy
 
 
-class Differences:
-    """Scores two models on the same batches, and gathers what their intervals need."""
+class Scored:
+    """One model's metrics, with what an interval on a difference from another model needs.
+
+    Attributes:
+        hits: for each accuracy, which rows of the latest batch were kept, and which were right.
+    """
 
     def __init__(self, metrics: MetricLike | None) -> None:
-        self.scorers = Scorer(metrics), Scorer(metrics)
-        self._folds: list[Folds] = []
-        self._counters: dict[str, FlipCounter] = {}
+        self.scorer = Scorer(metrics)
+        self.hits: dict[str, HostArray] = {}
+        self._folds: Folds | None = None
 
-    @property
-    def members(self) -> list[EvalMetric]:
-        return self.scorers[0].members
+    def update(self, batch: Batch, outputs: Outputs) -> None:
+        if self.scorer.prepare(batch, outputs) and self._folds is None:
+            self._folds = Folds(self.scorer)
+        self.scorer.update(batch, outputs)
+        if self._folds:
+            self._folds.update(batch, outputs)
+        # A subclass of an accuracy may count in its own way, so it gets a jackknife.
+        exact = [cast(MeanOf, each) for each in self.scorer.members if type(each) in _ACCURACIES]
+        self.hits = {each.name: _hits(each, batch, outputs) for each in exact}
 
-    def update(self, batch: Batch, outputs: Sequence[Outputs]) -> None:
-        """`outputs` holds the baseline's outputs and then the candidate's."""
-        if not self._folds:
-            self.scorers[0].prepare(batch, outputs[0])
-            self.scorers[1].list_takers = self.scorers[0].list_takers
-        if not self._folds and self.members:
-            self._folds = [Folds(self.scorers[0]), Folds(self.scorers[0])]
-            # A subclass of an accuracy may count in its own way, so it gets a jackknife.
-            exact = [cast(MeanOf, each) for each in self.members if type(each) in _ACCURACIES]
-            self._counters = {each.name: FlipCounter(each) for each in exact}
-        for scorer, each in zip(self.scorers, outputs, strict=True):
-            scorer.update(batch, each)
-        for folds, each in zip(self._folds, outputs, strict=False):
-            folds.update(batch, each)
-        for counter in self._counters.values():
-            counter.update(batch, *outputs)
+    @functools.cached_property
+    def values(self) -> dict[str, Value]:
+        return self.scorer.values()
+
+    @functools.cached_property
+    def left_out(self) -> dict[str, LeftOut]:
+        return self._folds.left_out() if self._folds else {}
+
+
+class Differences:
+    """Scores a candidate against a baseline, which other candidates may share."""
+
+    def __init__(self, baseline: Scored, metrics: MetricLike | None) -> None:
+        self._baseline, self._candidate = baseline, Scored(metrics)
+        self._counters: dict[str, FlipCounter] = collections.defaultdict(FlipCounter)
+
+    def update(self, batch: Batch, outputs: Outputs) -> None:
+        """Add the candidate's outputs for the batch that the baseline saw last."""
+        self._candidate.scorer.list_takers = self._baseline.scorer.list_takers
+        self._candidate.update(batch, outputs)
+        for name, hits in self._candidate.hits.items():
+            self._counters[name].update(batch, self._baseline.hits[name], hits)
 
     def found(self) -> dict[str, Difference]:
-        before, after = (scorer.values() for scorer in self.scorers)
-        left_out: list[dict[str, LeftOut]] = []
+        both = self._baseline, self._candidate
+        before, after = (each.values for each in both)
         found = {}
         for name, direction in self._directions(before, after).items():
             values = _side_by_side(name, before[name], after.get(name))
             counter = self._counters.get(name)
             evidence: Flips | Jackknife | None = counter.flips if counter else None
             if evidence is None or np.isnan(values).any():
-                left_out = left_out or [folds.left_out() for folds in self._folds]
-                evidence = _jackknife(values, [each.get(name) for each in left_out], direction)
-            with np.errstate(invalid="ignore"):
-                delta = values[1] - values[0]
-            low, high = evidence.interval()
-            found[name] = Difference(
-                before[name],
-                after[name],
-                _plain(delta),
-                (_plain(low), _plain(high)),
-                _plain(evidence.p_value()),
-                counter.lost if counter else None,
-                counter.won if counter else None,
-                direction,
-                evidence,
-            )
+                evidence = _jackknife(values, [each.left_out.get(name) for each in both], direction)
+            counts = (counter.lost, counter.won) if counter else ()
+            found[name] = difference_of(before[name], after[name], evidence, direction, *counts)
         return found
 
     def _directions(
         self, before: Mapping[str, Value], after: Mapping[str, Value]
     ) -> dict[str, bool | None]:
         """A direction that a subclass inherits is dropped if its value moved against its base's."""
-        directions = self.scorers[0].directions()
-        for members in zip(*(scorer.members for scorer in self.scorers), strict=True):
+        scorers = self._baseline.scorer, self._candidate.scorer
+        directions = scorers[0].directions()
+        for members in zip(*(scorer.members for scorer in scorers), strict=True):
             base_before, base_after = map(inherited_value, members)
             if base_before is None or base_after is None:
                 continue
@@ -110,13 +114,12 @@ class FlipCounter:
     weighted rows, `flips` is therefore None.
     """
 
-    def __init__(self, accuracy: MeanOf) -> None:
+    def __init__(self) -> None:
         self.lost = self.won = self._rows = 0
-        self._accuracy = accuracy
         self._is_simple = True
 
-    def update(self, batch: Batch, baseline: Outputs, candidate: Outputs) -> None:
-        (kept, before), (also_kept, after) = (self._hits(batch, x) for x in (baseline, candidate))
+    def update(self, batch: Batch, baseline_hits: HostArray, candidate_hits: HostArray) -> None:
+        (kept, before), (also_kept, after) = baseline_hits, candidate_hits
         self.lost += int(np.count_nonzero(before & ~after))
         self.won += int(np.count_nonzero(after & ~before))
         self._rows += int(np.count_nonzero(kept))
@@ -129,12 +132,13 @@ class FlipCounter:
     def flips(self) -> Flips | None:
         return Flips(self.lost, self.won, self._rows) if self._is_simple and self._rows else None
 
-    def _hits(self, batch: Batch, outputs: Outputs) -> HostArray:
-        spec, found = self._accuracy._store.spec, [np.zeros((2, 0), bool)]
-        for arrays in as_batches(fields(self._accuracy, batch, outputs)[:4])[0]:
-            owned = Arrays(*map(host_memory.owned, arrays))
-            found.append(np.array(_kept_and_right(spec, owned)))
-        return np.concatenate(found, axis=1)
+
+def _hits(accuracy: MeanOf, batch: Batch, outputs: Outputs) -> HostArray:
+    spec, found = accuracy._store.spec, [np.zeros((2, 0), bool)]
+    for arrays in as_batches(fields(accuracy, batch, outputs)[:4])[0]:
+        owned = Arrays(*map(host_memory.owned, arrays))
+        found.append(np.array(_kept_and_right(spec, owned)))
+    return np.concatenate(found, axis=1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -165,7 +169,3 @@ def _jackknife(
     left_out = np.stack([baseline.values, candidate.values], axis=1)
     is_share = bool(higher_is_better) and not (np.abs(values) > 1).any()
     return Jackknife.of(values, left_out, baseline.sizes, is_share=is_share)
-
-
-def _plain(value: Value) -> Value:
-    return value if np.ndim(value) else float(value)

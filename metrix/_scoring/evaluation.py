@@ -20,12 +20,12 @@ from metrix._scoring.batch import (
     kept_rows,
     num_rows,
     overlooked,
-    read_batches,
     take_rows,
     with_host_labels,
 )
 from metrix._scoring.scorer import Scorer
 from metrix._scoring.stopwatch import Stopwatch
+from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._util.text import number, printable, rate, table
 from metrix._util.trees import is_array, map_in_order
 from metrix._util.typing import ArrayLike, Value
@@ -69,18 +69,22 @@ def score(
     max_examples: int | None = None,
     devices: Devices | None = None,
     provider: str | None = None,
+    task: Task | None = None,
 ) -> Score:
     """Run `model` over `batches`, and judge its outputs by `metrics`.
 
     Args:
-        model: a callable from one batch of inputs to outputs, or the path of an ONNX file. Of
-            several outputs, "logits" or else the first is scored.
+        model: a callable from one batch of inputs to outputs, a PyTorch module, or the path of an
+            ONNX file. Of several outputs, "logits" or else the first is scored.
         batches: each `(inputs, labels)`, a `Batch`, or inputs alone.
         metrics: anything that `create` takes; instances are copied, and left as they are. By
             default top-1 and, with more than five classes, top-5.
         max_examples: stop after exactly this many unmasked rows.
         devices: split each batch's rows over these devices, or over this many local ones.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
+        task: "next_token" scores a language model: each position's label is the token after it,
+            and the default metric is perplexity. With this or "embedding", an `attention_mask`
+            among the inputs marks the padding.
 
     Returns:
         A `Score` with each metric's value, the number of examples and the model's speed.
@@ -93,13 +97,13 @@ def score(
     >>> result.metrics, result.num_examples
     ({'accuracy': 0.75}, 4)
     """
-    source, scorer = as_model(model, provider), Scorer(metrics)
+    source, scorer = as_model(model, provider), Scorer(task_metrics(metrics, task))
     mesh = None if devices is None else _mesh_of(devices)
     if mesh is not None and not source.takes_devices:
         raise ValueError("devices= is for JAX models; an ONNX file runs where provider= says")
     run, num_examples = Stopwatch(source), 0
     notes: dict[str, None] = {}
-    for batch in read_batches(batches, max_examples):
+    for batch in task_batches(batches, task, max_examples):
         if examples := int(kept_rows(batch).sum()):
             placed = batch if mesh is None else _spread(batch, mesh)
             scorer.update(placed, run(placed.inputs, examples))

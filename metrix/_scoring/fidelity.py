@@ -4,94 +4,87 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
-from metrix._scoring.batch import Batch
-from metrix._scoring.intervals import special
+from metrix._scoring.batch import Batch, num_rows
+from metrix._scoring.distances import Noise, centred, cosines, divergences
 from metrix._scoring.outputs import kept_positions
-from metrix._util.typing import ArrayLike, Floats, HostArray
+from metrix._scoring.summaries import FoldedMean, Quantiles
+from metrix._scoring.tasks import Task
+from metrix._scoring.verdict import Difference
+from metrix._util.messages import Message, Option
+from metrix._util.typing import ArrayLike, Floats, HostArray, Shape
 from metrix.inputs import Classes
 
-_CHUNK = 2**20  # This many values are widened at a time, so that float64 copies stay small.
-_RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
-_ASSUMED = (
-    "Agreement and KL divergence take the outputs for class scores. For others, such as "
-    "embeddings, go by the raw outputs' signal to noise."
+FIGURES = ("agreement", "kl_divergence", "cosine")
+
+_CHUNK = 2**16  # This many scores are widened at a time, so that float64 copies stay in the cache.
+_ASSUMED = Message(
+    "Agreement and KL divergence take the outputs for class scores, and the cosine takes them for "
+    "embeddings. Go by the figure that fits the model, or for a text model, give ",
+    Option("task", "next_token"),
+    " or ",
+    Option("task", "embedding"),
+    ".",
 )
 
 
-class Noise:
-    """The power of a reference's outputs, and that of another model's errors against them."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._signal = self._noise = 0.0
-
-    def add(self, reference: HostArray, other: HostArray) -> None:
-        reference, other = reference.ravel(), other.ravel()
-        self.count += len(reference)
-        for start in range(0, len(reference), _CHUNK):
-            a, b = (each[start : start + _CHUNK].astype(np.float64) for each in (reference, other))
-            counted = ~(np.isinf(a) & (a == b))  # Equal infinities rule out the same class.
-            with np.errstate(all="ignore"):
-                self._signal += float(np.sum(a**2, where=counted))
-                self._noise += float(np.sum((a - b) ** 2, where=counted))
-
-    @property
-    def snr_db(self) -> float:
-        """The ratio in decibels. It is infinite for equal outputs, and NaN if either has a NaN."""
-        if self._noise == 0:
-            return math.inf
-        with np.errstate(all="ignore"):
-            return float(10 * np.log10(self._signal / self._noise))
-
-
 class Fidelity:
-    """Measures the noise in any outputs, and a classifier's top-1 agreement and KL divergence.
+    """Measures the noise in any outputs, and the `FIGURES` that suit them.
 
-    The metrics tell whether outputs are a classifier's, and along which axis. Without metrics,
-    outputs with several axes are taken for class scores.
+    The task and the metrics tell whether outputs are a classifier's, and along which axis. Without
+    either, outputs with several axes are measured both as class scores and as embeddings.
     """
 
-    def __init__(self, members: Sequence[EvalMetric], from_logits: bool | None) -> None:
+    def __init__(
+        self, members: Sequence[EvalMetric], from_logits: bool | None, task: Task | None = None
+    ) -> None:
         kinds = [getattr(member, "inputs", None) for member in members]
         classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
-        self._is_certain = bool(classes) or from_logits is not None
+        has_classes = bool(classes) or task == "next_token"
+        self._may_embed = task == "embedding" or not (has_classes or from_logits is not None)
+        self._may_classify = task != "embedding" and (has_classes or not any(kinds))
         if from_logits is None:
             from_logits = not any(each._takes_probabilities for each in classes)
-        self._classes = classes[0] if classes else None
-        self._may_classify = bool(classes) or all(kind is None for kind in kinds)
+        self._classes = classes[0] if classes and self._may_classify else None
         self._from_logits = from_logits
         self._noise, self._logit_noise = Noise(), Noise()
-        self._answers = self._same = self._distributions = 0
-        self._divergence = 0.0
+        self._agreement = FoldedMean(1.0, is_share=True)
+        self._divergence, self._cosine = FoldedMean(0.0), FoldedMean(1.0)
+        self._divergences = Quantiles()
 
     def add(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
-        pair, axis = [baseline, candidate], self._class_axis(baseline, batch.labels)
-        if axis is not None:
-            pair = [np.moveaxis(each, axis, -1) for each in pair]
-        a, b = (kept_positions(each, batch.mask, own_axes=int(axis is not None)) for each in pair)
-        if axis is not None:
-            self._add_scores(a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1]))
-        elif self._classes and _reads_ids(self._classes):
-            self._add_ids(a, b)
-            return
-        elif self._classes and (threshold := self._classes.threshold) is not None:
-            with np.errstate(divide="ignore"):
-                logit = np.log(threshold) - np.log1p(-threshold)
-            self._add_ids(
-                *(x > (logit if self._classes.from_logits else threshold) for x in (a, b))
+        if self._may_embed and baseline.ndim > 1 and baseline[:1].size > 1:
+            self._add_embeddings(baseline, candidate, batch)
+        if (axis := self._class_axis(baseline, batch.labels)) is not None:
+            self._add_scores(
+                np.moveaxis(baseline, axis, -1), np.moveaxis(candidate, axis, -1), batch
             )
-        self._noise.add(a, b)
+            return
+        if self._classes and _reads_ids(self._classes):
+            self._add_answers(baseline == candidate, batch)
+            return
+        if self._classes and (threshold := self._classes.threshold) is not None:
+            if self._classes.from_logits:
+                with np.errstate(divide="ignore"):
+                    threshold = np.log(threshold) - np.log1p(-threshold)
+            self._add_answers((baseline > threshold) == (candidate > threshold), batch)
+        self._noise.add(*(kept_positions(x, batch.mask, own_axes=0) for x in (baseline, candidate)))
+
+    def differences(self) -> dict[str, Difference]:
+        """Those of the `FIGURES` that were measured, each against its value for equal models."""
+        means = zip(FIGURES, (self._agreement, self._divergence, self._cosine), strict=True)
+        return {name: mean.difference() for name, mean in means if mean.count}
+
+    def divergence_at(self, share: float) -> float | None:
+        """A quantile of the positions' KL divergences."""
+        return self._divergences.at(share) if self._divergence.count else None
 
     @property
-    def agreement(self) -> float | None:
-        return self._same / self._answers if self._answers else None
-
-    @property
-    def kl_divergence(self) -> float | None:
-        """The mean of KL(baseline || candidate), in nats."""
-        return max(self._divergence, 0.0) / self._distributions if self._distributions else None
+    def num_positions(self) -> int:
+        """How many distributions were compared: one for each example, or for each token."""
+        return self._divergence.count
 
     @property
     def snr_db(self) -> float | None:
@@ -104,7 +97,7 @@ class Fidelity:
     @property
     def notes(self) -> tuple[str, ...]:
         """Embeddings have the shape of class scores, so a reader must know what was assumed."""
-        return (_ASSUMED,) if self._distributions and not self._is_certain else ()
+        return (_ASSUMED,) if self._divergence.count and self._may_embed else ()
 
     def _class_axis(self, outputs: HostArray, labels: ArrayLike) -> int | None:
         axis = self._classes.axis if self._classes else -1
@@ -116,33 +109,53 @@ class Fidelity:
         is_like_labels = getattr(labels, "size", None) == outputs.size and not by_class
         return None if is_like_labels or outputs.shape[axis] < 2 else axis
 
-    def _add_ids(self, baseline: HostArray, candidate: HostArray) -> None:
-        self._answers += baseline.size
-        self._same += int(np.count_nonzero(baseline == candidate))
+    def _add_answers(self, same: HostArray, batch: Batch) -> None:
+        kept, examples = _kept(same.shape, batch)
+        self._agreement.add(same.ravel()[kept], examples)
 
-    def _add_scores(self, baseline: HostArray, candidate: HostArray) -> None:
-        rows = max(1, _CHUNK // baseline.shape[1])
-        for start in range(0, len(baseline), rows):
-            a, b = (each[start : start + rows].astype(np.float64) for each in (baseline, candidate))
+    def _add_scores(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
+        kept, examples = _kept(baseline.shape[:-1], batch)
+        pair = [each.reshape(-1, each.shape[-1]) for each in (baseline, candidate)]
+        same, divergence = np.zeros((2, len(kept)))
+        step = max(1, _CHUNK // baseline.shape[-1])
+        for part in (slice(start, start + step) for start in range(0, len(kept), step)):
+            a, b = (each[kept[part]].astype(np.float64) for each in pair)
             answered = ~(np.isnan(a) | np.isnan(b)).any(axis=1)
-            self._add_ids(np.where(answered, a.argmax(axis=1), -1), b.argmax(axis=1))
-            with np.errstate(all="ignore"):
-                log_a, log_b = self._log(a), self._log(b)
-                terms = np.exp(log_a) * (log_a - log_b)
-                self._divergence += float(np.sum(terms, where=log_a != -np.inf))
-                if self._from_logits:
-                    self._logit_noise.add(_centred(a), _centred(b))
-            self._distributions += len(a)
+            same[part] = answered & (a.argmax(axis=1) == b.argmax(axis=1))
+            divergence[part] = divergences(a, b, from_logits=self._from_logits)
+            self._noise.add(a, b)
+            if self._from_logits:
+                self._logit_noise.add(centred(a), centred(b))
+        self._agreement.add(same, examples)
+        self._divergence.add(divergence, examples)
+        self._divergences.add(divergence)
 
-    def _log(self, scores: Floats) -> Floats:
-        logs: Floats = special().log_softmax(scores, 1) if self._from_logits else np.log(scores)
-        return logs
+    def _add_embeddings(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
+        """Compare one vector for each row. With three axes, that is the mean of its tokens'."""
+        rows, tokens = len(baseline), baseline.shape[1] if baseline.ndim == 3 else 1
+        leading = (rows, tokens) if baseline.ndim == 3 else (rows,)
+        keep = np.zeros((rows, tokens, 1), bool)
+        keep.ravel()[_kept(leading, batch)[0]] = True
+        kept, examples = _kept((rows,), batch)
+
+        def pooled(outputs: HostArray) -> Floats:
+            # The sum points the same way as the mean.
+            by_token = outputs.reshape(rows, tokens, -1)
+            with np.errstate(invalid="ignore"):
+                return np.asarray(by_token.sum(axis=1, dtype=np.float64, where=keep)[kept])
+
+        self._cosine.add(cosines(pooled(baseline), pooled(candidate)), examples)
 
 
-def _centred(logits: Floats) -> Floats:
-    """Each row less its mean. A class that is ruled out, as a mask does with -1e9, counts as 0."""
-    possible = ~(logits < logits.max(axis=1, keepdims=True) - _RULED_OUT)
-    return np.where(possible, logits - logits.mean(axis=1, keepdims=True, where=possible), 0)
+def _kept(shape: Shape, batch: Batch) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The flat indices of the positions in `shape` that the mask keeps, and each one's example.
+
+    If the positions don't divide into examples, the whole batch counts as one.
+    """
+    size, rows = math.prod(shape), num_rows(batch)
+    kept = kept_positions(np.arange(size).reshape(shape), batch.mask, own_axes=0).ravel()
+    divides = size and shape and shape[0] % rows == 0
+    return kept, kept // (size // rows) if divides else np.zeros_like(kept)
 
 
 def _reads_ids(classes: Classes) -> bool:

@@ -136,7 +136,8 @@ class Folds:
     def _flush(self) -> None:
         examples, self._waiting = Examples.joined(self._waiting), []
         rows = np.flatnonzero(examples.sizes)
-        folds = self._deal(len(rows))
+        folds = deal(self._dealt, len(rows), self._count)
+        self._dealt += len(rows)
         np.add.at(self._sizes, folds, examples.sizes[rows])
         for fold in np.unique(folds).tolist():
             self._within[fold].update(*examples.take(rows[folds == fold]))
@@ -167,17 +168,17 @@ class Folds:
             if len({np.shape(each[name]) if name in each else None for each in found}) == 1
         }
 
-    def _deal(self, count: int) -> NDArray[np.int64]:
-        """The folds of the next `count` examples.
 
-        Each round of dealing is shuffled, so that no period in the data lines up with the folds.
-        The shuffle depends only on the round's number, so that batching doesn't matter.
-        """
-        first, start = divmod(self._dealt, self._count)
-        self._dealt += count
-        rounds = range(first, -(-self._dealt // self._count))
-        dealt = [np.random.default_rng(each).permutation(self._count) for each in rounds]
-        return np.concatenate(dealt)[start : start + count]
+def deal(dealt: int, count: int, folds: int) -> NDArray[np.int64]:
+    """The folds of the `count` examples that follow the first `dealt`.
+
+    Each round of dealing is shuffled, so that no period in the data lines up with the folds. The
+    shuffle depends only on the round's number, so that batching doesn't matter.
+    """
+    first, start = divmod(dealt, folds)
+    rounds = range(first, (dealt + count) // folds + 1)
+    shuffles = [np.random.default_rng(each).permutation(folds) for each in rounds]
+    return np.concatenate(shuffles)[start : start + count]
 
 
 def can_merge(member: EvalMetric) -> TypeGuard[Metric]:

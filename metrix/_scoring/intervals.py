@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from types import ModuleType
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,3 +129,38 @@ class Jackknife:
         unseen = _Z**2 * self.step / growth
         half_width: Floats = np.maximum(quantile * self.error / math.sqrt(growth), unseen)
         return half_width
+
+
+@dataclasses.dataclass(frozen=True)
+class Misses:
+    """Of `rows` independent rows, how many the candidate answered otherwise than the baseline."""
+
+    count: int
+    rows: int
+
+    def interval(self, growth: float = 1) -> tuple[float, float]:
+        """Wilson's interval for the change in agreement, on `growth` times as many such rows."""
+        share, pull = self.count / self.rows, _Z**2 / (self.rows * growth)
+        centre, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+        return -min((centre + reach) / (1 + pull), 1), -(centre - reach) / (1 + pull)
+
+    def p_value(self) -> float:
+        return 0.0 if self.count else 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class OneSided:
+    """A difference that can only be a fall, or only a rise, so that its interval ends at zero."""
+
+    evidence: Misses | Jackknife
+    falls: bool
+
+    def interval(self, growth: float = 1) -> tuple[Value, Value]:
+        low, high = self.evidence.interval(growth)
+        return (low, np.minimum(high, 0)) if self.falls else (np.maximum(low, 0), high)
+
+    def p_value(self) -> Value:
+        return self.evidence.p_value()
+
+
+Evidence: TypeAlias = Flips | Jackknife | OneSided

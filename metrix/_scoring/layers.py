@@ -73,7 +73,7 @@ class Sample:
 
 @dataclasses.dataclass(eq=False)
 class LayerProbe:
-    """Runs `model` on a sample with chosen layers in int8. Nothing runs until it is asked for.
+    """Runs `model` on a sample with chosen layers quantized. Nothing runs until it is asked for.
 
     `members` and `from_logits` tell whether the outputs are logits, as they do for `Fidelity`.
     """
@@ -99,7 +99,7 @@ class LayerProbe:
         return next((x for x in (found.logit_snr_db, found.snr_db) if x is not None), math.nan)
 
     def alone(self, name: str) -> float:
-        """The signal-to-noise ratio with only this layer in int8."""
+        """The signal-to-noise ratio with only this layer quantized."""
         if name not in self._alone:
             others = set(self.names) - {name}  # The ranges of tensors that are no layer stay.
             ranges = {key: each for key, each in self.ranges.items() if key not in others}
@@ -117,7 +117,8 @@ class LayerProbe:
             mask = np.asarray(batch.mask) != 0 if np.ndim(batch.mask) > 1 else None
             for name, summary in self.model.observe(batch.inputs, mask)[1].items():
                 totals[name] = totals[name].merge(summary) if name in totals else summary
-        return {name: InputHistogram.of(totals[name], self.ranges[name]) for name in self.names}
+        seen = [name for name in self.names if name in totals]  # An embedding's inputs are ids.
+        return {name: InputHistogram.of(totals[name], self.ranges[name]) for name in seen}
 
     @functools.cached_property
     def _reference(self) -> list[HostArray]:

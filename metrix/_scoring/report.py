@@ -11,8 +11,8 @@ import numpy as np
 from metrix._scoring.intervals import LEVEL
 from metrix._scoring.layers import LayerProbe
 from metrix._scoring.page import page
-from metrix._scoring.tables import HEADINGS, Fact, rows
-from metrix._scoring.verdict import Difference, Verdict, judge
+from metrix._scoring.tables import FIGURE_TITLES, HEADINGS, Fact, figure, ratio, rows, size
+from metrix._scoring.verdict import Difference, Verdict, choose_metric, judge
 from metrix._util.files import PathLike, written
 from metrix._util.text import printable, rate, table
 
@@ -36,6 +36,12 @@ class Report:
         num_examples: the rows that were compared. Masked ones don't count.
         agreement: the share of top-1 answers that are the same; None without classes.
         kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
+        kl_median: the median of that divergence over the examples, or over their tokens.
+        kl_p99: its 99th percentile.
+        cosine: the mean cosine of the two models' embeddings; None for class scores.
+        intervals: the 95% interval of each of "agreement", "kl_divergence" and "cosine" that was
+            measured.
+        num_tokens: the tokens that were predicted; None unless the task was "next_token".
         snr_db: the power of the baseline's outputs over that of the candidate's error.
         logit_snr_db: the same for logits less each row's mean, since adding a constant to a row
             changes no probability; None without logits.
@@ -62,6 +68,12 @@ class Report:
     warm_up_seconds: Pair[float]
     weight_bytes: Pair[int | None]
     notes: tuple[str, ...] = ()
+    kl_median: float | None = None
+    kl_p99: float | None = None
+    cosine: float | None = None
+    intervals: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    num_tokens: int | None = None
+    _figures: dict[str, Difference] = dataclasses.field(default_factory=dict, repr=False)
     _layers: LayerProbe | None = dataclasses.field(default=None, repr=False)
     _tuned_for: Verdict | None = dataclasses.field(default=None, repr=False)
 
@@ -75,7 +87,9 @@ class Report:
 
         Args:
             max_drop: in the metric's own units. The default is 0.01, or the one that `tune` had.
-            metric: a name in `metrics`. The default is the first, or the one that `tune` had.
+            metric: a name in `metrics`, or one that needs no labels: "agreement", "cosine" (which
+                drop from 1) or "kl_divergence" (which rises from 0). The default is the first
+                metric, the cosine for embeddings, or the one that `tune` had.
 
         Returns:
             "pass" if the whole 95% interval is within `max_drop`, "fail" if none of it is, and
@@ -90,7 +104,9 @@ class Report:
             max_drop = tuned.max_drop if tuned else DEFAULT_MAX_DROP
         if metric is None and tuned:
             metric = tuned.metric
-        return judge(self.metrics, self.num_examples, max_drop, metric)
+        directions = {name: (it.delta, it.higher_is_better) for name, it in self.metrics.items()}
+        name = choose_metric(directions, self._figures, metric)
+        return judge(name, self._differences[name], self.num_examples, max_drop)
 
     def to_json(
         self,
@@ -106,17 +122,7 @@ class Report:
             max_drop: as for `verdict`. With this or `metric`, the JSON holds a verdict.
             metric: as for `verdict`.
         """
-        asked = max_drop is not None or metric is not None or self._tuned_for
-        verdict = self.verdict(max_drop, metric) if asked else None
-        content = {
-            "format": FORMAT,
-            "version": VERSION,
-            "confidence": LEVEL,
-            "verdict": verdict and {"outcome": str(verdict), **vars(verdict)},
-            "speedup": self.speedup,
-            **jsonable(self),
-        }
-        return written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
+        return json_text(self._content(max_drop, metric), path)
 
     def to_html(
         self,
@@ -135,17 +141,12 @@ class Report:
             max_drop: as for `verdict`.
             metric: as for `verdict`.
         """
-        try:
-            verdict = self.verdict(max_drop, metric)
-        except ValueError:
-            if max_drop is not None or metric is not None:
-                raise
-            verdict = None
-        parts = self.num_examples, self.metrics, self._facts(), self.notes, self._layers
+        verdict = self._verdict_if_any(max_drop, metric)
+        parts = self._extent, self.metrics, self._facts(), self.notes, self._layers
         return written(page(verdict, *parts), path)
 
     def __str__(self) -> str:
-        parts = [f"{self.num_examples:,} examples"]
+        parts = [self._extent]
         if self.metrics:
             columns = zip(HEADINGS, *(cells for cells, _ in rows(self.metrics)), strict=True)
             filled = [column for column in columns if any(column[1:])]
@@ -155,11 +156,60 @@ class Report:
         closing = [*self.notes, *([f"{tuned}: {tuned.reason}"] if tuned else [])]
         return "\n\n".join([*parts, "\n".join(map(printable, closing))]).rstrip()
 
+    @property
+    def _differences(self) -> dict[str, Difference]:
+        """All that can be judged. A metric of the user's hides a figure of the same name."""
+        return self.metrics | self._figures | self.metrics
+
+    @property
+    def _extent(self) -> str:
+        tokens = "" if self.num_tokens is None else f", {self.num_tokens:,} tokens"
+        return f"{self.num_examples:,} examples{tokens}"
+
+    @property
+    def _speed_change(self) -> str:
+        """How the candidate's speed compares, as far as the timings show."""
+        if not math.isfinite(self.speedup):
+            return ""
+        change = ratio(self.speedup, "faster", "slower", "the same")
+        return change if self.speedup_is_significant else "no clear difference"
+
+    @property
+    def _size_change(self) -> str:
+        before, after = self.weight_bytes
+        return (
+            ratio(before / after, "smaller", "larger", "the same size") if before and after else ""
+        )
+
+    def _verdict_if_any(self, max_drop: float | None, metric: str | None) -> Verdict | None:
+        """The verdict that was asked for, or else the default one, if there is one."""
+        try:
+            return self.verdict(max_drop, metric)
+        except ValueError:
+            if max_drop is not None or metric is not None:
+                raise
+            return None
+
+    def _content(self, max_drop: float | None, metric: str | None) -> dict[str, object]:
+        asked = max_drop is not None or metric is not None or self._tuned_for
+        verdict = self.verdict(max_drop, metric) if asked else None
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "confidence": LEVEL,
+            "verdict": verdict and {"outcome": str(verdict), **vars(verdict)},
+            "speedup": self.speedup,
+            **jsonable(self),
+        }
+
     def _facts(self) -> Iterator[Fact]:
-        if self.agreement is not None:
-            yield Fact("top-1 agreement", _percent(self.agreement), "of answers are the same")
-        if self.kl_divergence is not None:
-            yield Fact("KL divergence", f"{self.kl_divergence:.3g}", "nats, on average")
+        for name, difference in self._figures.items():
+            low, high = (figure(name, end) for end in self.intervals[name])
+            title, meaning = FIGURE_TITLES[name]
+            detail = f"{meaning}; 95% interval {low} to {high}"
+            yield Fact(title, figure(name, difference.candidate), detail)
+        if self.kl_median is not None:
+            yield Fact("median KL", f"{self.kl_median:.3g}", f"99th percentile {self.kl_p99:.3g}")
         if self.snr_db is not None:
             detail = "the outputs are equal" if self.snr_db == math.inf else "of the outputs"
             snr_db = self.snr_db
@@ -167,31 +217,17 @@ class Report:
                 detail = f"of logits less each row's mean; {snr_db:.1f} dB of the raw outputs"
                 snr_db = self.logit_snr_db
             yield Fact("signal to noise", f"{snr_db:.1f} dB", detail)
-        before, after = self.weight_bytes
-        if before and after:
-            change = _ratio(before / after, "smaller", "larger", "the same size")
-            yield Fact("weights", change, f"{_size(before)} to {_size(after)}")
-        if math.isfinite(self.speedup):
-            change = _ratio(self.speedup, "faster", "slower", "the same")
-            change = change if self.speedup_is_significant else "no clear difference"
+        if self._size_change:
+            yield Fact("weights", self._size_change, " to ".join(map(size, self.weight_bytes)))
+        if self._speed_change:
             rates = " to ".join(map(rate, self.examples_per_second))
-            yield Fact("candidate speed", change, f"{rates} examples/s")
+            yield Fact("candidate speed", self._speed_change, f"{rates} examples/s")
         warm_up = self.warm_up_seconds
         yield Fact("warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s")
 
 
-def _percent(share: float) -> str:
-    return f"{min(share, 0.9999) if share < 1 else share:.2%}"
-
-
-def _ratio(ratio: float, above: str, below: str, level: str) -> str:
-    factor = max(ratio, 1 / ratio)
-    return level if factor < 1.005 else f"{factor:.2f}x {above if ratio > 1 else below}"
-
-
-def _size(count: int) -> str:
-    unit = min((len(str(count)) - 1) // 3, 3)
-    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB')[unit]}"
+def json_text(content: dict[str, object], path: PathLike | None) -> str:
+    return written(json.dumps(jsonable(content), indent=2, allow_nan=False) + "\n", path)
 
 
 def jsonable(value: object) -> Any:

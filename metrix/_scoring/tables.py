@@ -9,6 +9,11 @@ from metrix._scoring.verdict import Difference
 from metrix._util.text import number
 
 HEADINGS = ("metric", "baseline", "candidate", "delta", "95% interval", "p", "lost", "won")
+FIGURE_TITLES = {
+    "agreement": ("top-1 agreement", "of answers are the same"),
+    "kl_divergence": ("KL divergence", "nats, on average"),
+    "cosine": ("cosine", "of the embeddings, on average"),
+}
 _MOST_VALUES = 20  # A metric with more values than this gets one row, which says so.
 
 
@@ -42,3 +47,23 @@ def rows(metrics: Mapping[str, Difference]) -> Iterator[tuple[list[str], Differe
                 *("" if count is None else f"{count:,}" for count in (each.lost, each.won)),
             ]
             yield cells, None if at else each
+
+
+def figure(name: str, value: float) -> str:
+    """One of the figures in `FIGURE_TITLES`. Only equal outputs read as perfect."""
+    if name == "kl_divergence":
+        return f"{value:.3g}"
+    value = min(value, 0.9999) if value < 1 else value
+    return f"{value:.2%}" if name == "agreement" else f"{value:.4f}"
+
+
+def ratio(value: float, above: str, below: str, level: str) -> str:
+    factor = max(value, 1 / value)
+    return level if factor < 1.005 else f"{factor:.2f}x {above if value > 1 else below}"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return "unknown"
+    unit = min((len(str(count)) - 1) // 3, 3)
+    return f"{count / 1000**unit:.4g} {('B', 'kB', 'MB', 'GB')[unit]}"

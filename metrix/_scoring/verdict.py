@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from metrix._scoring.intervals import Flips, Jackknife
+from metrix._scoring.intervals import Evidence
 from metrix._util.messages import Message, Wording
 from metrix._util.typing import Value
 
@@ -47,7 +47,30 @@ class Difference:
     lost: int | None
     won: int | None
     higher_is_better: bool | None
-    _evidence: Flips | Jackknife = dataclasses.field(repr=False)
+    _evidence: Evidence = dataclasses.field(repr=False)
+
+
+def difference_of(
+    baseline: Value,
+    candidate: Value,
+    evidence: Evidence,
+    higher_is_better: bool | None,
+    lost: int | None = None,
+    won: int | None = None,
+) -> Difference:
+    with np.errstate(invalid="ignore"):
+        delta = np.subtract(candidate, baseline, dtype=np.float64)
+    found = delta, *evidence.interval(), evidence.p_value()
+    delta, low, high, p_value = (each if np.ndim(each) else float(each) for each in found)
+    return Difference(
+        baseline, candidate, delta, (low, high), p_value, lost, won, higher_is_better, evidence
+    )
+
+
+def candidate_interval(difference: Difference) -> tuple[float, float]:
+    """The interval of a difference, moved to lie round the candidate's value."""
+    low, high = difference.interval
+    return difference.baseline + low, difference.baseline + high
 
 
 class Verdict(str):
@@ -86,15 +109,28 @@ def check_budget(max_drop: float) -> None:
         )
 
 
-def choose_metric(values: Mapping[str, tuple[Value, bool | None]], metric: str | None) -> str:
-    """The name to judge by, given each metric's value and whether higher is better."""
-    if not values:
-        raise ValueError("there is no metric to judge by; give the batches labels")
-    name = next(iter(values)) if metric is None else metric
-    if name not in values:
-        raise ValueError(f"no metric is named {name!r}; choose from {', '.join(map(repr, values))}")
-    value, higher_is_better = values[name]
-    choose = Wording("pass as metric=", "start --metrics with")
+def choose_metric(
+    values: Mapping[str, tuple[Value, bool | None]], figures: Collection[str], metric: str | None
+) -> str:
+    """The name to judge by.
+
+    Args:
+        values: each metric's value, and whether higher is better.
+        figures: the names of what was measured without labels, such as "agreement".
+        metric: the name that was asked for. By default it is the first metric, or the only figure.
+    """
+    names = [*values, *(name for name in figures if name not in values)]
+    choices, choose = ", ".join(map(repr, names)), Wording("pass as metric=", "give to --judge-by")
+    if metric is None and not values and len(names) != 1:
+        instead = Message(", or ", choose, f" one of {choices}") if names else ""
+        raise ValueError(
+            Message("there is no metric to judge by; give the batches labels", instead)
+        )
+    name = names[0] if metric is None else metric
+    if name not in names:
+        remedy = f"choose from {choices}" if names else "these outputs need labels and metrics"
+        raise ValueError(f"no metric is named {name!r}; {remedy}")
+    value, higher_is_better = values.get(name, (0.0, True))
     if np.ndim(value):
         fault = f"{name!r} has several values; "
         raise ValueError(Message(fault, choose, " one that has a single value"))
@@ -105,13 +141,9 @@ def choose_metric(values: Mapping[str, tuple[Value, bool | None]], metric: str |
     return name
 
 
-def judge(
-    differences: Mapping[str, Difference], examples: int, max_drop: float, metric: str | None
-) -> Verdict:
+def judge(name: str, difference: Difference, examples: int, max_drop: float) -> Verdict:
     check_budget(max_drop)
-    directions = {name: (d.delta, d.higher_is_better) for name, d in differences.items()}
-    name = choose_metric(directions, metric)
-    outcome, reason, more_examples = _weigh(differences[name], examples, float(max_drop))
+    outcome, reason, more_examples = _weigh(difference, examples, float(max_drop))
     return Verdict(
         outcome,
         metric=name,

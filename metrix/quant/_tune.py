@@ -4,19 +4,18 @@ import dataclasses
 import functools
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import jax
 import numpy as np
 
 from metrix._core.registry import MetricLike
 from metrix._models import ModelLike, as_float_model
-from metrix._models.base import Forward
-from metrix._scoring import Report, Scorer, compare
+from metrix._scoring import Report, compare
 from metrix._scoring.batch import BatchLike
 from metrix._scoring.layers import LayerProbe, Sample
-from metrix._scoring.verdict import check_budget, choose_metric
+from metrix._scoring.objective import Objective
+from metrix._scoring.tasks import Task, task_batches
+from metrix._scoring.verdict import check_budget
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Wording, warn
 from metrix._util.text import printable
@@ -41,6 +40,7 @@ def tune(
     ignore: str | Iterable[str] = (),
     progress: bool = True,
     provider: str | None = None,
+    task: Task | None = None,
 ) -> tuple[QuantizedModel, Report]:
     """Pick a range method, and return few layers to float, until the drop is within `max_drop`.
 
@@ -51,13 +51,15 @@ def tune(
     Args:
         model: a JAX callable or the path of an ONNX file. It is not changed.
         stats: its statistics, or their file.
-        batches: labelled batches that can be read several times, such as a list or a loader.
+        batches: batches that can be read several times, such as a list or a loader.
         metrics: as for `metrix.score`.
         max_drop: the budget, in the units of `metric`.
         metric: the name of the metric that the budget is for. By default it is the first.
+            "agreement", "kl_divergence" and "cosine" compare with `model`, and need no labels.
         ignore: layers to leave in float in any case, as for `quantize_model`.
         progress: whether to print each step to standard error.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
+        task: "next_token" or "embedding", as for `metrix.compare`.
 
     Returns:
         The quantized model, and a report that compares it with `model` on the second half of the
@@ -65,7 +67,8 @@ def tune(
 
     Raises:
         TypeError: if `batches` can be read only once, or as for `quantize_model`.
-        ValueError: if the examples are too few or have no labels, or as for `quantize_model`.
+        ValueError: if the examples are too few, if `metric` needs labels that they lack, or as
+            for `quantize_model`.
 
     Example:
         >>> import numpy as np
@@ -96,13 +99,13 @@ def tune(
     say = _say if progress else lambda _: None
 
     sample = Sample(_SAMPLE)
-    for batch in tuning:
+    for batch in task_batches(tuning, task):
         sample.offer(batch)
         if sample.is_full:
             break
     inputs = sample.batches[0].inputs
     plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
-    judge = _Judge(source.compiled(), tuning, metrics, metric)
+    judge = Objective(source.compiled(), tuning, metrics, metric, task)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
     first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)
@@ -130,7 +133,7 @@ def tune(
     plan = plans[method]._in_float(chosen, f"tuned for a drop of at most {max_drop:g}")
     quantized = quantize_model(source, plan=plan)
     say("judging on the other half")
-    report = compare(source, quantized, judging, metrics)
+    report = compare(source, quantized, judging, metrics, task=task)
     verdict = report.verdict(max_drop, judge.name)
 
     names = [name for name in probe.names if name in chosen]
@@ -150,37 +153,6 @@ def tune(
     notes += report.notes
     found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
     return quantized, found
-
-
-class _Judge:
-    """Measures how much worse than `baseline` a model is on `batches`."""
-
-    def __init__(
-        self, baseline: Forward, batches: Half, metrics: MetricLike | None, metric: str | None
-    ) -> None:
-        self._batches, self._metrics = batches, metrics
-        scorer = self._score(baseline)
-        self.members = scorer.members
-        values, directions = scorer.values(), scorer.directions()
-        self.name = choose_metric({key: (values[key], directions[key]) for key in values}, metric)
-        self.baseline = float(values[self.name])
-        self._sign = -1 if directions[self.name] else 1
-        if not math.isfinite(self.baseline):
-            raise ValueError(f"the float model's {self.name} is {self.baseline}, so it cannot drop")
-
-    def drop(self, model: Forward) -> float:
-        scorer = self._score(model)
-        with warnings.catch_warnings(action="ignore"):  # NaN is just a trial that went badly.
-            value = scorer.values()[self.name]
-        # Rounded, so that 0.9 - 0.89 is within 0.01.
-        drop = float(f"{self._sign * (value - self.baseline) + 0.0:.10g}")
-        return math.inf if math.isnan(drop) else drop
-
-    def _score(self, model: Forward) -> Scorer:
-        scorer = Scorer(self._metrics)
-        for batch in self._batches:
-            scorer.update(batch, jax.block_until_ready(model(batch.inputs)))
-        return scorer
 
 
 def fewest(

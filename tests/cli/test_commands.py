@@ -326,7 +326,7 @@ def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
         ("quantize --data val.npz --max-examples 1 --max-drop 1", "give more with --data"),
         (
             "compare net.onnx --data val.npz --metrics f1:num_classes=6:average=none --max-drop 1",
-            "start --metrics with one",
+            "give to --judge-by one",
         ),
     ],
 )
@@ -399,6 +399,7 @@ def fields(document):
         ("calibrate", "calibrate net.onnx --data val.npz"),
         ("quantize", "quantize net.onnx --data val.npz"),
         ("report", "compare net.onnx net.onnx --data val.npz --max-drop 0.1"),
+        ("comparison", "compare net.onnx net.onnx worse.onnx --data val.npz --max-drop 0.1"),
     ],
 )
 def test_json_keeps_every_field_of_version_1(run, name, command):
@@ -412,3 +413,59 @@ def test_calibrate_warns_of_ruined_layers_while_it_has_the_examples(run):
     with warnings.catch_warnings(action="always"):
         run("calibrate cli_nets:fragile --data x.npy")
     assert re.search("int8 ruins .* --ignore", run.err)
+
+
+def test_several_candidates_are_ranked_and_the_best_verdict_is_the_status(run):
+    Path("other").mkdir()
+    linear_net("other/worse.onnx", np.eye(6)[[1, 0, 2, 3, 4, 5]])
+    judge = "--data x.npy --max-drop 0.05 --judge-by agreement"
+    text = run(f"compare net.onnx worse.onnx ./net.onnx other/worse.onnx {judge} --html page.html")
+    rows = [line.split() for line in text.splitlines() if line.endswith(("pass", "fail"))]
+    assert [row[:2] for row in rows] == [
+        ["net.onnx", "100.00%"],
+        ["other/worse.onnx", f"{np.mean(X.argmax(1) > 1):.2%}"],
+        ["worse.onnx", "0.00%"],
+    ]
+    assert "give --task next_token or --task embedding" in text
+    assert "Smallest that passes: net.onnx" in Path("page.html").read_text()
+    found = run(f"compare net.onnx worse.onnx other/worse.onnx {judge} --json", status=1)
+    assert found["best"] == {"size": None, "speed": None}
+
+
+def test_embeddings_are_judged_without_labels_or_padding(run):
+    for name, sign in {"a.onnx": 1, "b.onnx": -1}.items():
+        net = Builder(x=["N", 2, 3], attention_mask=["N", 2])
+        net.save(name, net.add("Mul", "y", "x", np.float32([[1], [sign]])))
+    np.savez("text.npz", x=X.reshape(-1, 2, 3), attention_mask=np.tile([1, 0], (ROWS, 1)))
+    found = run("compare a.onnx b.onnx --data text.npz --task embedding --max-drop 0 --json")
+    assert (found["cosine"], found["agreement"], found["notes"], run.err) == (1, None, [], "")
+
+
+def test_a_language_model_is_scored_on_its_own_inputs(run):
+    net = Builder(x=["N", 4])
+    ids = net.add("Cast", "ids", "x", to=7)
+    net.save("lm.onnx", net.add("Gather", "y", np.log(np.float32([[1, 4], [4, 1]])), ids))
+    np.save("ids.npy", [[0, 1, 0, 1]])
+    found = run("score lm.onnx --data ids.npy --task next-token --json")
+    assert found["metrics"] == {"perplexity": pytest.approx(5 / 4)}
+
+
+def test_quantize_tunes_without_labels(run):
+    found = run("quantize net.onnx --data x.npy --max-drop 0.01 --judge-by kl_divergence --json")
+    assert found["report"]["verdict"]["metric"] == "kl_divergence"
+    assert 0 < found["report"]["kl_divergence"] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("net.onnx --data x.npy", "given twice"),
+        ("--data x.npy --max-drop 0.1", "Without labels, --judge-by takes agreement"),
+        ("--data x.npy --judge-by cosine", "--judge-by can't be used without --max-drop"),
+        ("--data val.npz --max-drop 0.1 --judge-by kl", "choose from accuracy"),
+        ("--data x.npy --task next_token", "--task next_token needs token ids"),
+    ],
+)
+def test_bad_comparisons(run, rest, message):
+    run(f"compare net.onnx net.onnx {rest}", status=2)
+    assert message in run.err

@@ -112,3 +112,42 @@ def test_the_clock_runs_until_a_cuda_model_has_finished(monkeypatch, wrap):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: time.sleep(waits[device]))
     result = metrix.score(lambda x: wrap(x.view(QueuedTensor)), [X, X])
     assert result.examples_per_second <= len(X) / 0.02
+
+
+class Adding(torch.nn.Module):
+    def forward(self, x, offset):
+        return torch.add(x, offset)
+
+
+class Picking(torch.nn.Module):
+    def forward(self, batch):
+        return torch.add(batch["x"], batch["offset"])
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs"),
+    [
+        (torch.nn.LayerNorm(4), X.astype(np.float64)),
+        (torch.nn.LayerNorm(4, dtype=torch.bfloat16), X),
+        (torch.nn.LayerNorm(4), jax.numpy.asarray(X, "bfloat16")),
+        (torch.nn.Embedding.from_pretrained(torch.eye(4)), Y.astype(np.uint16)),
+        (Adding(), (X, np.ones(1))),
+        (Adding(), {"offset": np.ones(1), "x": X}),
+        (torch.nn.DataParallel(Adding()), {"offset": np.ones(1), "x": X}),
+        (Picking(), {"offset": np.ones(1), "x": X}),
+    ],
+)
+def test_a_pytorch_module_takes_numpy_batches_in_the_form_that_it_declares(module, inputs):
+    assert metrix.score(module, [(inputs, Y)]).metrics == {"accuracy": 1}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_pytorch_modules_size_counts_tied_weights_once_and_packed_ones_too():
+    net = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+    int8 = torch.ao.quantization.quantize_dynamic(net)
+    tied = copy.deepcopy(net)
+    tied[1].weight = tied[0].weight
+    candidates = {"tied": lambda x: tied(x), "int8": int8, "two": lambda x: tied(net(x))}
+    sizes = {name: it.weight_bytes for name, it in metrix.compare(net, candidates, TENSORS).items()}
+    # Each quantized layer has 16 codes, a float32 scale and an int64 zero point.
+    assert sizes == {"tied": (128, 64), "int8": (128, 2 * (16 + 4 + 8)), "two": (128, None)}

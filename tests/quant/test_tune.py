@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -115,3 +116,26 @@ def test_a_shift_that_all_logits_share_does_not_hide_a_layers_error():
 
     assert error_db(100, "acc") == pytest.approx(error_db(0, "acc"), abs=0.1)
     assert error_db(100, "mean") > error_db(0, "mean") + 30
+
+
+@pytest.mark.parametrize("metric", ["agreement", "kl_divergence", "cosine"])
+def test_it_aims_at_the_float_models_outputs_without_labels(stats, metric):
+    unlabelled = [x for x, _ in BATCHES]
+    int8, report = quant.tune(
+        MODEL, stats, unlabelled, max_drop=0.04, metric=metric, progress=False
+    )
+    assert list(int8.float_layers) == ["fragile"]
+    assert (report.verdict(), report.verdict().metric) == ("pass", metric)
+
+
+def test_it_aims_at_the_perplexity_of_a_language_model():
+    def model(ids):
+        return network(WEIGHTS, 3 * jax.nn.one_hot(ids, 4) + 0.4)
+
+    model, ids = as_model(model), RNG.integers(0, 4, (64, 3)).repeat(3, axis=1)
+    statistics = quant.collect_statistics(model, [ids])
+    _, report = quant.tune(
+        model, statistics, [ids], max_drop=0.1, task="next_token", progress=False
+    )
+    assert (report.verdict(), report.verdict().metric) == ("pass", "perplexity")
+    assert report.num_tokens == 8 * report.num_examples

@@ -41,7 +41,6 @@ class FunctionModel(Model):
     def __init__(self, function: Forward) -> None:
         self._function = function
         self._modules = Modules(function)
-        self.obstacle = TORCH_ADVICE if self._modules.is_torch else None
         self._programs: dict[Signature, Program] = {}
         self.weights = _Weights()
         self._in_float = _Quantized(self, {})
@@ -63,7 +62,7 @@ class FunctionModel(Model):
         # A NumPy or PyTorch model can fail in any way when it is handed a tracer.
         with contextlib.suppress(Exception):
             return sum(each.size * int(each.dtype.itemsize) for each in self.program(inputs).stored)
-        return None
+        return self._modules.torch_bytes()
 
     def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:
         return self.program(inputs).remarks
@@ -95,8 +94,6 @@ class FunctionModel(Model):
         return next(iter(self._programs.values()))
 
     def program_and_arrays(self, inputs: Inputs) -> tuple[Program, list[Array]]:
-        if self.obstacle:
-            raise TypeError(self.obstacle)
         signature, arrays = Signature.split(inputs)
         if signature not in self._programs:
             try:

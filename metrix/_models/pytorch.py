@@ -1,0 +1,84 @@
+"""A PyTorch module as a model, Hugging Face's included. PyTorch is never imported here."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metrix._models.base import Forward, Inputs, Model, Outputs
+from metrix._models.frameworks import TORCH_ADVICE, Modules
+from metrix._util.trees import map_in_order
+from metrix._util.typing import ArrayLike
+
+
+def is_torch_module(function: Forward) -> bool:
+    """Whether it is a PyTorch module, or a method of one."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(_owner(function), torch.nn.Module)
+
+
+class TorchModel(Model):
+    """Gives a module its inputs as tensors, and as separate arguments if it takes them so."""
+
+    obstacle = TORCH_ADVICE
+    takes_devices = True
+
+    def __init__(self, function: Forward) -> None:
+        self._function, self._modules = function, Modules(_owner(function))
+        self._signature = _signature(function)
+        weights = [*_owner(function).parameters(), *_owner(function).buffers()]
+        self._weight = next((each for each in weights if each.is_floating_point()), None)
+
+    def __call__(self, inputs: Inputs) -> Outputs:
+        inputs = map_in_order(self._as_tensor, inputs)
+        with self._modules.evaluating():
+            if isinstance(inputs, Mapping) and self._takes_by_name(inputs):
+                return self._function(**inputs)  # type: ignore[call-arg]
+            if isinstance(inputs, tuple | list) and not self._binds(inputs):
+                return self._function(*inputs)
+            return self._function(inputs)
+
+    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+        return self._modules.torch_bytes()
+
+    def _as_tensor(self, leaf: ArrayLike) -> ArrayLike:
+        """An array as a tensor beside the weights: floats in their type, and indices as int64."""
+        if not isinstance(leaf, np.ndarray | jax.Array) or leaf.dtype.kind in "OSU":
+            return leaf
+        torch, weight = sys.modules["torch"], self._weight
+        dtype = torch.int64 if leaf.dtype.kind in "iu" and leaf.dtype.itemsize > 1 else None
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            dtype = torch.get_default_dtype() if weight is None else weight.dtype
+            leaf = leaf if leaf.dtype.itemsize >= 4 else leaf.astype(np.float32)
+        tensor = torch.from_numpy(np.require(leaf, requirements=("C", "W", "E")))
+        return tensor.to(device=None if weight is None else weight.device, dtype=dtype)
+
+    def _takes_by_name(self, inputs: Mapping[str, ArrayLike]) -> bool:
+        return any(name in self._signature.parameters for name in inputs) and self._binds(**inputs)
+
+    def _binds(self, /, *args: object, **named: object) -> bool:
+        try:
+            self._signature.bind(*args, **named)
+        except TypeError:
+            return False
+        return True
+
+
+def _owner(function: Forward) -> Any:
+    return getattr(function, "__self__", function)
+
+
+def _signature(function: Any) -> inspect.Signature:
+    """What a module takes. A wrapper, such as `DataParallel`, takes what its one child does."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except ValueError:  # TorchScript keeps no Python signature.
+        return inspect.signature(lambda *args: None)
+    kinds = [each.kind for each in signature.parameters.values()]
+    children = list(_owner(function).children())
+    passes_on = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    return _signature(children[0]) if passes_on and len(children) == 1 else signature

@@ -1,0 +1,76 @@
+"""Distances between two models' outputs, on the host and in float64."""
+
+import math
+
+import numpy as np
+
+from metrix._util.typing import Floats, HostArray
+
+_CHUNK = 2**16  # This many values are widened at a time, so that float64 copies stay small.
+_RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
+
+
+class Noise:
+    """The power of a reference's outputs, and that of another model's errors against them."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._signal = self._noise = 0.0
+
+    @np.errstate(all="ignore")
+    def add(self, reference: HostArray, other: HostArray) -> None:
+        reference, other = reference.ravel(), other.ravel()
+        self.count += len(reference)
+        for start in range(0, len(reference), _CHUNK):
+            a, b = (np.asarray(x[start : start + _CHUNK], np.float64) for x in (reference, other))
+            if (infinite := np.isinf(a)).any():  # Equal infinities rule out the same class.
+                counted = ~(infinite & (a == b))
+                a, b = a[counted], b[counted]
+            error = a - b
+            self._signal += float(_dots(a, a))
+            self._noise += float(_dots(error, error))
+
+    @property
+    def snr_db(self) -> float:
+        """The ratio in decibels. It is infinite for equal outputs, and NaN if either has a NaN."""
+        if self._noise == 0:
+            return math.inf
+        with np.errstate(all="ignore"):
+            return float(10 * np.log10(self._signal / self._noise))
+
+
+@np.errstate(all="ignore")
+def divergences(a: Floats, b: Floats, *, from_logits: bool) -> Floats:
+    """KL(a || b) in nats for each row of scores."""
+    if from_logits:
+        a, b = a - a.max(axis=1, keepdims=True), b - b.max(axis=1, keepdims=True)
+        odds, gaps = np.exp(a), a - b
+        total, other_total = odds.sum(axis=1), np.exp(b).sum(axis=1)
+        gaps[a == -np.inf] = 0
+        found = _dots(odds, gaps) / total + np.log(other_total / total)
+    else:
+        found = _dots(a, np.where(a == 0, 0, np.log(a) - np.log(b)))
+    return np.asarray(np.maximum(found, 0))
+
+
+@np.errstate(all="ignore")
+def centred(logits: Floats) -> Floats:
+    """Each row less its mean. A class that is ruled out, as a mask does with -1e9, counts as 0."""
+    ruled_out = logits < logits.max(axis=1, keepdims=True) - _RULED_OUT
+    if not ruled_out.any():
+        return np.asarray(logits - logits.mean(axis=1, keepdims=True))
+    return np.where(ruled_out, 0, logits - logits.mean(axis=1, keepdims=True, where=~ruled_out))
+
+
+@np.errstate(all="ignore")
+def cosines(a: Floats, b: Floats) -> Floats:
+    """The cosine of each pair of rows. A zero vector is like another one, and unlike all else."""
+    lengths = np.sqrt(_dots(a, a)) * np.sqrt(_dots(b, b))
+    return np.where((a == b).all(axis=1), 1, np.where(lengths == 0, 0, _dots(a, b) / lengths)).clip(
+        -1, 1
+    )
+
+
+def _dots(a: Floats, b: Floats) -> Floats:
+    # Unlike `@`, this starts no threads, which would spin while the next model is timed.
+    return np.asarray(np.einsum("...i,...i->...", a, b))
