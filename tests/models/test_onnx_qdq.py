@@ -225,7 +225,7 @@ def test_the_float_file_is_never_overwritten(tmp_path):
     assert path.read_bytes() == content
 
 
-def test_there_is_no_dynamic_mode(tmp_path):
+def test_a_calibrated_model_has_no_dynamic_layers(tmp_path):
     with pytest.raises(ValueError, match="collect_statistics"):
         as_model(linear_net(tmp_path / "net.onnx", np.eye(2))).quantized({"dense": None})
 

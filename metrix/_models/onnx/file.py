@@ -17,6 +17,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from metrix._models.base import Input, Range, Ranges
+from metrix._util.extras import MissingExtraError
 from metrix._util.files import replacing, write_atomically
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
@@ -29,7 +30,7 @@ def explaining(what: str) -> Iterator[None]:
     """Turn the errors of onnx and onnxruntime, which share no base class, into `ValueError`."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, MissingExtraError):
         raise
     except Exception as error:
         raise ValueError(f"{what}: {' '.join(str(error).split())}") from error

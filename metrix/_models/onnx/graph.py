@@ -1,7 +1,9 @@
 """A float ONNX graph, made ready for quantization: its layers, and who reads each tensor."""
 
 import collections
+import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ class FloatGraph:
                 "compared, but calibration and quantization start from the float model"
             )
         _name_nodes(model.graph)
-        order = {node.name: index for index, node in enumerate(model.graph.node)}
+        self._order = {node.name: index for index, node in enumerate(model.graph.node)}
         _modernize(model, title)
         self.was_float16 = _widen(model)
         self.model = _optimized(model, title)
@@ -44,8 +46,22 @@ class FloatGraph:
         self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.nodes = {node.name: node for node in graph.node}
         self.readers = _readers(graph)
-        layers = filter(None, map(self._layer, graph.node))
-        self.layers = tuple(sorted(layers, key=lambda layer: order.get(layer.name, len(order))))
+        self.layers = self.in_order(filter(None, map(self._layer, graph.node)))
+
+    @functools.cached_property
+    def tables(self) -> tuple[Layer, ...]:
+        """The look-ups of rows in a constant float matrix."""
+        return tuple(
+            Layer.of(node.name, "embedding", table)
+            for node in self.nodes.values()
+            if node.op_type == "Gather" and not node.domain and attribute(node, "axis", 0) == 0
+            if (table := self.constant(node.input[0])) is not None
+            if table.ndim == 2 and table.dtype == np.float32
+        )
+
+    def in_order(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
+        """The layers in the order of the user's file."""
+        return tuple(sorted(layers, key=lambda it: self._order.get(it.name, len(self._order))))
 
     def constant(self, name: str) -> NDArray[Any] | None:
         tensor = self.constants.get(name)

@@ -1,5 +1,6 @@
 """An ONNX file as a model, which onnxruntime runs."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from onnx import ModelProto, NodeProto
 
 from metrix._models.activations import Activations, Mask
 from metrix._models.base import Inputs, Layer, Model, Outputs, Ranges
-from metrix._models.onnx import file, qdq, saturation
+from metrix._models.onnx import file, saturation, schemes
 from metrix._models.onnx.graph import FloatGraph
 from metrix._models.onnx.region import Region
 from metrix._models.onnx.session import CPU, Session, find_provider
+from metrix._models.scheme import Scheme
 from metrix._util.files import PathLike
 from metrix._util.messages import warn
 from metrix.accumulators import Extremes, Histogram
@@ -33,7 +35,7 @@ class OnnxModel(Model):
         self, path: PathLike, provider: str = CPU, proto: ModelProto | None = None
     ) -> None:
         self._path, self.provider, self._proto = Path(path).absolute(), provider, proto
-        self._title = str(path) if proto is None else f"the int8 copy of {self._path.name}"
+        self._title = str(path) if proto is None else f"the quantized copy of {self._path.name}"
         model = file.read(Path(path), weights=False) if proto is None else proto
         self.inputs = file.inputs(model, self._title)
         self._outputs = [value.name for value in model.graph.output]
@@ -44,13 +46,16 @@ class OnnxModel(Model):
         if missing := [each for each in weights if not each.exists()]:
             raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}, which is missing")
         self.files = [self._path, *weights]
-        self._ranges = file.noted_ranges(model)
+        self._ranges, self._scheme = file.noted_ranges(model), Scheme()
+        self._rounds_inputs = any(
+            node.op_type.endswith("QuantizeLinear") for node in model.graph.node
+        )
 
     def __repr__(self) -> str:
         return f"OnnxModel({self._title})"
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        if self._ranges is not None and any(map(_has_nan, jax.tree.leaves(inputs))):
+        if self._rounds_inputs and any(map(_has_nan, jax.tree.leaves(inputs))):
             warn(f"{self._title} was given NaN, which int8 cannot hold; ignore those rows' answers")
         return self._answer(self._session.run(inputs, self._outputs))
 
@@ -59,11 +64,12 @@ class OnnxModel(Model):
         return self._ranges
 
     def layers(self, inputs: Inputs = None) -> tuple[Layer, ...]:
-        return self._graph.layers
+        return schemes.layers(self._graph, self._scheme)
 
     def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:
         narrow = "weights keep to 7 bits, since 8 would overflow in this processor's int8 kernels"
-        return (*self._graph.remarks(), *[narrow] * saturation.kernels_saturate())
+        is_narrow = self._scheme.activations is not None and saturation.kernels_saturate()
+        return (*self._graph.remarks(), *[narrow] * is_narrow)
 
     def weight_bytes(self, inputs: Inputs = None) -> int:
         return self._weight_bytes
@@ -88,8 +94,14 @@ class OnnxModel(Model):
         summaries |= {name: _as_one_channel(totals[key]) for name, key in others.items()}
         return self._answer({name: _joined(parts) for name, parts in answers.items()}), summaries
 
+    def with_scheme(self, scheme: Scheme) -> Model:
+        schemes.check(scheme)
+        model = copy.copy(self)  # It shares the graph and the sessions that are already loaded.
+        model._scheme = scheme
+        return model
+
     def quantized(self, ranges: Ranges) -> Model:
-        return self._copy(self.provider, qdq.quantize(self._graph, ranges))
+        return self._copy(self.provider, schemes.quantize(self._graph, self._scheme, ranges))
 
     def on(self, provider: str) -> Model:
         provider = find_provider(provider)
@@ -103,7 +115,7 @@ class OnnxModel(Model):
 
     def _copy(self, provider: str, proto: ModelProto | None) -> Model:
         model = OnnxModel(self._path, provider, proto)
-        model.files = self.files
+        model.files, model._scheme = self.files, self._scheme
         return model
 
     def _answer(self, results: dict[str, Any]) -> Outputs:
@@ -134,7 +146,7 @@ class OnnxModel(Model):
     @functools.cached_property
     def _region(self) -> Region:
         """The region with every possible layer in int8, which includes that of any other choice."""
-        return Region(self._graph, {each.name for each in self.layers() if not each.obstacle})
+        return Region(self._graph, {each.name for each in self._graph.layers if not each.obstacle})
 
     @functools.cached_property
     def _observer(self) -> Session:

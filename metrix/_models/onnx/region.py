@@ -19,14 +19,23 @@ _ARITHMETIC = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu",
 
 
 class Region:
-    """The `layers` of `graph`, and the nodes between them that can stay in 8 bits."""
+    """The `layers` of `graph`, and the nodes between them that can stay in 8 bits.
 
-    def __init__(self, graph: FloatGraph, layers: Collection[str]) -> None:
+    With `inputs_only`, every layer gives floats, so there are no such nodes.
+    """
+
+    def __init__(
+        self, graph: FloatGraph, layers: Collection[str], *, inputs_only: bool = False
+    ) -> None:
         self._graph = graph
         self.layers = [node for name, node in graph.nodes.items() if name in layers]
-        self.nodes = self._select_nodes(layers)
+        self.nodes = (
+            {it.name: it for it in self.layers} if inputs_only else self._select_nodes(layers)
+        )
         self.outputs_in_8_bits = [
-            node.output[0] for node in self.nodes.values() if _gives_8_bits(node)
+            node.output[0]
+            for node in self.nodes.values()
+            if _gives_8_bits(node) and not inputs_only
         ]
 
     def sources(self) -> dict[str, str]:
@@ -52,8 +61,8 @@ class Region:
     def _range(self, ranges: Ranges, key: str) -> Range:
         if (found := ranges.get(key)) is None:
             raise ValueError(
-                f"{self._graph.title} has no range for {key!r}; an ONNX model is quantized from "
-                "statistics, so pass those of collect_statistics(model, batches)"
+                f"{self._graph.title} has no range for {key!r}, and in an ONNX model the ranges "
+                "are all fixed or all dynamic; pass stats from collect_statistics(model, batches)"
             )
         return found
 

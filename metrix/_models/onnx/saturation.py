@@ -10,7 +10,7 @@ import numpy as np
 import onnx.parser
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from metrix._models.onnx.file import inputs
+from metrix._models.onnx.file import inputs, reads
 from metrix._models.onnx.session import CPU, Session
 
 SAFE_WEIGHT = 64
@@ -30,9 +30,13 @@ def kernels_saturate() -> bool:
 
 def has_unsafe_weights(model: ModelProto) -> bool:
     """Whether an int8 weight that the model holds in its own file is large enough to overflow."""
+    # Codes that are only looked up, or cast to float, reach no integer kernel.
+    nodes = (node for node in model.graph.node if node.op_type not in ("Cast", "Gather"))
+    multiplied = {name for node in nodes for name in reads(node)}
     weights = (
         numpy_helper.to_array(it)
         for it in model.graph.initializer
         if it.data_type == TensorProto.INT8 and len(it.dims) > 1 and not it.external_data
+        if it.name in multiplied
     )
     return any(w.min(initial=0) < -SAFE_WEIGHT or w.max(initial=0) > SAFE_WEIGHT for w in weights)
