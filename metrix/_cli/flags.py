@@ -9,6 +9,7 @@ import metrix
 from metrix._cli import values
 from metrix._cli.messages import note
 from metrix._cli.pictures import MAX_SIDE
+from metrix._models.scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
 from metrix._scoring.tasks import TASKS
 from metrix.quant._ranges import METHODS
 
@@ -34,6 +35,8 @@ _EXAMPLES = {
     "quantize": [
         "metrix quantize net.onnx                         # after metrix calibrate",
         "metrix quantize net.onnx --data calibration.npz  # calibrates as well",
+        "metrix quantize net.onnx --method dynamic --embeddings int8  # needs no data",
+        "metrix quantize net.onnx --weights int4 --activations none --block-size 32",
         "metrix quantize net.onnx --method entropy --ignore '/head/*'",
         "metrix quantize net.onnx --data val.npz --max-drop 0.005 --html report.html",
     ],
@@ -73,7 +76,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     """The parser of the whole line, and each command's."""
     parser = _Parser(
         prog="metrix",
-        description="Score a model, quantize it to INT8, and see whether it is still as good.",
+        description="Score a model, quantize it, and see whether it is still as good.",
         epilog=_epilog("metrix"),
     )
     parser.add_argument("--version", action="version", version=f"metrix {metrix.__version__}")
@@ -96,7 +99,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
 
     score = command("score", "measure a model's metrics and speed", "model")
     calibrate = command("calibrate", "gather the statistics that quantize needs", "model")
-    quantize = command("quantize", "make an INT8 model", "model")
+    quantize = command("quantize", "make an INT8 or a 4-bit model", "model")
     compare = command("compare", "judge models against a baseline", "baseline", "candidate...")
     commands.add_parser("demo", help="show the whole job on a small model")
 
@@ -141,9 +144,22 @@ def _file(group: argparse._ActionsContainer, name: str, summary: str, **options:
 def _quantize_flags(parser: argparse.ArgumentParser) -> None:
     _file(parser, "--output", "where to write (default: NAME_int8.onnx, or .json for a callable)")
     _file(parser, "--statistics", "what calibrate wrote (default: where it writes by default)")
-    parser.add_argument(
-        "--method", type=str.lower, choices=METHODS, help="how to pick ranges (default: percentile)"
+
+    def choice(name: str, choices: Sequence[str], summary: str) -> None:
+        parser.add_argument(name, type=str.lower, choices=choices, metavar="NAME", help=summary)
+
+    methods = [*METHODS, "dynamic"]
+    choice("--method", methods, f"how to pick ranges: {', '.join(methods)} (default: percentile)")
+    choice("--weights", [*WEIGHT_FORMATS], "the weights' format, such as int4 (default: int8)")
+    summary = "the format of the layers' inputs; none leaves them in float (default: int8)"
+    choice("--activations", [*ACTIVATION_FORMATS, "none"], summary)
+    summary = (
+        "the format of embedding tables (default: none, or with --activations none, --weights)"
     )
+    choice("--embeddings", [*WEIGHT_FORMATS, "none"], summary)
+    _flag(parser, "--block-size", "N", values.whole(1), "give each N weights a scale of their own")
+    summary = "use zero points of 0 and float biases, as TensorRT asks"
+    parser.add_argument("--symmetric", action="store_const", const=True, help=summary)
     many = {"action": "append", "default": []}
     _flag(parser, "--ignore", "LAYERS", str, "names, globs or types to leave in float", **many)
     _file(parser, "--ignore-file", "the same, from a text file", **many)

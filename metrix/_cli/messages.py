@@ -10,6 +10,7 @@ from metrix._util.text import printable
 
 # Every other option that a message names belongs to a metric.
 _FLAGS = {
+    "block_size": "--block-size {value}",
     "ignore": "--ignore",
     "mask": "--mask-key KEY",
     "method": "--method",

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
@@ -468,4 +469,34 @@ def test_quantize_tunes_without_labels(run):
 )
 def test_bad_comparisons(run, rest, message):
     run(f"compare net.onnx net.onnx {rest}", status=2)
+    assert message in run.err
+
+
+@pytest.mark.parametrize(
+    ("options", "output", "operator"),
+    [
+        ("--method dynamic", "net_int8.onnx", "DynamicQuantizeLinear"),
+        ("--weights INT4 --activations none --block-size 16", "net_int4.onnx", "MatMulNBits"),
+        ("--symmetric --data x.npy", "net_int8.onnx", "QuantizeLinear"),
+    ],
+)
+def test_quantize_writes_each_kind_of_onnx_model(run, options, output, operator):
+    assert run(f"quantize net.onnx {options} --json")["output"] == output
+    assert operator in {node.op_type for node in onnx.load(output).graph.node}
+    assert run(f"compare net.onnx {output} --data x.npy --json")["agreement"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "--method dynamic needs neither"),
+        ("--weights int4", "add --activations none"),
+        ("--weights int4 --activations none", "such as --block-size 32"),
+        ("--symmetric --method dynamic", "leave out --symmetric"),
+        ("--activations none --method mse", "--method can't be used with --activations none"),
+        ("--embeddings int8 --data val.npz --max-drop 1", "--embeddings can't be used with"),
+    ],
+)
+def test_bad_schemes(run, options, message):
+    run(f"quantize net.onnx {options}", status=2)
     assert message in run.err
