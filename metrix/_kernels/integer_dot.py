@@ -1,4 +1,4 @@
-"""The int8 x int8 -> int32 product itself, in the form that is fastest here."""
+"""The product of codes itself. For int8 x int8 -> int32, it takes the form that is fastest here."""
 
 import functools
 import timeit
@@ -13,6 +13,10 @@ _SMALL = 2**24  # With fewer multiplications than this, the form hardly matters.
 
 def multiply(rows: Array, matrices: Array, sums: Array) -> Array:
     """`(groups, rows, terms)` by `(groups, terms, channels)`, whose sums over terms are `sums`."""
+    if matrices.dtype != np.int8:
+        # Float8 codes are multiplied as they are, and any codes by real weights as real numbers.
+        rows = rows.astype(jnp.float32) if matrices.dtype == np.float32 else rows
+        return _dot(rows, matrices, None, jnp.float32)
     if rows.size * matrices.shape[-1] < _SMALL or not _unsigned_is_faster():
         return signed(rows, matrices, sums)
     totals: Array = lax.platform_dependent(rows, matrices, sums, cpu=unsigned, default=signed)
@@ -30,8 +34,10 @@ def unsigned(rows: Array, matrices: Array, sums: Array) -> Array:
     return _dot(shifted, matrices, lax.DotAlgorithmPreset.DEFAULT) - 128 * sums[:, None]
 
 
-def _dot(rows: Array, matrices: Array, precision: lax.DotAlgorithmPreset | None) -> Array:
-    dot = functools.partial(lax.dot_general, precision=precision, preferred_element_type=jnp.int32)
+def _dot(
+    rows: Array, matrices: Array, precision: lax.DotAlgorithmPreset | None, total: type = jnp.int32
+) -> Array:
+    dot = functools.partial(lax.dot_general, precision=precision, preferred_element_type=total)
     if len(matrices) == 1:
         return dot(rows[0], matrices[0], (((1,), (0,)), ((), ())))[None]
     return dot(rows, matrices, (((2,), (1,)), ((0,), (0,))))

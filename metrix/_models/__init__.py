@@ -4,6 +4,7 @@ import os
 
 from metrix._models.activations import Activations
 from metrix._models.base import (
+    Calibration,
     Handle,
     Input,
     Inputs,
@@ -25,6 +26,7 @@ from metrix._util.messages import Message, Option
 
 __all__ = [
     "Activations",
+    "Calibration",
     "Handle",
     "Input",
     "Inputs",

@@ -14,6 +14,7 @@ from metrix._kernels.formats import Format
 from metrix._models.activations import Activations, Mask
 from metrix._models.scheme import Scheme
 from metrix._util.files import PathLike
+from metrix._util.typing import HostArray
 
 # One batch as a user's model takes it and returns it: an array, or any nesting of arrays.
 Inputs: TypeAlias = Any
@@ -46,7 +47,8 @@ class Layer:
 
     `checksum` is the sum of the weight's magnitudes, which tells it from a retrained one. If the
     layer cannot be quantized, `obstacle` says why. A layer `is_tied` if it is a product whose
-    weight is also an embedding table.
+    weight is also an embedding table. `terms` is the length of the axis that blocks lie along, or 0
+    if the backend checks block sizes itself.
     """
 
     name: str
@@ -55,6 +57,7 @@ class Layer:
     checksum: float
     obstacle: str | None = dataclasses.field(default=None, compare=False)
     is_tied: bool = dataclasses.field(default=False, compare=False)
+    terms: int = dataclasses.field(default=0, compare=False)
 
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
@@ -83,6 +86,21 @@ class Layer:
         tolerance = max(2**-6 / math.sqrt(math.prod(self.shape) or 1), 2e-4)
         close = math.isclose(self.checksum, other.checksum, rel_tol=tolerance)
         return self.shape == other.shape and close
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """What a scheme may need beside the ranges, to quantize the weights.
+
+    Attributes:
+        smoothing: for each smoothed layer, the factors that its input's channels are divided by.
+        examples: the batches that GPTQ rounds for, each with its mask as for `Model.observe`.
+        packed: what `Model.packed_weights` gave, to be used in place of quantizing again.
+    """
+
+    smoothing: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    examples: Sequence[tuple[Inputs, Mask]] = ()
+    packed: Mapping[str, HostArray] = dataclasses.field(default_factory=dict)
 
 
 class InputsNeededError(ValueError):
@@ -140,6 +158,17 @@ class Model(abc.ABC):
             raise ValueError(f"this kind of model can't be quantized with {scheme}")
         return self
 
+    def smoothing_factors(self, peaks: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        """SmoothQuant's factors, for layers whose input channels reach these magnitudes.
+
+        Only a backend whose `with_scheme` accepts smoothing is asked.
+        """
+        raise NotImplementedError
+
+    def calibrated(self, calibration: Calibration) -> "Model":
+        """This float model, with `quantized` and `trial` using `calibration` where it applies."""
+        return self
+
     def quantized(self, ranges: Ranges) -> "Model":
         """A copy with the layers in `ranges` quantized. Those other tensors' ranges come too."""
         raise TypeError(self.obstacle)
@@ -170,11 +199,27 @@ class Model(abc.ABC):
         """Sentences to print below the table of layers, such as what else stays in float."""
         return ()
 
+    def has_effects(self, inputs: Inputs) -> bool:
+        """Whether a call does more than give outputs, so that it must not be repeated unasked."""
+        return False
+
+    def parameters(self, inputs: Inputs = None) -> tuple[Layer, ...]:
+        """Its other arrays, such as biases, by which it is told from a model that differs there."""
+        return ()
+
+    def packed_weights(self) -> dict[str, HostArray]:
+        """The arrays of the quantized weights, by names such as "layer/codes"."""
+        raise TypeError(
+            "an ONNX file holds its own weights; write it with `save(path)`, and use that path as "
+            "the model"
+        )
+
     def save(self, path: PathLike) -> None:
         """Write the model to a file."""
         raise TypeError(
             "a JAX model is code, and has no file format; save its plan with "
-            "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`"
+            "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`, or "
+            "save its packed weights with `model.save_weights(path)`"
         )
 
 

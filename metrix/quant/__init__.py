@@ -1,9 +1,10 @@
-"""Quantizes arrays and whole models to int8."""
+"""Quantizes arrays and whole models to 8 or 4 bits."""
 
 from metrix.quant._affine import dequantize, qparams, quantize
 from metrix.quant._collect import collect_statistics
+from metrix.quant._model import QuantizedModel
 from metrix.quant._plan import LayerPlan, Plan
-from metrix.quant._quantize import QuantizedModel, quantize_model
+from metrix.quant._quantize import load_weights, quantize_model
 from metrix.quant._statistics import Statistics
 from metrix.quant._tune import tune
 
@@ -14,6 +15,7 @@ __all__ = [
     "Statistics",
     "collect_statistics",
     "dequantize",
+    "load_weights",
     "qparams",
     "quantize",
     "quantize_model",

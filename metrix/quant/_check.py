@@ -1,78 +1,183 @@
 """Checks a newly quantized model against the float one, and finds the layers that ruin it."""
 
-import bisect
+import dataclasses
+import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from metrix._models import Model
+from metrix._kernels.formats import INT8
+from metrix._models import Layer, Model, Scheme
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch, num_rows
+from metrix._scoring.batch import Batch
 from metrix._scoring.outputs import kept_positions
-from metrix._util.messages import Message, Option, warn
+from metrix._util.messages import Message, Option, Wording, warn
 from metrix._util.text import printable
 from metrix._util.trees import is_array, ordered
+from metrix._util.typing import Floats
 from metrix.quant._matching import listing
 from metrix.quant._plan import Plan
 
-# Below this signal-to-noise ratio, the error is over a third of the size of the outputs.
+NOT_CHECKED = "Not checked against the float model; metrix.compare does that on your data."
+
+# Below this signal-to-noise ratio, the error is about a third of the size of the outputs.
 RUINED_DB = 10
+# Most of a vocabulary is unlikely at any position, so that ratio misses harm to the likely words.
+# Outputs this wide are also read as logits, and this KL divergence adds 10% to a perplexity.
+RUINED_KL, _VOCABULARY = 0.1, 256
+# Wide outputs need not be logits, so the divergence only counts if the noise is this high too.
+_NOISY_DB = 20
 _MAX_BLAMED = 3
+# Evenly spaced rows of each batch's outputs are compared, until they hold about this many values.
+_MAX_VALUES = 2**23
 
 
-def check_outputs(source: Model, int8: Model, plan: Plan, sample: Sequence[Batch]) -> str:
-    """Warn if `int8` is far from `source` on `sample`, and return a sentence on how close it is."""
+class Damage(NamedTuple):
+    """How far a model's outputs are from the float model's. `severity` is over 1 for ruin."""
+
+    snr_db: float
+    kl_divergence: float | None
+    severity: float
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, reference: Sequence[Floats], outputs: Sequence[Floats]) -> Self:
+        """Both hold a matrix for each batch. Entries that are not finite in float don't count."""
+        if [each.shape for each in outputs] != [each.shape for each in reference]:
+            return cls(math.nan, None, 0)  # A detector may find another number of boxes.
+        known = np.concatenate([each[np.isfinite(each)] for each in reference])
+        errors = [(b - a)[np.isfinite(a)] for a, b in zip(reference, outputs, strict=True)]
+        # An offset that all the outputs share would hide the noise, so little of it is signal.
+        signal = max(known.var(), np.mean(known**2) / 100, math.ulp(0))
+        noise = np.nan_to_num(np.mean(np.concatenate(errors) ** 2) / signal, nan=math.inf)
+        snr_db, severity = float(-10 * np.log10(noise)), float(noise) * 10 ** (RUINED_DB / 10)
+        if min(each.shape[1] for each in reference) < _VOCABULARY:
+            return cls(snr_db, None, severity)
+        rows = np.concatenate(list(map(_as_logits, reference, outputs)), axis=1)
+        divergence, noise, signal = np.nan_to_num(rows.mean(axis=1), nan=math.inf)
+        as_logits = min(divergence / RUINED_KL, noise / signal * 10 ** (_NOISY_DB / 10))
+        return cls(snr_db, float(divergence), max(severity, float(as_logits)))
+
+    def __str__(self) -> str:
+        as_logits = f" (as logits, their KL divergence is {self.kl_divergence or 0:.2g})"
+        return f"{self.snr_db:.1f} dB{'' if self.kl_divergence is None else as_logits}"
+
+
+def _as_logits(reference: Floats, outputs: Floats) -> Floats:
+    """Each row's KL divergence, and the variance of its error and of its float values."""
+    rows = np.isfinite(reference).any(axis=1)
+    reference, outputs = reference[rows], outputs[rows]
+    known = np.isfinite(reference)
+
+    def log_softmax(logits: Floats) -> Floats:
+        shifted = logits - logits.max(axis=1, keepdims=True, where=known, initial=-math.inf)
+        logs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True, where=known))
+        return logs
+
+    before, after = log_softmax(reference), log_softmax(outputs)
+    divergence = np.sum(np.exp(before) * (before - after), axis=1, where=known)
+    noise, signal = (each.var(axis=1, where=known) for each in (before - after, before))
+    return np.stack([divergence, noise, signal])
+
+
+def check_outputs(
+    source: Model, quantized: Model, plan: Plan, sample: Sequence[Batch], examples: str
+) -> str:
+    """Warn if `quantized` is far from `source` on `sample`, and return a sentence on how close.
+
+    `examples` says what the sample is.
+    """
     reference = _outputs(source.compiled(), sample)
-    if not (known := np.isfinite(reference)).any():
-        return "Not checked against the float model; metrix.compare does that on your data."
-    # An offset that all the outputs share would hide the noise, so little of it counts as signal.
-    signal = max(reference[known].var(), np.mean(reference[known] ** 2) / 100, math.ulp(0))
-
-    def snr_db(model: Forward) -> float:
-        outputs = _outputs(model, sample)
-        if outputs.shape != reference.shape:  # A detector may find another number of boxes.
-            return math.nan
-        noise = np.nan_to_num(np.mean((outputs[known] - reference[known]) ** 2), nan=math.inf)
-        return 10 * (math.log10(signal) - math.log10(noise)) if noise else math.inf
-
-    def snr_db_without(names: Sequence[str]) -> float:
-        return snr_db(source.trial(plan._in_float(names, "on trial")._ranges))
-
-    found = left = snr_db(int8)
-    summary = (
-        f"On {sum(map(num_rows, sample))} calibration examples, the outputs' signal-to-noise ratio "
-        f"is {found:.1f} dB"
-    )
+    if not any(np.isfinite(each).any() for each in reference):
+        return NOT_CHECKED
     names = [layer.name for layer in plan.layers if layer.reason is None]
-    blamed: list[str] = []
-    while left < RUINED_DB and names and len(blamed) < _MAX_BLAMED:
-        # With the layers turned to int8 in order, bisection finds the one that ruins the outputs.
-        first = bisect.bisect(
-            range(1, len(names)),
-            False,
-            key=lambda n: snr_db_without(blamed + names[n:]) < RUINED_DB,
-        )
-        blamed.append(names.pop(first))
-        left = snr_db_without(blamed)
+
+    def damage_without(in_float: set[str]) -> Damage:
+        trial = source.trial(plan._in_float(in_float, "on trial")._ranges)
+        return Damage.of(reference, _outputs(trial, sample))
+
+    found = left = Damage.of(reference, _outputs(quantized, sample))
+    summary = f"On {examples}, the outputs' signal-to-noise ratio is {found}"
+    worst = _worst_first(names, lambda alone: damage_without(set(names) - set(alone)).severity)
+    blamed: set[str] = set()
+    while left.severity > 1 and len(blamed) < min(len(names), _MAX_BLAMED):
+        blamed.add(next(worst))
+        left = damage_without(blamed)
     if blamed:
-        cause = f"int8 ruins {listing(blamed)}. {summary}, and {left:.1f} dB with that in float. "
-        remedy = "Keep it in float with ", Option("ignore"), ", or try another ", Option("method")
-        warn(Message(printable(cause), *remedy))
+        layers = [it for it in source.layers(sample[0].inputs) if it.name in blamed]
+        formats = " and ".join(dict.fromkeys(it.format(plan._scheme).name for it in layers))
+        cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
+        cause += f", and {left} with that in float. "
+        warn(Message(printable(cause), *_remedy(source, plan._scheme, layers)))
     return f"{summary}."
 
 
-def _outputs(model: Forward, sample: Sequence[Batch]) -> NDArray[np.float64]:
-    """The logits, or else the first float output, as one vector. Under `jit` it is empty."""
-    parts = [np.zeros(0)]
+def _worst_first(names: list[str], severity: Callable[[list[str]], float]) -> Iterator[str]:
+    """The layers by the harm that each does alone, without trying them all.
+
+    A group does about as much harm as its members together, so the worst group is halved until it
+    is one layer.
+    """
+    groups = [(0.0, names)]
+    while groups:
+        _, group = heapq.heappop(groups)
+        if len(group) == 1:
+            yield group[0]
+            continue
+        for half in (group[: len(group) // 2], group[len(group) // 2 :]):
+            heapq.heappush(groups, (-severity(half), half))
+
+
+def _remedy(source: Model, scheme: Scheme, blamed: Sequence[Layer]) -> list[str | Option]:
+    """The change that is most likely to help, of those that this backend can run."""
+    last_resort: list[str | Option] = ["Keep it in float with ", Option("ignore")]
+    if scheme.activations and not scheme.dynamic and scheme.smooth is None:
+        last_resort += [", or try another ", Option("method")]
+    for advice, changed in _changes(scheme, blamed):
+        try:
+            source.with_scheme(changed)
+        except ValueError:
+            continue
+        return [Wording(f"The option most likely to help is {advice}. "), *last_resort]
+    return last_resort
+
+
+def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Scheme]]:
+    """The schemes that may do better, the likeliest first, each with its words."""
+    replace = dataclasses.replace
+    narrow = [layer for layer in blamed if layer.format(scheme).bits < 8]
+    if any(layer.is_table for layer in narrow):
+        yield 'embeddings="int8"', replace(scheme, embeddings=INT8)
+    if narrow and (scheme.block_size or math.inf) > 32 and max(it.terms for it in narrow) > 32:
+        yield "block_size=32", replace(scheme, block_size=32)
+    if narrow and scheme.rounding != "gptq":
+        yield 'rounding="gptq", with statistics', replace(scheme, rounding="gptq")
+    if scheme.smooth is None and not narrow:
+        yield "smooth=0.5, with statistics", replace(scheme, smooth=0.5)
+    if scheme.activations and not scheme.dynamic:
+        yield 'method="dynamic"', replace(scheme, dynamic=True)
+    if scheme.weights != INT8:
+        yield 'weights="int8"', replace(scheme, weights=INT8)
+    if scheme.activations:
+        yield "activations=None", replace(scheme, activations=None, symmetric=False)
+
+
+def _outputs(model: Forward, sample: Sequence[Batch]) -> list[Floats]:
+    """Rows of the logits, or else of the first float output. Under `jit` there are none."""
+    parts = []
     for batch in sample:
         outputs = model(batch.inputs)
         outputs = outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
         arrays = filter(is_array, jax.tree.leaves(ordered(outputs)))
         output = next((each for each in arrays if jnp.issubdtype(each.dtype, jnp.floating)), None)
-        if output is not None and not isinstance(output, jax.core.Tracer):
-            parts.append(kept_positions(np.asarray(output), batch.mask).ravel().astype(np.float64))
-    return np.concatenate(parts)
+        if output is not None and output.size and not isinstance(output, jax.core.Tracer):
+            kept = kept_positions(np.asarray(output), batch.mask)
+            rows = kept.reshape(-1, kept.shape[-1] if kept.ndim > 1 else 1)
+            # An odd stride doesn't keep to the same positions of sequences of the usual lengths.
+            stride = (rows.size * len(sample) // _MAX_VALUES) | 1
+            parts.append(rows[::stride].astype(np.float64))
+    return parts

@@ -17,17 +17,16 @@ from metrix._scoring.batch import (
     read_batches,
     take_rows,
 )
-from metrix._scoring.layers import Sample
 from metrix._scoring.scorer import Scorer, default_metrics
 from metrix._util.messages import Message, Wording, warn
 from metrix.quant._distribution import Distribution
+from metrix.quant._examples import Examples
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import listing
 from metrix.quant._statistics import Statistics, larger_inputs
 
 # Each batch size compiles the model anew. Masks may cause this many sizes, then only powers of two.
 _MAX_SIZES = 3
-_EXAMPLES_TO_CHECK = 16
 
 
 def collect_statistics(
@@ -41,7 +40,8 @@ def collect_statistics(
     """Run the float model once over `batches`, and summarize the input of each layer.
 
     A summary is each channel's extremes and a histogram. Memory does not grow with the number of
-    batches, their order does not matter, and masked rows are left out.
+    batches, their order does not matter, and masked rows are left out. The first batches are kept,
+    up to about a million values, for GPTQ and for `quantize_model`'s check.
 
     Args:
         model: a JAX callable or the path of an ONNX file.
@@ -66,13 +66,13 @@ def collect_statistics(
         ((-1.0, 3.0), {'accuracy': 1.0})
     """
     source, scorer = as_float_model(model, provider), Scorer(metrics)
-    sample = Sample(_EXAMPLES_TO_CHECK)
+    examples = Examples()
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
     for batch in _without_masked_rows(read_batches(batches, max_examples)):
-        sample.offer(batch)
-        outputs, seen = source.observe(batch.inputs, _position_mask(batch))
+        examples.offer(batch)
+        outputs, seen = source.observe(batch.inputs, position_mask(batch))
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
         if metrics is not None or can_score:
             scorer.update(batch, outputs)
@@ -89,7 +89,7 @@ def collect_statistics(
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
     scores = FloatScores.of(scorer)
-    return Statistics(layers, distributions, num_examples, scores, shapes, sample.batches)
+    return Statistics(layers, distributions, num_examples, scores, shapes, examples.batches)
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -108,7 +108,7 @@ def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
             kept = kept[size:]
 
 
-def _position_mask(batch: Batch) -> Mask:
+def position_mask(batch: Batch) -> Mask:
     """The mask, if it tells positions within examples apart."""
     if np.ndim(batch.mask) < 2:
         return None

@@ -18,7 +18,8 @@ class LayerPlan:
 
     Attributes:
         range: the `(low, high)` that the codes of its input span. It is None if the input stays
-            in float, or if the layer finds a range for each row as it runs.
+            in float, or if the layer finds a range for each row as it runs. With smoothing, it is
+            the range of the smoothed input.
         reason: why the layer is in float, or None if it is quantized.
 
     Example:
@@ -78,6 +79,8 @@ class Plan:
     _tensors: Mapping[str, Range] = dataclasses.field(default_factory=dict)
     _inputs: Inputs = dataclasses.field(default=None, compare=False)
     _scheme: Scheme = dataclasses.field(default_factory=Scheme)
+    # For each smoothed layer, the factors that its input's channels are divided by.
+    _smoothing: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -112,6 +115,9 @@ class Plan:
         Args:
             path: the file to write.
         """
+        write_atomically(path, self._to_json())
+
+    def _to_json(self) -> str:
         # A plain INT8 plan is written as version 1, which earlier releases can read too.
         is_plain = self._scheme == Scheme()
         head = _stored.header("plan", 1 if is_plain else None) | {
@@ -121,9 +127,10 @@ class Plan:
         }
         if not is_plain:
             head["scheme"] = self._scheme.arguments()
+            head["smoothing"] = dict(self._smoothing)
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
         layers = ",\n".join(f"    {json.dumps(_encode_layer(layer))}" for layer in self.layers)
-        write_atomically(path, f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n')
+        return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -143,14 +150,16 @@ class Plan:
     @classmethod
     def _decode(cls, document: dict[str, Json]) -> Self:
         method = field(document, "method", str)
-        scheme = Scheme() if document["version"] == 1 else _decode_scheme(document)
+        scheme, smoothing = Scheme(), {}
+        if document["version"] > 1:
+            scheme, smoothing = _decode_scheme(document), _decode_smoothing(document)
         scheme = dataclasses.replace(scheme, dynamic=method == "dynamic")
         layers = tuple(_decode_layer(each, scheme) for each in field(document, "layers", list))
         tensors = {k: decode_range(v, k) for k, v in field(document, "tensors", dict).items()}
         names = [layer.name for layer in layers] + list(tensors)
         check(len(set(names)) == len(names), "two layers share a name")
         inputs = _stored.decode_inputs(document.get("inputs"))
-        return cls(layers, method, tensors, inputs, scheme)
+        return cls(layers, method, tensors, inputs, scheme, smoothing)
 
     def __repr__(self) -> str:
         return f"<Plan: {self._summary}>"
@@ -182,6 +191,17 @@ def _decode_scheme(document: dict[str, Json]) -> Scheme:
         return Scheme.of(**arguments)
     except (TypeError, ValueError, OverflowError) as error:
         raise _stored.DamagedError(f"in 'scheme', {error!s:.200}") from None
+
+
+def _decode_smoothing(document: dict[str, Json]) -> dict[str, tuple[float, ...]]:
+    records = field(document, "smoothing", dict)
+    smoothing = {
+        name: tuple(_stored.real(each, name) for each in field(records, name, list))
+        for name in records
+    }
+    for name, factors in smoothing.items():
+        check(min(factors, default=0) > 0, f"the smoothing factors of {name!r} are not positive")
+    return smoothing
 
 
 def _decode_layer(record: Json, scheme: Scheme) -> LayerPlan:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from metrix._models import Inputs, InputsNeededError, Layer, Model, Scheme, shapes_of
 from metrix.quant._matching import OtherModelError, difference, select
 from metrix.quant._plan import LayerPlan, Plan
@@ -29,21 +31,49 @@ def make_plan(
         layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
         shapes = stats._inputs
     choices = [LayerPlan(it, None, it.obstacle, it.format(scheme).name) for it in layers]
-    tensors = {}
+    _check_block_size(layers, scheme.block_size)
+    tensors, smoothing = {}, {}
+    if stats is not None and scheme.smooth is not None:
+        smoothing = _smoothing(model, stats)
     if scheme.activations is None:
         method = "weight-only"
     elif stats is None or scheme.dynamic:
         method = "dynamic"
     else:
-        choices = [_calibrated(each, stats, method) for each in choices]
+        method = "minmax" if smoothing else method
+        choices = [_calibrated(it, stats, method, smoothing.get(it.name)) for it in choices]
         others = [name for name in stats._seen if name not in {layer.name for layer in layers}]
         tensors = {name: it for name in others if (it := stats._range_or_none(name, method))}
     # A layer in float has no format, so that a plan equals the one that is read from its file.
     choices = [LayerPlan(it._layer, None, it.reason) if it.reason else it for it in choices]
-    return _apply_ignore(Plan(tuple(choices), method, tensors, shapes, scheme), layers, ignore)
+    plan = Plan(tuple(choices), method, tensors, shapes, scheme, smoothing)
+    return _apply_ignore(plan, layers, ignore)
 
 
-def _calibrated(choice: LayerPlan, stats: Statistics, method: str) -> LayerPlan:
+def _check_block_size(layers: Sequence[Layer], block_size: int | None) -> None:
+    longest = max((layer.terms for layer in layers), default=0)
+    if block_size and 0 < longest < block_size:
+        raise ValueError(
+            f"block_size={block_size} fits no layer: a block lies along the axis that a layer sums "
+            f"over, and the longest of those has {longest} weights; pass a smaller one, or leave "
+            "it out for one scale for each output channel"
+        )
+
+
+def _smoothing(model: Model, stats: Statistics) -> dict[str, tuple[float, ...]]:
+    """Each layer's factors, to four digits, which keeps a plan's file small."""
+    peaks = {
+        name: np.nan_to_num(np.abs(stats.channel_ranges(name)).max(axis=0)) for name in stats.layers
+    }
+    return {
+        name: tuple(float(f"{factor:.4g}") for factor in factors)
+        for name, factors in model.smoothing_factors(peaks).items()
+    }
+
+
+def _calibrated(
+    choice: LayerPlan, stats: Statistics, method: str, factors: Sequence[float] | None
+) -> LayerPlan:
     """The layer with a fixed range for its input, or in float if it can't have one."""
     if choice.reason or choice.kind == "embedding":
         return choice
@@ -54,13 +84,19 @@ def _calibrated(choice: LayerPlan, stats: Statistics, method: str) -> LayerPlan:
         return replace(choice, reason="calibration never reached it")
     if zeros + non_finite == total:
         return replace(choice, reason="in calibration, its input was always zero or not finite")
-    return replace(choice, range=stats.range(choice.name, method))
+    if factors is None:
+        return replace(choice, range=stats.range(choice.name, method))
+    # The histogram pools the channels, so only their extremes can be smoothed after the fact.
+    lows, highs = np.divide(stats.channel_ranges(choice.name), factors)
+    return replace(choice, range=(float(np.nanmin(lows)), float(np.nanmax(highs))))
 
 
-def replay_plan(model: Model, plan: Plan, ignore: str | Iterable[str], inputs: Inputs) -> Plan:
+def replay_plan(
+    model: Model, plan: Plan, ignore: str | Iterable[str], inputs: Inputs, subject: str = "plan is"
+) -> Plan:
     """`plan`, once it is known to fit `model`, with the layers in `ignore` in float too."""
     recorded = [each._layer for each in plan.layers]
-    layers = _same_layers(model, inputs, recorded, plan._inputs, "plan is")
+    layers = _same_layers(model, inputs, recorded, plan._inputs, subject)
     precisions = plan.precisions
     for layer in layers:
         precision, possible = precisions.get(layer.name, "float32"), layer.format(plan._scheme).name

@@ -1,148 +1,35 @@
-"""`quantize_model`, and the model that it returns."""
+"""`quantize_model` and `load_weights`, the two ways to get a quantized model."""
 
 import contextlib
 import dataclasses
-import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar
 
 from jax.typing import DTypeLike
 
 from metrix._models import (
-    Handle,
+    Calibration,
     Inputs,
     InputsNeededError,
     Model,
     ModelLike,
-    Outputs,
-    Ranges,
     Scheme,
     as_float_model,
 )
+from metrix._scoring.batch import num_rows
 from metrix._util import checks
 from metrix._util.files import PathLike
-from metrix.quant._check import check_outputs
+from metrix.quant._collect import position_mask
+from metrix.quant._matching import OtherModelError, difference, listing
+from metrix.quant._model import Planned, QuantizedModel
 from metrix.quant._plan import Plan
 from metrix.quant._planning import make_plan, replay_plan
 from metrix.quant._ranges import METHODS
 from metrix.quant._statistics import Statistics
+from metrix.quant._weights_file import WeightsFile
 
 Stored = TypeVar("Stored", Statistics, Plan)
-
-
-class _Planned(Model):
-    """Plans and quantizes on first use, since a JAX model's layers may take a batch to find."""
-
-    obstacle = "this model is already quantized; start from the float model"
-
-    def __init__(self, source: Model, planner: Callable[[Inputs], Plan]) -> None:
-        self._source, self._planner = source, planner
-        self.provider, self.takes_devices = source.provider, source.takes_devices
-        self._built: tuple[Plan, Model] | None = None
-
-    def build(self, inputs: Inputs = None) -> tuple[Plan, Model]:
-        if self._built is None:
-            plan = self._planner(inputs)
-            self._built = plan, self._source.quantized(plan._ranges)
-        return self._built
-
-    def __call__(self, inputs: Inputs) -> Outputs:
-        return self.build(inputs)[1](inputs)
-
-    def weight_bytes(self, inputs: Inputs = None) -> int | None:
-        return self.build(inputs)[1].weight_bytes(inputs)
-
-    def on(self, provider: str) -> Model:
-        moved = _Planned(self._source.on(provider), self._planner)
-        if self._built:
-            moved._built = self._built[0], self._built[1].on(provider)
-        return moved
-
-    @property
-    def source(self) -> Model:
-        return self._source
-
-    @property
-    def ranges(self) -> Ranges:
-        return self.build()[0]._ranges
-
-
-class QuantizedModel(Handle):
-    """A model with some of its layers in int8, as `quantize_model` and `tune` return it.
-
-    Call it as you would the float model, at any batch size. Print it for a table of its layers.
-    A JAX model that was quantized without statistics finds its layers on its first call, and until
-    then its properties raise `ValueError`.
-
-    Example:
-        >>> import numpy as np
-        >>> weight = np.float32([[1, 0], [0, 2]])
-        >>> int8 = quantize_model(lambda x: x @ weight)
-        >>> int8(np.float32([[255, 100]])).round().tolist()
-        [[255.0, 200.0]]
-        >>> int8.precisions, int8.float_layers
-        ({'weight': 'int8'}, {})
-    """
-
-    _model: _Planned
-
-    def __init__(self, model: _Planned, remarks: Iterable[str] = ()) -> None:
-        self._model, self._remarks = model, tuple(remarks)
-
-    def __call__(self, inputs: Inputs) -> Outputs:
-        """Return the outputs for one batch of `inputs`, in the float model's form."""
-        return self._model(inputs)
-
-    @property
-    def plan(self) -> Plan:
-        """Each layer's range and precision, which `quantize_model(model, plan=...)` replays."""
-        return self._model.build()[0]
-
-    @property
-    def precisions(self) -> dict[str, str]:
-        """`{layer: "int8" | "float32"}`, in order of execution."""
-        return self.plan.precisions
-
-    @property
-    def float_layers(self) -> dict[str, str]:
-        """`{layer: reason}` for each layer that is left in float."""
-        return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
-
-    def save(self, path: PathLike) -> None:
-        """Write an ONNX model as a standard QDQ file, atomically.
-
-        Args:
-            path: the file to write.
-
-        Raises:
-            TypeError: if this is a JAX model, which has no file format. Save its `plan` instead.
-            FileExistsError: if `path` holds the float model.
-        """
-        self._model.build()[1].save(path)
-
-    def weight_bytes(self, inputs: Inputs = None) -> int | None:
-        """Measure all the arrays that the model runs on, those in float included.
-
-        Args:
-            inputs: one batch, for a JAX model whose layers are not known yet.
-
-        Returns:
-            Their size in bytes.
-        """
-        return self._model.weight_bytes(inputs)
-
-    def __repr__(self) -> str:
-        try:
-            return f"<QuantizedModel: {self.plan._summary}>"
-        except InputsNeededError:
-            return "<QuantizedModel: its layers are found on the first call>"
-
-    def __str__(self) -> str:
-        try:
-            return "\n".join([str(self.plan), *self._model.source.remarks(), *self._remarks])
-        except InputsNeededError:
-            return repr(self)
 
 
 def quantize_model(
@@ -160,30 +47,48 @@ def quantize_model(
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
     provider: str | None = None,
+    check: bool = True,
 ) -> QuantizedModel:
-    """Make a copy of `model` whose matrix products and convolutions are int8 x int8 -> int32.
+    """Make a copy of `model` whose matrix products and convolutions have quantized weights.
 
-    A weight's codes are `round(w / s)`, where `s = max|w| / 127` for each output channel. An
-    input's 256 codes span its range. The result is checked against `model` on a few calibration
-    examples, and a `RuntimeWarning` names any layer that ruins the outputs. Statistics from a file
-    hold no examples, so with those there is no check.
+    By default they run as int8 x int8 -> int32. A weight's codes are then `round(w / s)`, where
+    `s = max|w| / 127` for each output channel, and an input's 256 codes span its range.
 
     Args:
         model: a JAX callable or the path of an ONNX file. It is not changed.
         stats: statistics or their file, for fixed input ranges. Without them each row finds its own
             range, and a JAX model's layers are known once the result has had its first batch.
-        method: how `Statistics.range` chooses the ranges.
-        ignore: layers to leave in float, by name, glob, or type ("linear" or "conv").
-        plan: an earlier result's `plan`, or its file. It sets the ranges and precisions.
+        weights: "int8", "uint8", "int4", "uint4", "float8_e4m3fn" or "float8_e5m2". The unsigned
+            formats have zero points, and the others are symmetric.
+        activations: the format of the layers' inputs: "int8", "float8_e4m3fn" or "float8_e5m2".
+            None leaves them in float, so that only the weights are quantized.
+        embeddings: the format of embedding tables, or None to leave them in float. "auto" means
+            that of `weights` if `activations` is None, and otherwise None. A table that is also a
+            layer's weight is always quantized with that layer.
+        block_size: how many weights along a layer's summed axis share a scale. The last block may
+            be short. By default, each output channel has one scale.
+        symmetric: whether to centre the inputs' ranges on zero, so that all zero points are 0.
+        smooth: SmoothQuant's migration strength, from 0 to 1, or None for no smoothing. It needs
+            `stats`. Fixed ranges then hold every smoothed value, as with `method="minmax"`.
+        rounding: "nearest", or "gptq" to round for the least error on the calibration examples.
+            That needs `stats` straight from `collect_statistics`, since a file holds no examples.
+        method: how `Statistics.range` chooses the ranges, or "dynamic" for a range for each row
+            even though there are `stats`.
+        ignore: layers to leave in float, by name, glob, or type ("linear", "conv", "embedding").
+        plan: an earlier result's `plan`, or its file. It sets the formats, ranges and precisions.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
+        check: whether to compare the result with `model`, on a few calibration examples or else on
+            its first batch. If it is ruined, a `RuntimeWarning` names the worst layers and the
+            option most likely to help. A model that is rebuilt from a plan alone is not checked.
 
     Returns:
         The quantized model.
 
     Raises:
         TypeError: if `model` is a PyTorch module, is already quantized, or can't be traced by JAX.
-        ValueError: if `stats` or `plan` is of another model, if `ignore` matches no layer, if no
-            layer is left to quantize, or if `provider` is not available.
+        ValueError: if the options don't fit each other or the model, if `stats` or `plan` is of
+            another model, if `ignore` matches no layer, if no layer is left to quantize, or if
+            `provider` is not available.
 
     Example:
         >>> import numpy as np
@@ -209,17 +114,72 @@ def quantize_model(
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
     scheme = _settled(scheme, method, stats, plan)
-    source = source.with_scheme(scheme)
-    if plan is None:
-        planner = functools.partial(make_plan, source, stats, method, ignore, scheme=scheme)
-        planned = _Planned(source, planner)
-    else:
-        planned = _Planned(source, functools.partial(replay_plan, source, plan, ignore))
-    remarks = []
+    examples = [(it.inputs, position_mask(it)) for it in stats._examples] if stats else []
+
+    def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
+        if plan is None:
+            made = make_plan(source, stats, method, ignore, inputs, scheme)
+        else:
+            made = replay_plan(source, plan, ignore, inputs)
+        return made, Calibration(made._smoothing, examples if scheme.rounding == "gptq" else ())
+
+    sample = stats._sample if stats else ()
+    checks_first_call = checks.flag("check", check) and not sample and plan is None
+    planned = Planned(source.with_scheme(scheme), planner)
+    quantized = QuantizedModel(planned, checks_first_call=checks_first_call)
     with contextlib.suppress(InputsNeededError):  # What needs no batch is checked at once.
-        plan, int8 = planned.build()
-        remarks = [check_outputs(source, int8, plan, stats._sample)] if stats else []
-    return QuantizedModel(planned, remarks)
+        planned.build()
+        if check and sample:
+            quantized._check(sample, f"{sum(map(num_rows, sample))} calibration examples")
+    return quantized
+
+
+def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
+    """Rebuild a quantized JAX model from the file that `QuantizedModel.save_weights` wrote.
+
+    The result gives the same outputs as the model that was saved. It needs no calibration data, and
+    takes the `safetensors` extra.
+
+    Args:
+        model: the float model that was quantized. It supplies the code, and the arrays that stay in
+            float, such as biases.
+        path: the file to read.
+
+    Returns:
+        The quantized model.
+
+    Raises:
+        TypeError: as for `quantize_model`.
+        ValueError: if the file is of another model, damaged, of another kind, or from a newer
+            metrix.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import numpy as np
+        >>> weight, x = np.float32([[1, 0], [0, 2]]), np.float32([[3, 4]])
+        >>> int4 = quantize_model(lambda x: x @ weight, weights="int4", activations=None)
+        >>> int4(x).tolist()
+        [[3.0, 8.0]]
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     int4.save_weights(path := pathlib.Path(folder, "int4.safetensors"))
+        ...     load_weights(lambda x: x @ weight, path)(x).tolist()
+        [[3.0, 8.0]]
+    """
+    source, saved = as_float_model(model), WeightsFile.read(path)
+    calibration = Calibration(saved.plan._smoothing, packed=saved.arrays)
+
+    def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
+        plan = replay_plan(source, saved.plan, (), inputs, f"weights in {path} are")
+        if mismatch := difference(saved.parameters, source.parameters()):
+            raise OtherModelError(f"the weights in {path} are of another model: {mismatch}")
+        return plan, calibration
+
+    planned = Planned(source.with_scheme(saved.plan._scheme), planner)
+    with contextlib.suppress(InputsNeededError):
+        # This also puts the weights on the device, so that any that don't fit are refused now.
+        if missing := planned.build()[1].packed_weights().keys() - saved.arrays.keys():
+            raise ValueError(f"{path} lacks {listing(sorted(missing))}; save the weights again")
+    return QuantizedModel(planned)
 
 
 def _settled(scheme: Scheme, method: str, stats: Statistics | None, plan: Plan | None) -> Scheme:
@@ -232,15 +192,24 @@ def _settled(scheme: Scheme, method: str, stats: Statistics | None, plan: Plan |
         idle = "activations=None leaves the layers' inputs in float"
     elif stats is None and method != "dynamic":
         idle = "there are no stats to choose from"
+    elif scheme.smooth is not None and method not in ("minmax", "dynamic"):
+        idle = "the range of a smoothed input is that of its extremes"
     if idle and method != "percentile":
         raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
     if plan:
         if scheme not in (Scheme(), plan._scheme):
             raise ValueError(f"the plan was made with {plan._scheme}, so leave out {scheme}")
-        return plan._scheme
-    if stats is None and (scheme.smooth is not None or scheme.rounding == "gptq"):
-        option = 'rounding="gptq"' if scheme.smooth is None else f"smooth={scheme.smooth}"
-        raise ValueError(f"{option} needs stats; get them from collect_statistics(model, batches)")
+        scheme = plan._scheme
+    if scheme.rounding == "gptq" and not (stats and stats._examples):
+        raise ValueError(
+            'rounding="gptq" needs calibration examples, which only stats that come straight from '
+            "collect_statistics(model, batches) hold. To keep a model that was rounded so, use "
+            "save_weights and load_weights"
+        )
+    if plan:
+        return scheme
+    if scheme.smooth is not None and stats is None:
+        raise ValueError("smooth= needs stats; get them from collect_statistics(model, batches)")
     is_dynamic = scheme.activations is not None and (stats is None or method == "dynamic")
     return dataclasses.replace(scheme, dynamic=is_dynamic)
 

@@ -16,6 +16,7 @@ from metrix._util.text import number, printable, table
 from metrix._util.typing import Value
 from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
+from metrix.quant._examples import Examples, first_few
 from metrix.quant._float_scores import FloatScores
 from metrix.quant._matching import difference, suggestion
 from metrix.quant._ranges import PERCENTILE, check_method, choose_range
@@ -49,8 +50,6 @@ class Statistics:
         Counts(total=8, zeros=2, non_finite=0)
     """
 
-    _sample: Sequence[Batch] = ()
-
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -58,7 +57,7 @@ class Statistics:
         num_examples: int,
         scores: FloatScores,
         inputs: Inputs,
-        sample: Sequence[Batch] = (),
+        examples: Sequence[Batch] = (),
     ) -> None:
         self._layers = tuple(layers)
         # Beside the layers' inputs, it holds any other tensors that the model asked to have ranges.
@@ -67,12 +66,17 @@ class Statistics:
         self._scores = scores
         # The shapes of one batch, with which a JAX model's layers can be found without data.
         self._inputs = inputs
-        # The first few examples, on which a quantized model is checked. They are never saved.
-        self._sample = sample
+        # The first batches, which GPTQ rounds for. They are never saved.
+        self._examples = examples
+
+    @property
+    def _sample(self) -> Sequence[Batch]:
+        """The batches on which a quantized model is checked."""
+        return first_few(self._examples)
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """The names of the layers that can run in int8, in order of execution."""
+        """The names of the layers that can be quantized, in order of execution."""
         return tuple(layer.name for layer in self._layers if layer.name in self._seen)
 
     @property
@@ -180,7 +184,7 @@ class Statistics:
             self._num_examples + other._num_examples,
             self._scores.merge(other._scores),
             larger_inputs(self._inputs, other._inputs),
-            self._sample or other._sample,
+            Examples([*self._examples, *other._examples]).batches,
         )
 
     def to_json(

@@ -1,4 +1,4 @@
-"""What the statistics and plan files share: versioned JSON, read with every field checked."""
+"""What statistics, plan and weights files share: versioned JSON, read with every field checked."""
 
 import json
 import math
@@ -18,7 +18,7 @@ T = TypeVar("T")
 Json: TypeAlias = Any
 
 # The newest version of each kind of file.
-VERSIONS = {"plan": 2, "ranges": 1, "statistics": 1}
+VERSIONS = {"plan": 2, "ranges": 1, "statistics": 1, "weights": 1}
 MAX_FILE_BYTES = 256 * 2**20
 _LARGEST = float(np.finfo(np.float32).max)
 _DTYPES = {
@@ -42,6 +42,13 @@ def read(path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]) -> T
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES >> 20} MB, the limit for a {kind} file")
+    return parse(content, path, kind, decode)
+
+
+def parse(
+    content: bytes | str, path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]
+) -> T:
+    """As `read`, for JSON text that has been taken from the file at `path`."""
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

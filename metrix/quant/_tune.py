@@ -21,8 +21,9 @@ from metrix._util.messages import Message, Wording, warn
 from metrix._util.text import printable
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
+from metrix.quant._model import QuantizedModel
 from metrix.quant._planning import make_plan
-from metrix.quant._quantize import QuantizedModel, loaded, quantize_model
+from metrix.quant._quantize import loaded, quantize_model
 from metrix.quant._ranges import METHODS
 from metrix.quant._statistics import Statistics
 

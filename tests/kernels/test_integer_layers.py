@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from jax import lax
 
 from metrix import quant
-from metrix._kernels.integer import MAX_TERMS, Codes, Grid
+from metrix._kernels.formats import INT8
+from metrix._kernels.integer import MAX_TERMS, InputQuantizer
+from metrix._kernels.packed import PackedWeight
 from metrix._models import as_model
 
 RANGE = (-1.0, 2.5)  # Lopsided, so that the zero point is far from 0; and it clips.
@@ -122,14 +124,14 @@ def test_every_convolution_layout(case, bounds):
 
 
 def test_a_weight_channel_of_zeros():
-    codes = Codes.of(np.array([[[0, 1], [0, -4]]], np.float32))
-    assert np.all(np.isfinite(codes.scale) & (codes.scale > 0))
-    assert codes.values.tolist() == [[[0, 32], [0, -127]]]
+    weight = PackedWeight.nearest(np.array([[[0, 1], [0, -4]]], np.float32), INT8, 2)
+    assert np.all(np.isfinite(weight.scale) & (weight.scale > 0))
+    assert weight.codes.tolist() == [[[0, 32], [0, -127]]]
 
 
 @pytest.mark.parametrize("bounds", [(102, 510), (-3, -1), (-0.17, 41.3), (-3e38, 3e38)])
 def test_grids_are_those_of_qparams(bounds):
-    assert Grid.spanning(*np.array(bounds, np.float64)) == quant.qparams(*bounds)
+    assert InputQuantizer(INT8).grid_over(*np.array(bounds, np.float64)) == quant.qparams(*bounds)
 
 
 def test_the_longest_sum_does_not_overflow_and_a_longer_one_stays_in_float():

@@ -62,7 +62,7 @@ def test_a_saved_plan_replays_exactly(int8, tmp_path):
 
 def test_it_shows_only_what_is_promised(int8):
     shown = {name for name in dir(int8) if not name.startswith("_")}
-    assert shown == {"float_layers", "plan", "precisions", "save", "weight_bytes"}
+    assert shown == {"float_layers", "plan", "precisions", "save", "save_weights", "weight_bytes"}
 
 
 def test_weights_are_held_as_int8(int8):

@@ -5,18 +5,17 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from metrix._kernels.convolution import Convolution
-from metrix._kernels.integer import Dot
-from metrix._models.activations import Activations
-from metrix.accumulators import merge
+from metrix._kernels.integer import MAX_TERMS, Dot
+from metrix.accumulators import Accumulator, merge
 
 # The summary of each layer's input, by the layer's name.
-Seen: TypeAlias = dict[str, Activations]
+Seen: TypeAlias = dict[str, Accumulator]
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,13 +52,35 @@ class Site:
     name: str = ""
 
     @property
+    def is_watched(self) -> bool:
+        return not (self.obstacle or self.overflow)
+
+    @property
     def kind(self) -> str:
         return "linear" if isinstance(self.layout, Dot) else "conv"
+
+    @property
+    def overflow(self) -> str | None:
+        """Why int32 can't hold this layer's sums, if it can't."""
+        if (terms := self.layout.terms) <= MAX_TERMS:
+            return None
+        return f"it sums {terms} products, and int32 is only safe up to {MAX_TERMS}"
+
+
+class Watcher(Protocol):
+    """Summarizes the inputs of layers."""
+
+    def summary(self, site: Site, x: Array) -> Accumulator: ...
+
+    def empty(self, site: Site) -> Accumulator: ...
 
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One operation. `remark` says why products in it stay in float."""
+    """One operation. `remark` says why products in it stay in float.
+
+    If it looks up rows of a stored matrix, that matrix is its `table`.
+    """
 
     run: Callable[["Frame", list[Array]], Sequence[Array]]
     inputs: Sequence[Value]
@@ -68,6 +89,7 @@ class Step:
     site: Site | None = None
     has_effects: bool = False
     remark: str | None = None
+    table: Value | None = None
     order: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
@@ -108,7 +130,7 @@ class Frame:
 
     values: dict[Value, Array]
     run_layer: Callable[[Site, Array], Array]
-    watch: Callable[[Site, Array], Activations] | None = None
+    watcher: Watcher | None = None
     seen: Seen = dataclasses.field(default_factory=dict)
 
     def read(self, values: Iterable[Value]) -> list[Array]:
@@ -117,20 +139,22 @@ class Frame:
     def call(self, body: Body, arguments: Sequence[Array]) -> tuple[list[Array], Seen]:
         """The outputs of `body`, and what its layers saw."""
         values = self.values | dict(zip(body.inputs, arguments, strict=True))
-        inner = Frame(values, self.run_layer, self.watch)
+        inner = Frame(values, self.run_layer, self.watcher)
         for step in body.steps:
             values.update(zip(step.outputs, step.run(inner, inner.read(step.inputs)), strict=True))
         return inner.read(body.outputs), inner.seen
 
     def layer(self, site: Site, x: Array) -> Array:
-        if self.watch and not site.obstacle:
-            self.seen[site.name] = self.watch(site, x)
+        if self.watcher and site.is_watched:
+            self.seen[site.name] = self.watcher.summary(site, x)
         return self.run_layer(site, x)
 
     def nothing_seen(self, bodies: Iterable[Body]) -> Seen:
         """Empty summaries for the layers in `bodies`, if layers are being watched."""
-        sites = [site for body in bodies for site in body.sites()] if self.watch else []
-        return {site.name: Activations.empty(site.channels) for site in sites if not site.obstacle}
+        if not self.watcher:
+            return {}
+        sites = [site for body in bodies for site in body.sites()]
+        return {site.name: self.watcher.empty(site) for site in sites if site.is_watched}
 
 
 def _ancestors(value: Value) -> set[Value]:

@@ -1,31 +1,37 @@
 """A Python callable as a model. If JAX can trace it, it has layers."""
 
 import contextlib
-from collections.abc import Hashable
-from typing import Any
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, cast
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from metrix._kernels.integer import Codes, Grid
 from metrix._models.activations import Activations, Mask
-from metrix._models.base import Forward, Inputs, InputsNeededError, Layer, Model, Outputs, Ranges
-from metrix._models.frameworks import TORCH_ADVICE, Modules
-from metrix._models.jax.graph import Site, Value, constant
-from metrix._models.jax.program import (
-    Arguments,
-    Either,
-    Float,
-    Int8,
-    Operand,
-    Program,
-    Signature,
-    Table,
+from metrix._models.base import (
+    Calibration,
+    Forward,
+    Inputs,
+    InputsNeededError,
+    Layer,
+    Model,
+    Outputs,
+    Ranges,
 )
+from metrix._models.frameworks import TORCH_ADVICE, Modules
+from metrix._models.jax.graph import Seen
+from metrix._models.jax.operands import Arguments
+from metrix._models.jax.program import Program, Signature
+from metrix._models.jax.smoothing import smoothing_factors
+from metrix._models.jax.watchers import ActivationWatcher, Gram, GramWatcher
+from metrix._models.jax.weights import Weights
+from metrix._models.scheme import Scheme
 from metrix._util.messages import warn
+from metrix._util.typing import HostArray
+from metrix.accumulators import merge
 
 _JAX_ADVICE = (
     "the model's layers are found by tracing it, so it must work under jax.jit on these inputs: "
@@ -42,19 +48,21 @@ class FunctionModel(Model):
         self._function = function
         self._modules = Modules(function)
         self._programs: dict[Signature, Program] = {}
-        self.weights = _Weights()
-        self._in_float = _Quantized(self, {})
+        self._weights = Weights(Scheme())
+        self._in_float = self._float_copy()
 
     def __call__(self, inputs: Inputs) -> Outputs:
         with self._modules.evaluating():
             return self._function(inputs)
 
     def layers(self, inputs: Inputs = None) -> tuple[Layer, ...]:
-        return tuple(self.program(inputs).layers.values())
+        return tuple(self._weights.layers(self.program(inputs)).values())
 
     def observe(self, inputs: Inputs, mask: Mask = None) -> tuple[Outputs, dict[str, Activations]]:
         program, arrays = self.program_and_arrays(inputs)
-        outputs, seen = program.observe(self._in_float.arguments(program), arrays, mask)
+        outputs, seen = program.observe(
+            self._in_float.arguments(program), arrays, ActivationWatcher(mask)
+        )
         seen = {name: seen[name] for name, it in program.layers.items() if not it.obstacle}
         return program.unflatten(outputs), seen
 
@@ -67,19 +75,37 @@ class FunctionModel(Model):
     def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:
         return self.program(inputs).remarks
 
+    def has_effects(self, inputs: Inputs) -> bool:
+        return self.program(inputs).has_effects
+
+    def parameters(self, inputs: Inputs = None) -> tuple[Layer, ...]:
+        return self.program(inputs).parameters()
+
+    def with_scheme(self, scheme: Scheme) -> Model:
+        return self._with(Weights(scheme))
+
+    def smoothing_factors(self, peaks: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        program, strength = self.program(None), cast(float, self._weights.scheme.smooth)
+        with jax.ensure_compile_time_eval():
+            return smoothing_factors(program.sites, program.owners, peaks, strength)
+
+    def calibrated(self, calibration: Calibration) -> Model:
+        find_grams = functools.partial(self._grams, calibration.examples)
+        return self._with(Weights(self._weights.scheme, calibration, find_grams))
+
     def quantized(self, ranges: Ranges) -> Model:
-        return _Quantized(self, ranges)
+        return _Quantized(self, self._weights, ranges)
 
     def trial(self, ranges: Ranges) -> Forward:
-        return _Trial(self, ranges)
+        return _Quantized(self, self._weights, ranges, is_trial=True)
 
     def compiled(self) -> Forward:
-        traceable = True
+        traceable, in_float = True, self._float_copy()
 
         def run(inputs: Inputs) -> Outputs:
             nonlocal traceable
             traceable = traceable and self.weight_bytes(inputs) is not None
-            return self._in_float(inputs) if traceable else self(inputs)
+            return in_float(inputs) if traceable else self(inputs)
 
         return run
 
@@ -107,59 +133,40 @@ class FunctionModel(Model):
                 ) from error
         return self._programs[signature], arrays
 
+    def _with(self, weights: Weights) -> Self:
+        """A model that shares this one's traces."""
+        model = copy.copy(self)
+        model._weights = weights
+        return model
 
-class _Weights:
-    """A function's weights on the device, in float or as codes. Each is put there once."""
+    def _float_copy(self) -> "_Quantized":
+        """It has weights of its own, so that a quantized model doesn't keep them on the device."""
+        return _Quantized(self, Weights(Scheme()), {})
 
-    def __init__(self) -> None:
-        self._made: dict[Hashable, tuple[Layer, Any]] = {}
-        self._copies: dict[Hashable, tuple[object, Array]] = {}
-        self._tables: dict[int, Table | None] = {}
-
-    def on_device(self, array: Any) -> Any:
-        if isinstance(array, jax.Array | jax.Ref):
-            return array
-        host = np.asarray(array)
-        key = host.ctypes.data, host.shape, host.strides, host.dtype
-        if key not in self._copies:
-            # Keeping the host array keeps its address from being used again.
-            self._copies[key] = host, jax.device_put(host.copy())
-        return self._copies[key][1]
-
-    def of(self, program: Program, site: Site, *, as_codes: bool) -> Any:
-        first_use = next(each.name for each in program.sites if each.weight is site.weight)
-        key, layer = (first_use, site.layout.weight_layout, as_codes), program.layers[site.name]
-        if key not in self._made:
-            weight: Any = constant(site.weight)
-            if as_codes:
-                weight = jax.device_put(Codes.of(site.layout.matrices(np.asarray(weight))))
-            self._made[key] = layer, weight if as_codes else self.on_device(weight)
-        made_from, weight = self._made[key]
-        if not made_from.matches(layer):
-            raise ValueError(
-                f"the weight of {site.name!r} has changed since the model first ran; "
-                "calibrate and quantize the model again"
-            )
-        return weight
-
-    def table(self, program: Program, site: Site, matrix: Value) -> Table | None:
-        """A layer's codes as a stand-in for `matrix`, if they match it to within one step."""
-        codes = self.of(program, site, as_codes=True)
-        if id(codes) not in self._tables:
-            host, wanted = jax.device_get(codes), np.asarray(matrix.stored)
-            self._tables[id(codes)] = None
-            for transposed, values in ((False, wanted), (True, wanted.T)):
-                fits = host.values.shape == (1, *values.shape)
-                if fits and (abs(host.values * host.scale - values) <= host.scale).all():
-                    self._tables[id(codes)] = Table(codes, transposed)
-        return self._tables[id(codes)]
+    def _grams(self, examples: Sequence[tuple[Inputs, Mask]]) -> dict[str, HostArray]:
+        """X^T X of the inputs X of each weight, by the name of the layer that owns it."""
+        in_float = self._float_copy()
+        totals: Seen = {}
+        for inputs, mask in examples:
+            program, arrays = self.program_and_arrays(inputs)
+            _, seen = program.observe(in_float.arguments(program), arrays, GramWatcher(mask))
+            for name, gram in jax.device_get(seen).items():
+                owner = program.owners[name]
+                totals[owner] = merge(totals[owner], gram) if owner in totals else gram
+        return {name: cast(Gram, total).matrices for name, total in totals.items()}
 
 
 class _Quantized(Model):
-    """A function's traces, with the layers in `ranges` in int8 and the rest in float."""
+    """A function's traces, with the layers in `ranges` quantized and the rest in float.
 
-    def __init__(self, source: FunctionModel, ranges: Ranges) -> None:
-        self._source, self._ranges = source, dict(ranges)
+    A trial holds every layer in both forms, so that many choices share one compilation.
+    """
+
+    def __init__(
+        self, source: FunctionModel, weights: Weights, ranges: Ranges, *, is_trial: bool = False
+    ) -> None:
+        self._source, self._weights, self._ranges = source, weights, dict(ranges)
+        self._is_trial = is_trial
         self._arguments: dict[Program, Arguments] = {}
         self._replicas: dict[tuple[int, Mesh], Array] = {}
 
@@ -172,6 +179,10 @@ class _Quantized(Model):
         arrays = jax.tree.leaves(self.arguments(self._source.program(inputs)))
         return sum({id(x): int(x.size * x.dtype.itemsize) for x in arrays}.values())
 
+    def packed_weights(self) -> dict[str, HostArray]:
+        held = self.arguments(self._source.program(None))
+        return self._weights.packed_among(jax.tree.leaves(held))
+
     def arguments(self, program: Program) -> Arguments:
         if program in self._arguments:
             return self._arguments[program]
@@ -183,50 +194,8 @@ class _Quantized(Model):
             )
         # The caller may be inside jit, and what is kept here must outlive that trace.
         with jax.ensure_compile_time_eval():
-            tables = self._tables(program)
-            kept = program.kept_in_float(self._never_float(program), tables)
-            on_device = self._source.weights.on_device
-            stored = [on_device(x.stored) if x in kept else tables.get(x) for x in program.stored]
-            operands = {
-                site.name: self._operand(program, site, is_tied=site.weight.source in kept)
-                for site in program.sites
-            }
-        return self._arguments.setdefault(program, Arguments(stored, operands))
-
-    def _tables(self, program: Program) -> dict[Value, Table]:
-        """The matrices that other steps can read from int8 layers' codes, so no float is held."""
-        in_float = {
-            it.weight.source for it in program.sites if not self._is_int8(program.layers[it.name])
-        }
-        return {
-            matrix: table
-            for site in program.sites
-            if (matrix := site.weight.source) in program.read_by_steps - in_float
-            and matrix is not None
-            and jnp.issubdtype(matrix.dtype, jnp.floating)
-            and (table := self._source.weights.table(program, site, matrix))
-        }
-
-    def _never_float(self, program: Program) -> list[str]:
-        return [it.name for it in program.layers.values() if self._is_int8(it)]
-
-    def _is_int8(self, layer: Layer) -> bool:
-        return layer.name in self._ranges and not layer.obstacle
-
-    def _operand(self, program: Program, site: Site, *, is_tied: bool) -> Operand:
-        if self._is_int8(program.layers[site.name]):
-            return self._int8(program, site, is_tied)
-        return self._float(program, site, is_tied)
-
-    def _float(self, program: Program, site: Site, is_tied: bool) -> Float:
-        return Float(None if is_tied else self._source.weights.of(program, site, as_codes=False))
-
-    def _int8(self, program: Program, site: Site, is_tied: bool) -> Int8:
-        # In a trial, a layer that is off borrows a range, so that all operands have one form.
-        bounds = self._ranges.get(site.name, next(iter(self._ranges.values()), (0.0, 1.0)))
-        grid = None if bounds is None else jax.device_put(Grid.spanning(*np.array(bounds)))
-        codes = None if is_tied else self._source.weights.of(program, site, as_codes=True)
-        return Int8(codes, grid)
+            arguments = self._weights.arguments(program, self._ranges, is_trial=self._is_trial)
+        return self._arguments.setdefault(program, arguments)
 
     def _replicated(self, arguments: Arguments, arrays: list[Array]) -> Arguments:
         """The arguments, copied once to each device that the inputs `arrays` are spread over."""
@@ -246,17 +215,3 @@ class _Quantized(Model):
 
         replicas: Arguments = jax.tree.map(replica, arguments)
         return replicas
-
-
-class _Trial(_Quantized):
-    """A quantized model that holds every layer in both precisions, for trying many choices."""
-
-    def _never_float(self, program: Program) -> list[str]:
-        return []
-
-    def _operand(self, program: Program, site: Site, *, is_tied: bool) -> Operand:
-        in_float = self._float(program, site, is_tied)
-        if program.layers[site.name].obstacle:
-            return in_float
-        use_int8 = jnp.asarray(site.name in self._ranges)
-        return Either(use_int8, self._int8(program, site, is_tied), in_float)

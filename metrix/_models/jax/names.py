@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._models.base import Forward
-from metrix._models.jax.graph import Site
+from metrix._models.jax.graph import Site, Value
 from metrix._models.references import Path, reachable
 
 _WRAPPERS = {"value", "raw_value"}
@@ -19,21 +19,40 @@ _WEIGHTS = {"kernel", "weight", "w"}
 
 def name_sites(function: Forward, sites: Sequence[Site]) -> None:
     """Give each site a name of its own, such as `encoder.layers.0.query`."""
-    held = list(reachable(function, (np.ndarray, jax.Array))) if sites else []
-    sources = {site.weight.source for site in sites}
-    found = {source: _path_of(source.stored, held) for source in sources if source}
-    names = _shortened({path for path in found.values() if path})
+    found = _paths(function, [site.weight.source for site in sites if site.weight.source])
+    names = _shortened(set(found.values()))
     unnamed: collections.Counter[str] = collections.Counter()
     taken: set[str] = set()
     for site in sites:
-        if site.weight.source and (path := found[site.weight.source]):
+        if site.weight.source and (path := found.get(site.weight.source)):
             name = ".".join([names[path], *map(str, site.iteration)])
         else:
             name = f"{site.kind}_{unnamed[site.kind]}"
             unnamed[site.kind] += 1
-        uses = itertools.chain([name], (f"{name}#{use}" for use in itertools.count(2)))
-        site.name = next(each for each in uses if each not in taken)
-        taken.add(site.name)
+        site.name = _unused(name, taken)
+
+
+def name_arrays(
+    function: Forward, values: Sequence[Value], sites: Sequence[Site]
+) -> dict[Value, str]:
+    """Names for those of the stored arrays that have a path. They differ from the sites' names."""
+    weights = [site.weight.source for site in sites if site.weight.source]
+    found = _paths(function, [*values, *weights])
+    names, taken = _shortened(set(found.values())), {site.name for site in sites}
+    return {value: _unused(names[found[value]], taken) for value in values if value in found}
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """`name`, with a number if it is already taken. The result is added to `taken`."""
+    uses = itertools.chain([name], (f"{name}#{use}" for use in itertools.count(2)))
+    name = next(each for each in uses if each not in taken)
+    taken.add(name)
+    return name
+
+
+def _paths(function: Forward, values: Sequence[Value]) -> dict[Value, Path]:
+    held = list(reachable(function, (np.ndarray, jax.Array))) if values else []
+    return {value: path for value in set(values) if (path := _path_of(value.stored, held))}
 
 
 def _shortened(paths: set[Path]) -> dict[Path, str]:

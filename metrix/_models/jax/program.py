@@ -1,23 +1,25 @@
-"""A callable traced for one shape of inputs, which runs with each layer in float or in int8."""
+"""A callable traced for one shape of inputs, which runs with each layer in float or quantized."""
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from metrix._engine.convert import from_torch
-from metrix._kernels.integer import Codes, Grid
-from metrix._models.activations import Activations, Mask
+from metrix._kernels.integer import Dot
 from metrix._models.base import Forward, Inputs, Layer, Outputs
-from metrix._models.jax.graph import Frame, Seen, Site, Value, constant, stored_behind
-from metrix._models.jax.names import name_sites
+from metrix._models.jax.graph import Frame, Seen, Site, Value, Watcher, constant, stored_behind
+from metrix._models.jax.names import name_arrays, name_sites
+from metrix._models.jax.operands import Arguments, Table
 from metrix._models.jax.tracing import to_graph
 from metrix._util.trees import is_array, ordered
+from metrix._util.typing import HostArray
 
 
 class Signature(NamedTuple):
@@ -51,58 +53,11 @@ def _describe(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, dtype)
 
 
-class Float(NamedTuple):
-    """What a float layer runs on. Without a `weight`, it takes its own from the stored arrays."""
-
-    weight: Array | None
-
-
-class Int8(NamedTuple):
-    """What an int8 layer runs on. It works out missing codes, or a missing grid, on each call."""
-
-    weight: Codes | None
-    grid: Grid | None
-
-
-class Either(NamedTuple):
-    """A layer whose precision is chosen at run time, so that all choices share one compilation."""
-
-    use_int8: Array
-    in_int8: Int8
-    in_float: Float
-
-
-Operand: TypeAlias = Float | Int8 | Either
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """A stored matrix that is held only as a layer's codes, as a tied embedding table is."""
-
-    codes: Codes
-    transposed: bool = dataclasses.field(metadata={"static": True})
-
-    def dequantized(self) -> Array:
-        """XLA fuses this into a look-up, so only the rows that are read are computed."""
-        matrix: Array = self.codes.values[0] * self.codes.scale
-        return matrix.T if self.transposed else matrix
-
-
-class Arguments(NamedTuple):
-    """All that a program reads but its inputs. Weights that are arguments cost no compile time.
-
-    `stored` lines up with `Program.stored`, and has None for an array that only layers read.
-    """
-
-    stored: list[Array | Table | None]
-    operands: dict[str, Operand]
-
-
 class Program:
     """One trace of a function. `run` and `observe` are compiled, and return flat outputs."""
 
     def __init__(self, function: Forward, signature: Signature) -> None:
+        self._function = function
         self._output_tree: Any = None
 
         def call(*arrays: Array) -> list[Array]:
@@ -118,24 +73,76 @@ class Program:
         self.read_by_steps = {value for value in needed if value.source is value}
         weights = (value for site in self.sites for value in stored_behind(site.weight))
         self.stored = [value for value in needed | dict.fromkeys(weights) if value.source is value]
+        self._looked_up = dict.fromkeys(step.table for step in self._body.walk() if step.table)
+        self.has_effects = any(step.has_effects for step in self._body.walk())
         self.run = jax.jit(lambda arguments, arrays: self._run(arguments, arrays, None)[0])
-        self.observe = jax.jit(self._observe)
+        self.observe = jax.jit(self._run)
 
     @functools.cached_property
     def layers(self) -> dict[str, Layer]:
+        """The products with a weight, in order of execution."""
         with jax.ensure_compile_time_eval():
-            return {
-                site.name: Layer.of(site.name, site.kind, constant(site.weight), site.obstacle)
-                for site in self.sites
-            }
+            return {site.name: self._layer(site) for site in self.sites}
+
+    @functools.cached_property
+    def readers(self) -> dict[str, bool]:
+        """The layers whose weight is a matrix that other steps read, and if it is transposed."""
+        found = {}
+        for site in self.sites:
+            matrix = site.weight.source
+            if matrix and matrix in self.read_by_steps and isinstance(site.layout, Dot):
+                with jax.ensure_compile_time_eval():
+                    weight = np.asarray(site.layout.matrices(np.asarray(constant(site.weight))))
+                if (transposed := _orientation(weight, np.asarray(matrix.stored))) is not None:
+                    found[site.name] = transposed
+        return found
+
+    @functools.cached_property
+    def tables(self) -> dict[str, Value]:
+        """The embedding tables by name, but for those that are a layer's weight."""
+        tied = {site.weight.source for site in self.sites if site.name in self.readers}
+        tables = [table for table in self._looked_up if table not in tied]
+        names = name_arrays(self._function, tables, self.sites)
+        return {names.get(table, f"embedding_{at}"): table for at, table in enumerate(tables)}
+
+    @functools.cached_property
+    def embeddings(self) -> dict[str, Layer]:
+        """Those tables as layers."""
+        return {
+            name: dataclasses.replace(Layer.of(name, "embedding", it.stored), terms=it.shape[1])
+            for name, it in self.tables.items()
+        }
+
+    @functools.cached_property
+    def owners(self) -> dict[str, str]:
+        """For each layer, the first that has the same matrices. They share one quantized weight."""
+        first: dict[Hashable, str] = {}
+        return {
+            site.name: first.setdefault((site.weight, site.layout.weight_layout), site.name)
+            for site in self.sites
+        }
+
+    def parameters(self) -> tuple[Layer, ...]:
+        """The arrays of floats that the function holds by name, but that are no layer's weight."""
+        weights = {site.weight.source for site in self.sites}
+        others = [it for it in self.stored if it not in weights and _is_float(it.stored)]
+        names = name_arrays(self._function, others, self.sites)
+        return tuple(Layer.of(name, "parameter", value.stored) for value, name in names.items())
+
+    def _layer(self, site: Site) -> Layer:
+        layer = Layer.of(
+            site.name, site.kind, constant(site.weight), site.obstacle or site.overflow
+        )
+        is_tied = site.weight.source in self._looked_up and site.name in self.readers
+        return dataclasses.replace(layer, is_tied=is_tied, terms=site.layout.terms)
 
     @property
     def remarks(self) -> tuple[str, ...]:
         counts = collections.Counter(step.remark for step in self._body.walk() if step.remark)
         return tuple(f"Also in float: {remark} ({count})." for remark, count in counts.items())
 
-    def kept_in_float(self, int8_layers: Collection[str], tables: Collection[Value]) -> set[Value]:
-        """The stored arrays that must be held as they are, with these layers and tables in int8.
+    def kept_in_float(self, quantized: Collection[str], tables: Collection[Value]) -> set[Value]:
+        """The stored arrays that must be held as they are, with these layers and tables quantized.
 
         They are those that other steps read, and the weights that a float layer shares with another
         layer. A layer whose weight is tied to one of them holds no copy of it.
@@ -145,7 +152,7 @@ class Program:
         for site in self.sites:
             source = site.weight.source
             is_shared = source and uses[source] > 1 and source.size <= site.weight.size
-            if source in kept or (is_shared and site.name not in int8_layers):
+            if source in kept or (is_shared and site.name not in quantized):
                 kept.update(stored_behind(site.weight))
         return kept
 
@@ -153,19 +160,8 @@ class Program:
         """The outputs in the function's own structure, with its dicts in their own order."""
         return self._output_tree.unflatten(outputs)
 
-    def _observe(
-        self, arguments: Arguments, arrays: list[Array], mask: Mask
-    ) -> tuple[list[Array], Seen]:
-        def watch(site: Site, x: Array) -> Activations:
-            return Activations.of(site.layout.channels_last(x), -1, mask)
-
-        return self._run(arguments, arrays, watch)
-
     def _run(
-        self,
-        arguments: Arguments,
-        arrays: list[Array],
-        watch: Callable[[Site, Array], Activations] | None,
+        self, arguments: Arguments, arrays: list[Array], watcher: Watcher | None
     ) -> tuple[list[Array], Seen]:
         pairs = zip(self.stored, arguments.stored, strict=True)
         stored = {
@@ -175,20 +171,20 @@ class Program:
         }
 
         def run_layer(site: Site, x: Array) -> Array:
-            return _run_layer(site, x, arguments.operands[site.name], stored)
+            return arguments.operands[site.name].apply(site, x, stored)
 
-        return Frame(stored, run_layer, watch).call(self._body, arrays)
+        return Frame(stored, run_layer, watcher).call(self._body, arrays)
 
 
-def _run_layer(site: Site, x: Array, operand: Operand, stored: dict[Value, Array]) -> Array:
-    if isinstance(operand, Either):
-        branches = (functools.partial(_run_layer, site, x, each, stored) for each in operand[1:])
-        chosen: Array = lax.cond(operand.use_int8, *branches)
-        return chosen
-    if isinstance(operand, Float):
-        weight = operand.weight
-        return site.in_float(x, constant(site.weight, stored) if weight is None else weight)
-    if not (x.size and site.result.size):
-        return jnp.zeros(site.result.shape, site.result.dtype)
-    codes = operand.weight or Codes.of(site.layout.matrices(constant(site.weight, stored)))
-    return site.layout(x, codes, operand.grid).astype(site.result.dtype)
+def _orientation(matrices: HostArray, matrix: HostArray) -> bool | None:
+    """Whether `matrices` is `matrix` transposed, or None if it is not `matrix` either way."""
+    for transposed, form in ((False, matrix), (True, matrix.T)):
+        fits = matrices.shape == (1, *form.shape) and _is_float(matrix)
+        # The layer may have cast its weight, as to bfloat16.
+        if fits and np.array_equal(matrices[0], form.astype(matrices.dtype, copy=False)):
+            return transposed
+    return None
+
+
+def _is_float(array: object) -> bool:
+    return isinstance(array, np.ndarray | Array) and jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""Decides which of a jaxpr's matrix products and convolutions are layers."""
+"""Decides which of a jaxpr's matrix products and convolutions are layers, and finds tables."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from metrix._kernels.convolution import Convolution
-from metrix._kernels.integer import MAX_TERMS, Dot
+from metrix._kernels.integer import Dot
 from metrix._models.jax.graph import Site, Value
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -70,9 +70,20 @@ def find_site(
             obstacle = "it convolves groups of examples (batch_group_count)"
     if jnp.issubdtype(result.dtype, jnp.complexfloating):
         obstacle = "it is complex"
-    elif not obstacle and layout.terms > MAX_TERMS:
-        obstacle = f"it sums {layout.terms} products, and int32 is only safe up to {MAX_TERMS}"
     return Site(layout, in_float, weight, result, channels, iteration, obstacle), x
+
+
+def find_table(equation: JaxprEqn, operands: Sequence[Value]) -> Value | None:
+    """The stored matrix of floats whose rows this step looks up by the model's inputs, if any."""
+    if equation.primitive.name != "gather" or operands[1].fixed:
+        return None
+    table = operands[0].source
+    if table is None or table.shape != operands[0].shape or len(table.shape) != 2:
+        return None
+    takes_rows = tuple(equation.params["slice_sizes"]) == (1, table.shape[1])
+    return (
+        table if takes_rows and table.size and jnp.issubdtype(table.dtype, jnp.floating) else None
+    )
 
 
 def _is_weight(value: Value) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
 from metrix._models.jax.graph import Body, Step, Value, run_cond, run_scan, run_while
-from metrix._models.jax.sites import find_site, is_product
+from metrix._models.jax.sites import find_site, find_table, is_product
 
 # These only wrap a function for compilation or differentiation, so its steps can stand in for them.
 _CALLS = {
@@ -71,7 +71,8 @@ class _Builder:
         outputs = [_like(var) for var in equation.outvars]
         bind = functools.partial(_bind, equation)
         if all(value.fixed for value in inputs) or not _has_products(equation):
-            self._plain(bind, inputs, outputs, has_effects=bool(equation.effects))
+            table = find_table(equation, inputs)
+            self._plain(bind, inputs, outputs, has_effects=bool(equation.effects), table=table)
         elif name == "scan":
             return self._scan(equation, inputs, outputs)
         elif name == "while":

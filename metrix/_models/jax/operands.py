@@ -1,0 +1,108 @@
+"""What a program runs on: each layer's weight, in float or quantized, and the stored arrays."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from metrix._kernels.formats import Format
+from metrix._kernels.integer import InputQuantizer
+from metrix._kernels.packed import PackedWeight
+from metrix._models.jax.graph import Site, Value, constant
+from metrix._models.jax.smoothing import smoothed
+
+Stored: TypeAlias = Mapping[Value, Array]
+
+
+class Float(NamedTuple):
+    """A float layer. Without a `weight`, it takes its own from the stored arrays."""
+
+    weight: Array | None
+
+    def apply(self, site: Site, x: Array, stored: Stored) -> Array:
+        weight = constant(site.weight, stored) if self.weight is None else self.weight
+        return site.in_float(x, weight)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unpacked:
+    """Stands for a weight that is held among the stored arrays, and is quantized on each call."""
+
+    format: Format
+    block_size: int
+
+
+class Quantized(NamedTuple):
+    """A quantized layer. Without a `quantizer`, its input stays in float.
+
+    With `smoothing`, the input's channels are divided by those factors, and the weight has been
+    multiplied by them.
+    """
+
+    weight: PackedWeight | Unpacked
+    quantizer: InputQuantizer | None
+    smoothing: Array | None
+
+    def apply(self, site: Site, x: Array, stored: Stored) -> Array:
+        if not (x.size and site.result.size):
+            return jnp.zeros(site.result.shape, site.result.dtype)
+        layout, weight, quantizer = site.layout, self.weight, self.quantizer
+        if isinstance(weight, Unpacked):
+            matrices = smoothed(site, constant(site.weight, stored), self.smoothing)
+            weight = PackedWeight.nearest(matrices, weight.format, weight.block_size)
+            weight = weight.ready_for(quantizer.format if quantizer else None)
+        scaled = x if self.smoothing is None else layout.scaled(x, 1 / self.smoothing)
+        if quantizer is None:
+            in_float = layout.weight(weight.dequantized()).astype(site.weight.dtype)
+            return site.in_float(scaled.astype(x.dtype), in_float)
+        return layout(scaled, weight.operand(quantizer.format), quantizer).astype(site.result.dtype)
+
+
+class Either(NamedTuple):
+    """A layer whose precision is chosen at run time, so that all choices share one compilation."""
+
+    is_quantized: Array
+    quantized: Quantized
+    in_float: Float
+
+    def apply(self, site: Site, x: Array, stored: Stored) -> Array:
+        chosen: Array = lax.cond(
+            self.is_quantized,
+            lambda: self.quantized.apply(site, x, stored),
+            lambda: self.in_float.apply(site, x, stored),
+        )
+        return chosen
+
+
+Operand: TypeAlias = Float | Quantized | Either
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A stored matrix that is held only as codes, which may be a layer's, `smoothing` and all."""
+
+    weight: PackedWeight
+    smoothing: Array | None
+    transposed: bool = dataclasses.field(metadata={"static": True})
+
+    def dequantized(self) -> Array:
+        """XLA fuses this into a look-up, so only the rows that are read are computed."""
+        matrix = self.weight.dequantized()[0]
+        if self.smoothing is not None:
+            matrix /= self.smoothing[:, None]
+        return matrix.T if self.transposed else matrix
+
+
+class Arguments(NamedTuple):
+    """All that a program reads but its inputs. Weights that are arguments cost no compile time.
+
+    `stored` lines up with `Program.stored`, and has None for an array that only layers read.
+    """
+
+    stored: list[Array | Table | None]
+    operands: dict[str, Operand]
