@@ -65,11 +65,13 @@ def test_version_1_loads_and_is_what_is_written_today(tmp_path):
         assert (tmp_path / "file").read_text() == FILES[type(each)].read_text()
 
 
-@pytest.mark.parametrize("kind", FILES)
+@pytest.mark.parametrize(
+    ("kind", "file"), [*FILES.items(), (quant.Plan, FIXTURES / "plan_v2.json")]
+)
 @settings(max_examples=300)
 @given(data=st.data())
-def test_a_damaged_file_loads_or_is_refused_clearly(kind, tmp_path, data):
-    document, path = json.loads(FILES[kind].read_text()), tmp_path / "file"
+def test_a_damaged_file_loads_or_is_refused_clearly(kind, file, tmp_path, data):
+    document, path = json.loads(file.read_text()), tmp_path / "file"
     *parents, key = data.draw(st.sampled_from(list(places(document))))
     parent = functools.reduce(operator.getitem, parents, document)
     if data.draw(st.integers(0, 5)):
