@@ -1,6 +1,7 @@
 """Two models' metrics on the same examples, and how sure each difference is."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import cast
@@ -14,6 +15,7 @@ from metrix._engine import host_memory
 from metrix._engine.convert import as_batches
 from metrix._engine.state import MetricSpec
 from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from metrix._metrics.classification.likelihood import CrossEntropy, Perplexity
 from metrix._metrics.mean_of import MeanOf
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch, num_rows
@@ -84,9 +86,17 @@ class Differences:
             evidence: Flips | Jackknife | None = counter.flips if counter else None
             if evidence is None or np.isnan(values).any():
                 evidence = _jackknife(values, [each.left_out.get(name) for each in both], direction)
+                if name in self._likelihoods:
+                    evidence = dataclasses.replace(evidence, step=np.zeros_like(evidence.step))
             counts = (counter.lost, counter.won) if counter else ()
             found[name] = difference_of(before[name], after[name], evidence, direction, *counts)
         return found
+
+    @property
+    def _likelihoods(self) -> list[str | None]:
+        """These metrics move with every change in the scores, so a sample can't miss one."""
+        members = self._baseline.scorer.members
+        return [each.name for each in members if isinstance(each, CrossEntropy | Perplexity)]
 
     def _directions(
         self, before: Mapping[str, Value], after: Mapping[str, Value]

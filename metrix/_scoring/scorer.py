@@ -13,11 +13,12 @@ from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import as_array, from_torch
 from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
+from metrix._metrics.classification.likelihood import Perplexity
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch
 from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix._scoring.outputs import main_output
-from metrix._util.messages import Message, Wording
+from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import ArrayLike, Value
 from metrix.inputs._layout import same_rows, squeezed
 
@@ -41,6 +42,9 @@ class Scorer:
         if self._groups is None:
             if self._has_defaults and batch.labels is not None:
                 self._use(create(_defaults_or_error(batch, outputs)))
+            if batch.labels is None and any(type(each) is Perplexity for each in self.members):
+                fault = "perplexity needs labels; to take each position's next token, give "
+                raise ValueError(Message(fault, Option("task", "next_token")))
             if self.list_takers is None:
                 self.list_takers = {
                     str(member.name)

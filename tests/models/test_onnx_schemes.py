@@ -55,7 +55,7 @@ def saved(model, folder):
     [
         ({}, {"DynamicQuantizeMatMul": 3, "Gather": 1}, 30, 1.6),
         ({"embeddings": "int8"}, {"DynamicQuantizeMatMul": 3, "Gather": 2}, 30, 3.4),
-        ({"activations": None}, {"Gather": 2}, 35, 3.4),
+        ({"activations": None}, {"Gather": 2, "Cast": 1}, 35, 3.4),
         ({"activations": None, "block_size": 32}, {"MatMulNBits": 3}, 35, 3.3),
         (INT4, {"MatMulNBits": 3, "GatherBlockQuantized": 1}, 13, 6),
         (INT4 | {"weights": "uint4", "embeddings": "int8"}, {"MatMulNBits": 3}, 15, 4.4),
@@ -109,6 +109,21 @@ def test_ignored_layers_stay_exact(tmp_path, options):
     found = quant.quantize_model(path, ignore="b", **options)(X.T)
     assert 15 < decibels(X @ WEIGHT, found["a"]) < 60
     assert decibels(X @ WEIGHT + bias, found["b"]) > 100
+
+
+@pytest.mark.parametrize("options", [{}, {"activations": None}, INT4])
+def test_a_float16_model_keeps_its_types_and_a_shared_weight_its_values(tmp_path, options):
+    net = Builder()
+    net.inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT16, ["N", 72])]
+    weight = net.weight(WEIGHT.astype("f2"))
+    outputs = [
+        net.add("MatMul", "a", "x", weight),
+        net.add("MatMul", "b", net.add("Neg", "n", "x"), weight),
+    ]
+    onnx.save(net.model(*outputs, dtype=TensorProto.FLOAT16), path := tmp_path / "net.onnx")
+    found = quant.quantize_model(path, ignore="b", **options)(X)
+    assert found["a"].dtype == np.float16
+    assert 15 < decibels(X @ WEIGHT, found["a"]) < 55 < decibels(-X @ WEIGHT, found["b"])
 
 
 @pytest.mark.parametrize("activations", ["dynamic", "calibrated", None])

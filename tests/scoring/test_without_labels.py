@@ -112,6 +112,12 @@ def test_a_language_model_is_scored_on_each_next_token(batch):
     assert [report.kl_median, report.kl_p99] == pytest.approx(quantiles, rel=0.006)
 
 
+def test_a_language_model_passes_against_itself():
+    assert metrix.compare(bigram(A), bigram(A), [IDS], task="next_token").verdict(0) == "pass"
+    with pytest.raises(ValueError, match='give task="next_token"'):
+        metrix.score(bigram(A), [IDS], "perplexity")
+
+
 def test_a_hugging_face_model_has_the_perplexity_of_its_own_loss():
     torch.manual_seed(0)
     sizes = {"vocab_size": 6, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 1.0}

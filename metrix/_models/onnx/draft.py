@@ -107,7 +107,7 @@ class Draft:
 
     def finished(self) -> ModelProto:
         self._share_tied_weights()
-        self._drop_unread_constants()
+        self.drop_unread_constants()
         if self.graph.was_float16:
             self._narrow_float_weights()
         _sort_nodes(self.model)
@@ -144,7 +144,7 @@ class Draft:
                 graph.node.append(helper.make_node("Identity", inputs, [name]))
             graph.initializer.remove(stored.pop(name))
 
-    def _drop_unread_constants(self) -> None:
+    def drop_unread_constants(self) -> None:
         read, constants = _read_names(self.model), self.model.graph.initializer
         for index in reversed(range(len(constants))):
             if constants[index].name not in read:

@@ -14,7 +14,14 @@ def quantize(draft: Draft, layers: Collection[str]) -> None:
     """Make these layers int8 x int8, with a scale for each channel of a weight."""
     nodes = [draft.as_matmul(name) for name in layers]
     constants = {tensor.name: tensor for tensor in draft.model.graph.initializer}
-    weights = {node.input[1]: copy.deepcopy(constants[node.input[1]]) for node in nodes}
+    # The quantizer would round a weight for all its readers, so these layers get their own copy.
+    weights = {name: copy.deepcopy(constants[name]) for name in [node.input[1] for node in nodes]}
+    for weight in weights.values():
+        weight.name = draft.new_name(weight.name)
+    draft.model.graph.initializer.extend(weights.values())
+    for node in nodes:
+        node.input[1] = weights[node.input[1]].name
+    draft.drop_unread_constants()
     draft.declare_float(name for node in nodes for name in (node.input[0], node.output[0]))
     with draft.in_onnxruntime():
         add_infer_metadata(draft.model)  # The types are inferred.
@@ -32,6 +39,6 @@ def quantize(draft: Draft, layers: Collection[str]) -> None:
             op_types_to_quantize=["MatMul"],
         )
         draft.model = quantizer.quantize_model()
-    for name, weight in weights.items():
-        made = quantizer.quantized_value_map[name]
+    for weight in weights.values():
+        made = quantizer.quantized_value_map[weight.name]
         draft.codes[Codes(made.q_name, made.scale_name, made.zp_name, 1)] = weight
