@@ -22,7 +22,7 @@ from metrix._scoring.tasks import task_batches
 from metrix._util.text import number, printable
 from metrix.quant._matching import select
 
-_SCHEME_FLAGS = ("weights", "activations", "embeddings", "block_size", "symmetric")
+_SCHEME_FLAGS = ("weights", "activations", "embeddings", "block_size", "symmetric", "smooth")
 
 
 def score(args: Namespace) -> Outcome:

@@ -158,6 +158,7 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
     )
     choice("--embeddings", [*WEIGHT_FORMATS, "none"], summary)
     _flag(parser, "--block-size", "N", values.whole(1), "give each N weights a scale of their own")
+    _flag(parser, "--smooth", "ALPHA", float, "for a callable: SmoothQuant's strength, such as 0.5")
     summary = "use zero points of 0 and float biases, as TensorRT asks"
     parser.add_argument("--symmetric", action="store_const", const=True, help=summary)
     many = {"action": "append", "default": []}

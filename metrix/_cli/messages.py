@@ -11,11 +11,14 @@ from metrix._util.text import printable
 # Every other option that a message names belongs to a metric.
 _FLAGS = {
     "block_size": "--block-size {value}",
+    "embeddings": "--embeddings {value}",
     "ignore": "--ignore",
     "mask": "--mask-key KEY",
     "method": "--method",
     "provider": "--provider {value}",
+    "smooth": "--smooth {value}",
     "task": "--task {value}",
+    "weights": "--weights {value}",
 }
 
 

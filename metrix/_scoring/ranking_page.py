@@ -10,7 +10,7 @@ from metrix._scoring.tables import size
 from metrix._scoring.verdict import candidate_interval
 from metrix._util.text import rate
 
-_WIDTH, _HEIGHT = 430, 260
+_WIDTH, _HEIGHT = 445, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 410, 8, 238  # The edges of the area in which points lie.
 
 
@@ -40,7 +40,8 @@ def ranking_page(ranking: Ranking) -> str:
 
 
 def _table(ranking: Ranking) -> Markup:
-    columns = ranking.columns()
+    # A wide table scrolls, and the verdicts should stay in view.
+    columns = sorted(ranking.columns(), key=lambda column: column.heading != "verdict")
     rows = [
         tag("tr", tag("th", "model"), *(tag("th", each.heading) for each in columns)),
         tag("tr", tag("td", "baseline"), *(tag("td", each.baseline) for each in columns)),
@@ -120,13 +121,14 @@ def _scatter(
         shapes.append(_text(_LEFT - 6, y(tick) + 3, "end", f"{tick:.8g}"))
     shapes += [_text(x(tick), _BOTTOM + 15, "middle", show(tick)) for tick in _ticks(0, widest)]
     shapes.append(f'<path class="axis" d="M{_LEFT} {_BOTTOM}H{_RIGHT}"/>')
-    for index, (point, cost) in enumerate(placed):
-        left, top = x(cost), y(point.value)
+    spots = [(x(cost), y(point.value)) for point, cost in placed]
+    for (point, _), (left, top) in zip(placed, spots, strict=True):
         marks = f'<circle cx="{left:.1f}" cy="{top:.1f}" r="3.5"/>'
         if math.isfinite(point.high - point.low):
             marks += f'<path d="M{left:.1f} {y(point.low):.1f}V{y(point.high):.1f}"/>'
-        # Neighbours in rank may nearly coincide, so their labels go on opposite sides.
-        offset, anchor = (7, "start") if index % 2 else (-7, "end")
+        # A label goes on the right, unless it would cover another point there.
+        covers = any((a, b) > (left, top) and a - left < 18 and abs(b - top) < 10 for a, b in spots)
+        offset, anchor = (-7, "end") if covers else (7, "start")
         label = _text(left + offset, top + 3, anchor, point.label)
         shapes.append(f'<g class="point {point.kind}">{marks}{label}</g>')
     return svg(_WIDTH, _HEIGHT, "The quality of each model against its cost", "".join(shapes))

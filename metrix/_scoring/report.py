@@ -208,8 +208,10 @@ class Report:
             title, meaning = FIGURE_TITLES[name]
             detail = f"{meaning}; 95% interval {low} to {high}"
             yield Fact(title, figure(name, difference.candidate), detail)
-        if self.kl_median is not None:
-            yield Fact("median KL", f"{self.kl_median:.3g}", f"99th percentile {self.kl_p99:.3g}")
+            if name == "kl_divergence":
+                yield Fact(
+                    "median KL", f"{self.kl_median:.3g}", f"99th percentile {self.kl_p99:.3g}"
+                )
         if self.snr_db is not None:
             detail = "the outputs are equal" if self.snr_db == math.inf else "of the outputs"
             snr_db = self.snr_db

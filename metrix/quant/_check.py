@@ -142,28 +142,34 @@ def _remedy(source: Model, scheme: Scheme, blamed: Sequence[Layer]) -> list[str 
             source.with_scheme(changed)
         except ValueError:
             continue
-        return [Wording(f"The option most likely to help is {advice}. "), *last_resort]
+        return ["The option most likely to help is ", advice, ". ", *last_resort]
     return last_resort
 
 
-def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Scheme]]:
+def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str | Option, Scheme]]:
     """The schemes that may do better, the likeliest first, each with its words."""
     replace = dataclasses.replace
     narrow = [layer for layer in blamed if layer.format(scheme).bits < 8]
     if any(layer.is_table for layer in narrow):
-        yield 'embeddings="int8"', replace(scheme, embeddings=INT8)
+        yield Option("embeddings", "int8"), replace(scheme, embeddings=INT8)
     if narrow and (scheme.block_size or math.inf) > 32 and max(it.terms for it in narrow) > 32:
-        yield "block_size=32", replace(scheme, block_size=32)
+        yield Option("block_size", 32), replace(scheme, block_size=32)
     if narrow and scheme.rounding != "gptq":
-        yield 'rounding="gptq", with statistics', replace(scheme, rounding="gptq")
+        yield (
+            Wording('rounding="gptq", with statistics', "GPTQ rounding, from Python"),
+            replace(scheme, rounding="gptq"),
+        )
     if scheme.smooth is None and not narrow:
-        yield "smooth=0.5, with statistics", replace(scheme, smooth=0.5)
+        yield Message(Option("smooth", 0.5), ", with statistics"), replace(scheme, smooth=0.5)
     if scheme.activations and not scheme.dynamic:
-        yield 'method="dynamic"', replace(scheme, dynamic=True)
+        yield Wording('method="dynamic"', "--method dynamic"), replace(scheme, dynamic=True)
     if scheme.weights != INT8:
-        yield 'weights="int8"', replace(scheme, weights=INT8)
+        yield Option("weights", "int8"), replace(scheme, weights=INT8)
     if scheme.activations:
-        yield "activations=None", replace(scheme, activations=None, symmetric=False)
+        yield (
+            Wording("activations=None", "--activations none"),
+            replace(scheme, activations=None, symmetric=False),
+        )
 
 
 def _outputs(model: Forward, sample: Sequence[Batch]) -> list[Floats]:

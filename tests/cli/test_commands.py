@@ -500,3 +500,11 @@ def test_quantize_writes_each_kind_of_onnx_model(run, options, output, operator)
 def test_bad_schemes(run, options, message):
     run(f"quantize net.onnx {options}", status=2)
     assert message in run.err
+
+
+def test_the_advice_for_a_ruined_model_is_a_flag_that_works(run):
+    with warnings.catch_warnings(action="always"):
+        run("quantize cli_nets:fragile --data x.npy")
+    assert "most likely to help is --smooth 0.5" in run.err
+    run("quantize cli_nets:model --data x.npy --smooth 0.5")
+    assert run("compare cli_nets:model model_int8.json --data x.npy --json")["agreement"] == 1
