@@ -21,18 +21,44 @@ from metrix._metrics.classification.likelihood import (
     NegativeLogLikelihood,
     Perplexity,
 )
-from metrix._metrics.classification.precision_recall import F1, FBeta, Jaccard, Precision, Recall
+from metrix._metrics.classification.multilabel import (
+    BinaryCrossEntropy,
+    HammingLoss,
+    SubsetAccuracy,
+)
+from metrix._metrics.classification.precision_recall import (
+    F1,
+    Dice,
+    FBeta,
+    Jaccard,
+    Precision,
+    Recall,
+    Specificity,
+)
 from metrix._metrics.classification.ranking import AUROC, AveragePrecision
+from metrix._metrics.classification.report import ClassificationReport
 from metrix._metrics.custom import CustomMetric, check_label_shapes, from_function, np
-from metrix._metrics.regression import (
-    MAE,
-    MAPE,
-    MSE,
-    R2,
-    RMSE,
+from metrix._metrics.detection.coco import DetectionAP
+from metrix._metrics.image.frechet import FrechetDistance
+from metrix._metrics.image.quality import PSNR, SSIM
+from metrix._metrics.regression.correlation import (
     CosineSimilarity,
     PearsonCorrelation,
+    SpearmanCorrelation,
 )
+from metrix._metrics.regression.errors import MAE, MAPE, MSE, MSLE, RMSE, SMAPE, WAPE, PinballLoss
+from metrix._metrics.regression.variance import R2, ExplainedVariance
+from metrix._metrics.retrieval import (
+    MRR,
+    NDCG,
+    HitRate,
+    MeanAveragePrecision,
+    PrecisionAtK,
+    RecallAtK,
+)
+from metrix._metrics.text.errors import CER, WER, ExactMatch
+from metrix._metrics.text.rouge import ROUGE
+from metrix._metrics.text.translation import BLEU, ChrF
 from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
 from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._metrics.wrappers.groups import PerGroup
@@ -46,23 +72,37 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AUROC",
+    "BLEU",
+    "CER",
     "F1",
     "MAE",
     "MAPE",
     "MCC",
+    "MRR",
     "MSE",
+    "MSLE",
+    "NDCG",
     "PCC",
+    "PSNR",
     "R2",
     "RMSE",
+    "ROUGE",
+    "SMAPE",
+    "SSIM",
+    "WAPE",
+    "WER",
     "Accuracy",
     "AveragePrecision",
     "BalancedAccuracy",
     "Batch",
     "BinaryAccuracy",
+    "BinaryCrossEntropy",
     "Bootstrap",
     "BrierScore",
     "CalibrationError",
     "CheckpointError",
+    "ChrF",
+    "ClassificationReport",
     "CohenKappa",
     "Collection",
     "Comparison",
@@ -71,28 +111,42 @@ __all__ = [
     "CosineSimilarity",
     "CrossEntropy",
     "CustomMetric",
+    "DetectionAP",
+    "Dice",
     "Difference",
     "EvalMetric",
+    "ExactMatch",
+    "ExplainedVariance",
     "FBeta",
+    "FrechetDistance",
+    "HammingLoss",
+    "HitRate",
     "InvalidInputError",
     "Jaccard",
     "LinearHead",
     "Loss",
     "Max",
     "Mean",
+    "MeanAveragePrecision",
     "Metric",
     "Min",
     "NegativeLogLikelihood",
     "PearsonCorrelation",
     "PerGroup",
     "Perplexity",
+    "PinballLoss",
     "Precision",
+    "PrecisionAtK",
     "Quantile",
     "Recall",
+    "RecallAtK",
     "Report",
     "Rolling",
     "Score",
+    "SpearmanCorrelation",
+    "Specificity",
     "Std",
+    "SubsetAccuracy",
     "Sum",
     "TopKAccuracy",
     "Verdict",

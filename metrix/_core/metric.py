@@ -226,6 +226,10 @@ class Metric(Pure, abc.ABC, _is_base=True):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         if not isinstance(getattr(self, "inputs", None), Inputs):
             raise TypeError(f"{type(self).__name__}.inputs must be set, from metrix.inputs")
+        if self.ignore_label is not None and not self.inputs._takes_ignore_label:
+            raise ValueError(
+                f"{type(self).__name__} has no ignore_label; leave rows out with mask="
+            )
         row_filter = RowFilter(self.inputs, self.ignore_label, self._num_groups)
         twin, kind, settings = (
             super()._shallow_copy(),
@@ -248,7 +252,9 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return [self], self._dispatcher, self._state_format
 
     def _why_impure(self) -> str | None:
-        return None
+        if self._store.spec.grows:
+            return "it keeps its rows, so its state has no fixed shape to carry through jit"
+        return self.inputs._why_on_host
 
     def __setattr__(self, name: str, value: object) -> None:
         is_fixed = hasattr(vars(self).get("_store"), "spec") and type(self).update is Metric.update
@@ -319,7 +325,8 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return self._holding(self._read(local=False))
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
-        return {cause.name.lower(): n for cause, n in self._read(local=local).set_aside.items()}
+        set_aside = self._read(local=local).set_aside
+        return {self.inputs._name_of(cause): count for cause, count in set_aside.items()}
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()

@@ -15,8 +15,23 @@ _OPTIONS = {
     "names the entries of `result`. Labels and predicted classes may then be those strings.",
     "average": '"binary" scores class 1. "micro" pools the classes, "macro" is the mean over those '
     'seen in labels or predictions, "weighted" weights them by their labels, and None gives each. '
+    'For multilabel decisions, "samples" scores each example and takes the mean. '
     '"auto" is "binary" without `num_classes` and "macro" with it.',
     "multilabel": "whether each of `num_classes` entries of a row is a yes or no of its own.",
+    "classes": "the ids or names of the classes to score, such as all but the background. By "
+    "default all are scored.",
+    "exact": "whether to keep every row and give the exact value. Memory then grows with the "
+    "stream, and the metric cannot be used inside `jit`.",
+    "num_outputs": "give an array with a value for each of this many entries of the last axis. By "
+    "default, all elements are pooled.",
+    "k": "how many of a query's first places count; where it may be None, all do.",
+    "empty": 'a query without a relevant item is left out ("skip"), or scores 0 ("zero").',
+    "min_relevance": "the least relevance of a relevant item. By default, any above 0 is.",
+    "normalize": 'what is done to each string first. "basic" drops letter case, punctuation and '
+    'extra spaces in any script. "squad" is the rule of SQuAD, which drops English articles too. '
+    "It may also be a function from a string to a string.",
+    "data_range": "the greatest possible pixel value less the least, such as 1 or 255.",
+    "channel_axis": "-1 for pictures shaped (N, H, W, C), 1 for (N, C, H, W), None for (N, H, W).",
     "axis": "the class axis of the scores.",
     "threshold": "the probability above which one score for each row means class 1. Without it, "
     "predictions that are shaped like the labels are class ids.",

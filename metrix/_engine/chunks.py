@@ -57,6 +57,7 @@ def _can_cut(batch: Arrays, layout: Layout) -> bool:
     return (
         layout.scores
         and bool(layout.pred_axes)
+        and not layout.items
         and layout.num_rows >= MIN_ROWS
         and math.prod(batch.preds.shape) <= min(_MAX_WIDTH * layout.num_rows, 2**30)
         and layout.rows_come_first

@@ -76,9 +76,9 @@ class HostRoute:
             for name, x in flat._asdict().items()
             if x is not None
         )
-        self._buffer = cache.buffer(
-            stores, columns, tuple(layout.rows[a] for a in layout.mask_axes)
-        )
+        whole_axes = tuple(layout.rows[axis] for axis in layout.mask_axes)
+        mask_shape = flat.preds.shape[1:] if layout.items else whole_axes
+        self._buffer = cache.buffer(stores, columns, mask_shape)
         self._is_small = self._rows <= self._buffer.capacity
         self._places = [place for place, x in enumerate(flat) if x is not None]
         self.add: Callable[[Sequence[HostArray], Transaction], None] = self._flatten_and_add
@@ -100,8 +100,10 @@ class HostRoute:
         if preds.dtype != self._pred_type:
             preds = host_memory.aligned_copy(preds, self._pred_type)
         labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
-        extras = batch.mask, batch.weight, batch.group if self._is_grouped else None
-        flat = Arrays(labels, preds, *(None if x is None else layout.spread(x, np) for x in extras))
+        mask = None if batch.mask is None else layout.spread_mask(batch.mask, np)
+        extras = batch.weight, batch.group if self._is_grouped else None
+        weight, group = (None if x is None else layout.spread(x, np) for x in extras)
+        flat = Arrays(labels, preds, mask, weight, group)
         return flat if self._padded_width is None else _padded(flat, self._padded_width)
 
     def _add(self, batch: Arrays, start: int, stop: int, changes: Transaction) -> None:
@@ -180,6 +182,7 @@ def _padded(batch: Arrays, width: int) -> Arrays:
 
     return batch._replace(
         labels=pad(batch.labels, 0) if batch.labels.ndim == 2 else batch.labels,
+        mask=pad(batch.mask, 0) if np.ndim(batch.mask) == 2 else batch.mask,
         preds=pad(batch.preds, _lowest(batch.preds.dtype)),
         width=np.full(len(batch.preds), batch.preds.shape[1], np.int32),
     )

@@ -100,13 +100,15 @@ def _absorb(
         own, given = [readers[i] for i in indices], [batches[i] for i in indices]
         held = [states[i] for i in indices]
         if head is not None:
+            if any(reader.spec.grows for reader in own):
+                raise ValueError("a metric that keeps its rows takes logits, and no LinearHead")
             layouts = [r.row_filter.layout(batch) for r, batch in zip(own, given, strict=True)]
             step = functools.partial(_absorb, [r._replace(is_flat=True) for r in own], is_on_cpu)
             results.update(zip(indices, heads.fold(step, held, given, layouts), strict=True))
             continue
         for index, summary in zip(indices, _summarize(own, held, given, is_on_cpu), strict=True):
             spec, packed = readers[index].spec, states[index]
-            is_deferred = may_defer and _is_worth_deferring(spec, summary)
+            is_deferred = spec.grows or (may_defer and _is_worth_deferring(spec, summary))
             results[index] = (
                 summary if is_deferred else _merged([spec], [packed], packed.sums, [summary])
             )
@@ -135,13 +137,14 @@ def update(readers: tuple[Reader, ...], placement: Placement) -> jax.stages.Wrap
     """From each metric's window and a batch, to its new window or a summary to merge later."""
     absorb = functools.partial(_absorb, readers, placement.is_cpu)
     has_one_batch = len({reader.positions for reader in readers}) == 1
+    may_loop = has_one_batch and not any(reader.spec.grows for reader in readers)
 
     def one_chunk(windows: list[PyTree], chunk: Arrays) -> list[PyTree]:
         return absorb(windows, [chunk] * len(readers))
 
     def step(windows: list[Packed], inputs: Sequence[AnyArray]) -> list[PyTree]:
         batches = _batches(readers, inputs)
-        if placement.is_one_cpu and has_one_batch and not is_head(batches[0].preds):
+        if placement.is_one_cpu and may_loop and not is_head(batches[0].preds):
             layouts = [reader.row_filter.layout(batches[0]) for reader in readers]
             if chunks.is_worthwhile(batches[0], layouts):
                 return chunks.fold(one_chunk, windows, batches[0], layouts[0])

@@ -13,7 +13,8 @@ from metrix import accumulators
 from metrix._kernels import limbs
 from metrix._util.typing import AnyArray, PyTree
 from metrix.accumulators import Accumulator, Count
-from metrix.accumulators._base import is_accumulator
+from metrix.accumulators._base import is_accumulator, map_parts
+from metrix.accumulators._kept import KeptRows
 from metrix.inputs._base import Rows
 from metrix.inputs._causes import Cause
 from metrix.inputs._filter import TALLY_SIZE, RowFilter
@@ -31,6 +32,10 @@ class State(NamedTuple):
 
     def merge(self, other: Self) -> Self:
         return accumulators.merge(self, other)
+
+    def as_tables(self) -> Self:
+        """The same state, with the arrays that an empty one has."""
+        return map_parts(lambda part: part._as_table() if is_accumulator(part) else part, self)
 
     @property
     def has_rows(self) -> bool:
@@ -95,6 +100,8 @@ class MetricSpec:
             )
         self._parts = jax.tree.leaves(self.empty, is_leaf=is_accumulator)
         self._structure: PyTree = jax.tree.structure(self.empty, is_leaf=is_accumulator)
+        # A state that keeps rows has no fixed shape, so it lies on the host.
+        self.grows = any(isinstance(part, KeptRows) for part in self._parts)
         self._is_sum = [
             part is self.empty.tally or (_is_small_sum(part) and not metric._reads_own_state)
             for part in self._parts
@@ -111,7 +118,7 @@ class MetricSpec:
         return isinstance(other, MetricSpec) and self._key == other._key
 
     def pack(self, state: State) -> Packed:
-        sums, others = self._sorted(jax.tree.leaves(state, is_leaf=is_accumulator))
+        sums, others = self._sorted(jax.tree.leaves(state.as_tables(), is_leaf=is_accumulator))
         return Packed(_stacked_limbs(sums), *_pack_others(others))
 
     def unpack(self, packed: Packed) -> State:

@@ -124,6 +124,27 @@ class DeviceStates:
         changes[self.summaries] = ()
 
 
+class GrowingStates(DeviceStates):
+    """The same for a metric that keeps its rows. Its summaries are merged on the host."""
+
+    def __init__(self, spec: MetricSpec, placement: Placement, on_host: Cell[Holdings]) -> None:
+        super().__init__(spec, placement)
+        self._on_host, self._slot = on_host, Slot(closed=False, shared=placement.is_shared)
+
+    def defer(self, summary: State, changes: Transaction) -> None:
+        waiting = changes[self.summaries]
+        ready = tuple(itertools.takewhile(lambda each: each.tally.limbs.is_ready(), waiting))
+        changes[self.summaries] = ready
+        self.merge_summaries(changes)
+        changes[self.summaries] = (*waiting[len(ready) :], summary)
+
+    def merge_summaries(self, changes: Transaction) -> None:
+        for summary in changes[self.summaries]:
+            held = {self._slot: self._spec.empty} | changes[self._on_host]
+            changes[self._on_host] = merged_into(held, self._slot, on_host(summary))
+        changes[self.summaries] = ()
+
+
 class StateStore:
     """All that one metric holds. Hold its lock, `shared.lock`, to use it."""
 
@@ -139,7 +160,11 @@ class StateStore:
 
     def on(self, placement: Placement) -> DeviceStates:
         if placement not in self.on_device:
-            self.on_device[placement] = DeviceStates(self.spec, placement)
+            self.on_device[placement] = (
+                GrowingStates(self.spec, placement, self.on_host)
+                if self.spec.grows
+                else DeviceStates(self.spec, placement)
+            )
         return self.on_device[placement]
 
     def watch(self, buffer: Buffer, changes: Transaction) -> None:
@@ -271,13 +296,13 @@ def read(stores: Sequence[StateStore], *, local: bool) -> list[State]:
     ]
 
 
-def on_host(packed: Packed) -> Packed:
+def on_host(state: T) -> T:
     def copy(leaf: AnyArray) -> AnyArray:
         is_whole = getattr(leaf, "is_fully_replicated", True)
         return np.array(leaf if is_whole else Placement.of(leaf).put(leaf))
 
     with jax.transfer_guard_device_to_host("allow"):
-        on_host: Packed = jax.tree.map(copy, packed)
+        on_host: T = jax.tree.map(copy, state)
     return on_host
 
 

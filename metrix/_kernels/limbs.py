@@ -78,7 +78,7 @@ def from_host(value: Any) -> NDArray[np.float32]:
     return np.stack(parts, axis=-1)
 
 
-def to_host_float(limbs: Array) -> NDArray[np.float64]:
+def to_host_float(limbs: Array | NDArray[np.float32]) -> NDArray[np.float64]:
     """The value in float64."""
     host = np.asarray(limbs)
     return np.asarray(host[..., 2].astype(np.float64) + host[..., 1] + host[..., 0])

@@ -95,10 +95,10 @@ def subtract(a: Parts, b: Parts) -> Array:
     """`a - b` as a float32, accurate even when the two nearly cancel."""
     if len(a) == len(b) == 1:
         return a[0] - b[0]
-    return limbs.difference(*(_stacked(each) for each in (a, b)))
+    return limbs.difference(as_limbs(a), as_limbs(b))
 
 
-def _stacked(values: Parts) -> Array:
+def as_limbs(values: Parts) -> Array:
     padding = [jnp.zeros_like(values[0])] * (limbs.LIMBS - len(values))
     return jnp.stack([*values, *padding], axis=-1)
 

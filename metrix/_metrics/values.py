@@ -8,11 +8,12 @@ import numpy as np
 from metrix import accumulators
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
-from metrix._kernels import bins, wide
+from metrix._kernels import bins, limbs, wide
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Extremes, Histogram, Moments
+from metrix.accumulators._kept import KeptRows
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Values
 from metrix.inputs._numbers import ValueRows
@@ -164,8 +165,14 @@ class Quantile(Metric):
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
     def __init__(
-        self, *, q: float | Sequence[float] = 0.5, resolution: int = 7, **options: Unpack[Options]
+        self,
+        *,
+        q: float | Sequence[float] = 0.5,
+        resolution: int = 7,
+        exact: bool = False,
+        **options: Unpack[Options],
     ) -> None:
+        self.exact = checks.flag("exact", exact)
         shares = [checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
         if not shares:
             raise ValueError("q is empty; pass one or more shares from 0 to 1")
@@ -178,27 +185,40 @@ class Quantile(Metric):
         return [f"{share:.12g}" for share in np.ravel(self.q)]
 
     def empty(self) -> Totals:
+        if self.exact:
+            return {"rows": KeptRows.empty(limbs.LIMBS)}
         size = bins.num_bins(self.resolution)
         return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}
 
     def summarize(self, rows: ValueRows) -> Totals:
+        if self.exact:
+            return {"rows": KeptRows.of(wide.as_limbs(rows.exact_values), rows.weights)}
         index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
         return {
             "weights": Histogram.of(index, rows.weights, size),
             "spans": Spans.of(index, rows.values, rows.weights, size),
         }
 
-    def finalize(self, state: Totals) -> Value:
-        weights = state["weights"].value
-        used = np.flatnonzero(weights)
-        if not len(used):
-            return np.full(np.shape(self.q), np.nan)
-        weights, below = weights[used], weights[used].cumsum()
+    def _in_order(self, state: Totals) -> tuple[Floats, Floats, Floats]:
+        """The weight, the least and the greatest value of each bin in use, or of each row."""
+        if self.exact:
+            table, weights = state["rows"].read()
+            values = limbs.to_host_float(table)
+            order = values.argsort()
+            return weights[order], values[order], values[order]
+        used = np.flatnonzero(weights := state["weights"].value)
         low, high = (x[used].astype(np.float64) for x in (state["spans"].low, state["spans"].high))
+        return weights[used], low, high
+
+    def finalize(self, state: Totals) -> Value:
+        weights, low, high = self._in_order(state)
+        if not len(weights):
+            return np.full(np.shape(self.q), np.nan)
+        below = weights.cumsum()
         wanted = np.multiply(self.q, below[-1])
 
         def value_at(rank: Floats) -> Floats:
-            at = np.minimum(np.searchsorted(below, rank), len(used) - 1)
+            at = np.minimum(np.searchsorted(below, rank), len(below) - 1)
             share = np.clip(1 - (below[at] - wanted) / weights[at], 0, 1)
             return np.asarray(
                 np.where(low[at] == high[at], low[at], low[at] + share * (high[at] - low[at]))

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, Self, TypeGuard, TypeVar, dataclass_transform
 
 import jax
@@ -42,6 +43,22 @@ class Accumulator(abc.ABC):
     def _as_table(self) -> "Accumulator":
         """The same summary in the form that `empty` gives, if it is held in a shorter one."""
         return self
+
+    def _stacked(self, count: int) -> Self:
+        """This many of it along a new first axis, as for groups."""
+        stacked: Self = jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self)
+        return stacked
+
+    def _entry(self, index: int) -> Self:
+        """One of those."""
+        entry: Self = jax.tree.map(lambda x: x[index, ...], self)
+        return entry
+
+
+def map_parts(change: Callable[[Accumulator], Accumulator], state: Tree) -> Tree:
+    """A pytree of accumulators, with each one changed."""
+    changed: Tree = jax.tree.map(change, state, is_leaf=is_accumulator)
+    return changed
 
 
 def merge(a: Tree, b: Tree) -> Tree:

@@ -14,6 +14,7 @@ from metrix.accumulators._weights import Values, Weights, as_parts
 class Extremes(Accumulator, _knows_groups=True):
     """The least and the greatest of the kept values, in float32.
 
+    >>> import jax.numpy as jnp
     >>> bounds = Extremes.of(jnp.array([3.0, -1.0]), Weights(jnp.ones(2, bool)))
     >>> float(bounds.minimum), float(bounds.maximum)
     (-1.0, 3.0)

@@ -39,7 +39,7 @@ class Moments(Accumulator, _knows_groups=True):
         """Summarize `values` of shape `(rows, *shape)`."""
 
         def steps() -> Steps[Self]:
-            ((moments,), _) = yield from _centred([as_parts(values)], weights)
+            ((moments,), _) = yield from centred([as_parts(values)], weights)
             return cls(*moments)
 
         return weights._summary(steps())
@@ -51,7 +51,7 @@ class Moments(Accumulator, _knows_groups=True):
         # The heavier side moves least, so starting from it rounds least.
         start = xp.where(is_heavier[..., None], self.centre.limbs, other.centre.limbs)
         step = limbs.from_float(xp.where(is_heavier, gap, -gap) * share)
-        squares = _pooled(self.squares, other.squares, (gap * pull) * gap)
+        squares = pooled(self.squares, other.squares, (gap * pull) * gap)
         return type(self)(self.weight.merge(other.weight), Sum(limbs.add(start, step)), squares)
 
     def _shares(self, other: Self, like: Array) -> tuple[Array, Array, Array]:
@@ -97,7 +97,7 @@ class Comoments(Accumulator, _knows_groups=True):
         """Summarize two series of shape `(rows, *shape)`."""
 
         def steps() -> Steps[Self]:
-            (first, second), products = yield from _centred([as_parts(x), as_parts(y)], weights)
+            (first, second), products = yield from centred([as_parts(x), as_parts(y)], weights)
             return cls(Moments(*first), Moments(*second), products)
 
         return weights._summary(steps())
@@ -106,7 +106,7 @@ class Comoments(Accumulator, _knows_groups=True):
         x_gap = limbs.difference(other.x.centre.limbs, self.x.centre.limbs)
         y_gap = limbs.difference(other.y.centre.limbs, self.y.centre.limbs)
         between = (x_gap * self.x._shares(other.x, x_gap)[2]) * y_gap
-        products = _pooled(self.products, other.products, between)
+        products = pooled(self.products, other.products, between)
         return type(self)(self.x.merge(other.x), self.y.merge(other.y), products)
 
     @property
@@ -115,12 +115,12 @@ class Comoments(Accumulator, _knows_groups=True):
         return ratio(self.products, self.x.weight)
 
 
-def _pooled(mine: Sum, theirs: Sum, between: Array) -> Sum:
+def pooled(mine: Sum, theirs: Sum, between: Array) -> Sum:
     """Products of deviations within both sides, and between them."""
     return mine.merge(Sum(limbs.from_float(limbs.to_float(theirs.limbs) + between)))
 
 
-def _centred(
+def centred(
     series: Sequence[wide.Parts], weights: Weights
 ) -> Steps[tuple[list[tuple[Count, Sum, Sum]], Sum]]:
     """The fields of each series' `Moments`, and the summed products of the first's and the last's

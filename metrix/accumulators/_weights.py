@@ -70,6 +70,17 @@ class Weights:
     def _grouped(self, ids: Array, num_groups: int) -> Self:
         return dataclasses.replace(self, _groups=totals.Segments(ids, num_groups))
 
+    def _by_example(self, size: int) -> Self:
+        """One entry for each `size` neighbouring rows, taken from the first of them that counts."""
+        keep = self.keep.reshape(-1, size)
+
+        def first(x: Array) -> Array:
+            return jnp.take_along_axis(x.reshape(keep.shape), keep.argmax(1)[:, None], 1)[:, 0]
+
+        weight = None if self.weight is None else first(self.weight)
+        groups = self._groups and self._groups._replace(ids=first(self._groups.ids))
+        return dataclasses.replace(self, keep=keep.any(axis=1), weight=weight, _groups=groups)
+
     def _inexact(self) -> Self:
         return dataclasses.replace(self, _is_exact=False)
 

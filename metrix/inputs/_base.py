@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import Self, TypeAlias, TypeVar, cast
+from typing import ClassVar, Self, TypeAlias, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,6 +24,9 @@ Encoder: TypeAlias = Callable[[ArrayLike, ArrayLike], tuple[ArrayLike, ArrayLike
 class Inputs(abc.ABC):
     """A kind of input. Subclasses are frozen dataclasses, so that equal kinds share their work."""
 
+    # Whether a label is one number, which `ignore_label` can be compared with.
+    _takes_ignore_label: ClassVar[bool] = True
+
     @abc.abstractmethod
     def _layout(self, arrays: Arrays) -> Layout:
         """How a batch lines up. Raises `ValueError`, naming what would fit, if it doesn't."""
@@ -39,6 +42,15 @@ class Inputs(abc.ABC):
     def _explain(self, cause: Cause) -> str:
         """What was wrong with a row that was set aside, and what to do about it."""
         return cause.explanation
+
+    def _name_of(self, cause: Cause) -> str:
+        """The key under which `invalid_counts` gives the rows that were set aside."""
+        return "bad_prediction" if cause is Cause.BAD_PREDICTION else cause.name.lower()
+
+    @property
+    def _why_on_host(self) -> str | None:
+        """Why such inputs cannot be passed to `accumulate` inside `jit`, if they cannot."""
+        return None
 
     @property
     def _encoder(self) -> Encoder | None:
@@ -86,10 +98,10 @@ class TracedBatch:
 
 
 def unmasked(mask: AnyArray, layout: Layout) -> Array:
-    """For each row, whether the mask keeps it."""
+    """For each row, or each of its items if it has those, whether the mask keeps it."""
     if isinstance(mask, wide.Packed):
         mask = ~wide.equals(mask, 0)
-    return jnp.ravel(layout.spread(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
+    return jnp.ravel(layout.spread_mask(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
 
 
 class Rows(abc.ABC):
@@ -98,6 +110,8 @@ class Rows(abc.ABC):
     weights: Weights
     # Each row's group, for a metric that has groups.
     _group: Array
+    # For rows of items, which items are neither masked nor ignored.
+    _present: Array
 
     def __init__(self, batch: TracedBatch, layout: Layout) -> None:
         self._batch, self._layout = batch, layout
@@ -114,6 +128,11 @@ class Rows(abc.ABC):
     def _has_label(self, label: float) -> tuple[Array, Array | None]:
         """The rows with only this label, and for rows of several labels, those with any of it."""
         return wide.equals(self._batch.arrays.labels, label).ravel(), None
+
+    def _with_items(self, present: Array) -> Self:
+        rows = copy.copy(self)
+        rows._present = present
+        return rows
 
     def _with_weights(self, weights: Weights) -> Self:
         rows = copy.copy(self)

@@ -115,7 +115,8 @@ class Classes(Inputs):
         by_class = self.one_hot or self.soft_labels
         label_axes = (find_axis(self.axis, "labels", labels),) if by_class else ()
         rows = without(labels, label_axes)
-        if same_rows(rows, preds) and not (set(self.uses) & _NEED_CLASS_AXIS or self.soft_labels):
+        is_shaped_alike = same_rows(rows, preds) or self._are_maps(rows, preds)
+        if is_shaped_alike and not (set(self.uses) & _NEED_CLASS_AXIS or self.soft_labels):
             if by_class:
                 self._check_count("labels", labels, labels[self.axis], binary=one_score)
             if one_score and self.num_classes not in (None, 2):
@@ -130,6 +131,13 @@ class Classes(Inputs):
         axis = self.axis % len(preds)
         self._check_count("scores", preds, preds[axis], binary=self.threshold is not None)
         return Layout(rows, label_axes, (axis,), scores=True)
+
+    def _are_maps(self, labels: Shape, preds: Shape) -> bool:
+        """Whether both are pictures of one size, and one has a channel axis, as (N, 1, H, W)."""
+        plain, with_channel = sorted((labels, preds), key=len)
+        may_be_one_class = self.threshold is None and self.num_classes in (None, 1)
+        is_scores = may_be_one_class and self._fits(labels, preds, self.axis)
+        return len(plain) > 2 and with_channel == (plain[0], 1, *plain[1:]) and not is_scores
 
     @staticmethod
     def _fits(rows: Shape, scores: Shape, axis: int) -> bool:
@@ -185,6 +193,9 @@ class Classes(Inputs):
             what = "a label" if cause is Cause.BAD_LABEL else "a predicted class"
             return f"{what} that is none of class_names or their ids; spell it as it is there"
         return cause.explanation
+
+    def _name_of(self, cause: Cause) -> str:
+        return cause.name.lower()
 
     @property
     def _class_limit(self) -> int:

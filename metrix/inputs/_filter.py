@@ -58,19 +58,24 @@ class RowFilter:
             )
         for name in ("mask", "weight", "group")[: 2 if self.num_groups is None else 3]:
             if (array := getattr(arrays, name)) is not None:
-                check_fits_rows(name, array.shape, layout.rows)
+                check_fits_rows(name, array.shape, layout.rows + layout.items * (name == "mask"))
         return layout
 
     def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Unfinished]:
         arrays = batch.arrays
         rows = batch.once((self.inputs, layout), lambda: self.inputs._rows(batch, layout))
         keep, weight, group = unmasked(arrays.mask, layout), None, None
-        faults = rows._faults()
+        is_partly_ignored = None
         if self.ignore_label is not None:
             is_ignored, is_partly_ignored = rows._has_label(self.ignore_label)
             keep &= ~is_ignored
-            if is_partly_ignored is not None:
-                faults = {Cause.BAD_LABEL: is_partly_ignored} | faults
+        if layout.items:
+            rows = rows._with_items(keep.reshape(-1, *layout.items))
+            keep = rows._present.any(axis=1)
+        faults = rows._faults()
+        if is_partly_ignored is not None:
+            also_bad = faults.pop(Cause.BAD_LABEL, False)
+            faults = {Cause.BAD_LABEL: is_partly_ignored | also_bad} | faults
         if self.num_groups is not None:
             group = layout.spread(wide.to_ids(arrays.group), jnp).ravel()
             faults = {Cause.BAD_GROUP: (group < 0) | (group >= self.num_groups)} | faults

@@ -39,6 +39,7 @@ class Layout:
         pred_axes: the predictions' axes within a row.
         mask_axes: the axes of `rows` that must stay whole, since their index has a meaning.
         scores: whether predictions are class scores, which may be narrowed to float32.
+        items: the shape of the items within a row, such as a query's, if a mask may cover those.
     """
 
     rows: Shape
@@ -46,6 +47,7 @@ class Layout:
     pred_axes: Shape = ()
     mask_axes: Shape = ()
     scores: bool = False
+    items: Shape = ()
 
     @property
     def num_rows(self) -> int:
@@ -64,6 +66,12 @@ class Layout:
             return flatten(broadcast_to_rows(leaf, self.rows, xp, words), self.mask_axes, xp, words)
 
         return jax.tree.map(one, x)
+
+    def spread_mask(self, mask: AnyArray, xp: ModuleType) -> AnyArray:
+        """A mask, with one entry for each row or for each of its items."""
+        if not self.items:
+            return self.spread(mask, xp)
+        return broadcast_to_rows(mask, self.rows + self.items, xp).reshape(-1, *self.items)
 
 
 def fits_rows(shape: Shape, rows: Shape) -> bool:

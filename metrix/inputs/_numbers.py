@@ -7,7 +7,7 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._kernels import wide
+from metrix._kernels import limbs, wide
 from metrix._util import checks
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
@@ -108,7 +108,7 @@ def _elementwise(labels: Shape, preds: Shape) -> Layout:
     return Layout(labels)
 
 
-def _any_in_row(flags: Array) -> Array:
+def any_in_row(flags: Array) -> Array:
     return jnp.any(flags, axis=tuple(range(1, flags.ndim)))
 
 
@@ -185,13 +185,18 @@ class PairRows(Rows):
     def errors(self) -> Array:
         return wide.subtract(self.exact_preds, self.exact_labels)
 
+    @property
+    def _exact_errors(self) -> wide.Parts:
+        gap = limbs.add(wide.as_limbs(self.exact_preds), -wide.as_limbs(self.exact_labels))
+        return gap[..., 0], gap[..., 1]
+
     def _has_label(self, label: float) -> tuple[Array, Array | None]:
         matches = by_row(wide.equals(self._batch.arrays.labels, label), self._layout.pred_axes)
         # Within one vector, such as an embedding, the number may well be an ordinary entry.
-        return ~_any_in_row(~matches), _any_in_row(matches) if self._has_outputs else None
+        return ~any_in_row(~matches), any_in_row(matches) if self._has_outputs else None
 
     def _faults(self) -> dict[Cause, Array]:
         return {
-            Cause.NON_FINITE_LABEL: _any_in_row(~jnp.isfinite(self.exact_labels[0])),
-            Cause.NAN_PREDICTION: _any_in_row(jnp.isnan(self.exact_preds[0])),
+            Cause.NON_FINITE_LABEL: any_in_row(~jnp.isfinite(self.exact_labels[0])),
+            Cause.NAN_PREDICTION: any_in_row(jnp.isnan(self.exact_preds[0])),
         }

@@ -13,12 +13,18 @@ from hypothesis.extra.numpy import arrays
 from numpy.typing import DTypeLike, NDArray
 
 from metrix._core.base import EvalMetric, leaves
+from metrix._metrics.detection.boxes import Detections
+from metrix._metrics.image.frechet import Features
 from metrix._util import checks
 from metrix._util.typing import HostArray, Shape
 from metrix.inputs import Classes, Pairs, Values
+from metrix.inputs._bounded import BoundedPairs
+from metrix.inputs._pictures import Pictures
+from metrix.inputs._queries import Queries
+from metrix.inputs._texts import Texts
 
 Batches: TypeAlias = st.SearchStrategy[tuple[HostArray | None, HostArray]]
-_Rows: TypeAlias = st.SearchStrategy[float | HostArray]
+_Rows: TypeAlias = st.SearchStrategy[float | str | HostArray]
 
 _EIGHTHS = st.integers(-64, 64).map(lambda n: n / 8)
 _SHARES = st.integers(0, 16).map(lambda n: n / 16)
@@ -123,6 +129,9 @@ def batches_for(metric: EvalMetric, *, max_rows: int = 16) -> Batches:
     every = [getattr(member, "inputs", None) for member in leaves(metric)]
     if classes := [each for each in every if isinstance(each, Classes)]:
         return _class_batches_for(classes, max_rows)
+    for each in every:
+        if (rows := _rows_of_family(each)) is not None:
+            return _batches(*rows, max_rows)
     if every and all(isinstance(each, Values) for each in every):
         has_labels = any(getattr(m, "ignore_label", None) is not None for m in leaves(metric))
         return (regression_batches if has_labels else value_batches)(max_rows=max_rows)
@@ -189,6 +198,32 @@ def splits(rows: int) -> st.SearchStrategy[list[NDArray[np.intp]]]:
     return st.builds(cut, st.permutations(range(rows)), st.sets(st.integers(0, rows), max_size=3))
 
 
+def _rows_of_family(inputs: object) -> tuple[_Rows, _Rows] | None:
+    """A label and a prediction for the inputs that are neither classes nor any numbers."""
+    match inputs:
+        case Queries():
+            return _vectors(st.integers(0, 2), 5), _vectors(_SHARES, 5)
+        case Texts():
+            words = st.lists(st.sampled_from(["a", "cat", "sat", "猫"]), max_size=6).map(" ".join)
+            return words, words
+        case Pictures(channel_axis=axis, min_size=size):
+            shape = (size, size + 1) if axis is None else (size, size + 1, 2)
+            picture = _vectors(_SHARES, shape[::-1] if axis in (1, -3) else shape)
+            return picture, picture
+        case Features(num_features=size):
+            return _vectors(_EIGHTHS, size), _vectors(_EIGHTHS, size)
+        case Detections(num_classes=count):
+            # These boxes have a size in every format.
+            box = [st.sampled_from([0, 8])] * 2 + [st.sampled_from([32, 40, 128])] * 2
+            label = st.integers(-1, min(count or 2, 2) - 1)
+            truth, found = st.tuples(*box, label), st.tuples(*box, _SHARES, label)
+            tables = [st.tuples(box, box, box).map(np.array) for box in (truth, found)]
+            return tables[0], tables[1]
+        case BoundedPairs(_length=length):
+            return _vectors(_SHARES, length or ()), _vectors(_SHARES, length or ())
+    return None
+
+
 def _class_batches_for(readers: list[Classes], max_rows: int) -> Batches:
     first = readers[0]
     has_threshold = any(each.threshold is not None for each in readers)
@@ -222,9 +257,9 @@ def _distributions(count: int) -> st.SearchStrategy[HostArray]:
 
 
 def _batches(label: _Rows, pred: _Rows, max_rows: int) -> Batches:
-    def stack(column: Sequence[float | HostArray]) -> HostArray:
+    def stack(column: Sequence[float | str | HostArray]) -> HostArray:
         array = np.array(column)
-        return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+        return array.astype({"f": np.float32, "U": np.str_}.get(array.dtype.kind, np.int32))
 
     rows = st.lists(st.tuples(label, pred), min_size=1, max_size=max_rows)
     return rows.map(lambda drawn: (stack([y for y, _ in drawn]), stack([p for _, p in drawn])))

@@ -151,7 +151,9 @@ def test_pad_batch():
         metrix.pad_batch((np.ones(2), np.ones(3)))
 
 
-@pytest.mark.parametrize("name", sorted(EVERY.keys() - {"custom", "composite"}))
+@pytest.mark.parametrize(
+    "name", [name for name in EVERY if not EVERY[name]()._why_impure() and name != "composite"]
+)
 def test_every_kernel_lowers_for_cuda_and_tpu(name):
     metric = EVERY[name]()
     labels, preds = example_for(metric)

@@ -58,7 +58,38 @@ OTHERS = {
     "custom": lambda: metrix.CustomMetric(absolute_errors),
     "composite": lambda: metrix.create(["mae", ["max"], metrix.np(absolute_errors)]),
 }
-EVERY = CLASSIFICATION | OTHERS
+FAMILIES = {
+    "binary cross-entropy": lambda: metrix.BinaryCrossEntropy(),
+    "specificity": lambda: metrix.Specificity(num_classes=3, multilabel=True, classes=[0, 2]),
+    "subset accuracy": lambda: metrix.SubsetAccuracy(num_classes=2),
+    "hamming loss": lambda: metrix.HammingLoss(threshold=0.5),
+    "dice": lambda: metrix.Dice(num_classes=3, multilabel=True, average="samples"),
+    "report": lambda: metrix.ClassificationReport(num_classes=3),
+    "exact average precision": lambda: metrix.AveragePrecision(num_classes=3, exact=True),
+    "smape": lambda: metrix.SMAPE(),
+    "wape": lambda: metrix.WAPE(num_outputs=2),
+    "msle": lambda: metrix.MSLE(),
+    "pinball": lambda: metrix.PinballLoss(q=0.75),
+    "explained variance": lambda: metrix.ExplainedVariance(),
+    "spearman": lambda: metrix.SpearmanCorrelation(),
+    "ndcg": lambda: metrix.NDCG(k=3, gain="exponential"),
+    "mrr": lambda: metrix.MRR(empty="zero"),
+    "map": lambda: metrix.MeanAveragePrecision(),
+    "precision at k": lambda: metrix.PrecisionAtK(k=2),
+    "recall at k": lambda: metrix.RecallAtK(k=2, min_relevance=2),
+    "hit rate": lambda: metrix.HitRate(k=1),
+    "wer": lambda: metrix.WER(),
+    "cer": lambda: metrix.CER(normalize="basic"),
+    "bleu": lambda: metrix.BLEU(max_order=2),
+    "chrf": lambda: metrix.ChrF(),
+    "rouge": lambda: metrix.ROUGE(),
+    "exact match": lambda: metrix.ExactMatch(),
+    "psnr": lambda: metrix.PSNR(data_range=1, channel_axis=1),
+    "ssim": lambda: metrix.SSIM(data_range=1),
+    "frechet": lambda: metrix.FrechetDistance(num_features=1),
+    "detection": lambda: metrix.DetectionAP(box_format="xyxy", num_classes=2),
+}
+EVERY = CLASSIFICATION | OTHERS | FAMILIES
 
 
 def example_for(metric):

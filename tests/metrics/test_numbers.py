@@ -132,3 +132,27 @@ def test_the_spread_of_values_that_hardly_differ(size, level):
 @pytest.mark.parametrize("value", [1e30, -3e37])
 def test_a_huge_constant_has_no_spread(value):
     assert metrix.evaluate("std", None, np.full(37, value, "f4")) == 0
+
+
+def test_forecast_errors_for_each_output(rng):
+    labels, weight = rng.gamma(1, [1, 1e6], (200, 2)), rng.random(200).astype("f4")
+    preds = labels * rng.uniform(0.9, 1.2, labels.shape)
+    each = {"sample_weight": weight, "multioutput": "raw_values"}
+    errors = abs(preds - labels)
+    wanted = {
+        "rmse": sk.root_mean_squared_error(labels, preds, **each),
+        "msle": sk.mean_squared_log_error(labels, preds, **each),
+        "pinball_loss_0.9": sk.mean_pinball_loss(labels, preds, alpha=0.9, **each),
+        "explained_variance": sk.explained_variance_score(labels, preds, **each).mean(),
+        "smape": np.average(2 * errors / (labels + preds), 0, weight),
+        "wape": weight @ errors / (weight @ labels),
+    }
+    metrics = {name: metrix.create(name, num_outputs=2) for name in wanted}
+    assert_close(named(metrics, labels, preds, weight=weight, parts=2), wanted)
+
+
+def test_forecast_errors_at_their_edges():
+    assert_close(metrix.evaluate("smape", [0, 4, -2, 0], [0, 6, 2, 3]), 1.1)
+    assert_close(metrix.evaluate("pinball_loss_0.9", [10, 4, 7], [6, 5, 7]), 3.7 / 3)
+    with pytest.raises(metrix.InvalidInputError, match="a prediction of -1 or less"):
+        metrix.evaluate("msle", [1], [-1])

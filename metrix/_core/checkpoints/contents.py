@@ -125,7 +125,7 @@ class StateHolder:
         (held,), arrays = store.holdings([self._store]), {}
         slots = {name: slot for name, slot in self._slots.items() if keep_empty or slot in held}
         for name, slot in slots.items():
-            state = held.get(slot, self._store.spec.empty)
+            state = held.get(slot, self._store.spec.empty).as_tables()
             arrays[f"{prefix}.{name}.tally"] = state.tally.limbs[: len(_TALLIES)]
             arrays |= _named(f"{prefix}.{name}.totals", state.totals)
         better = None if self._higher_is_better is None else bool(self._higher_is_better)
@@ -135,7 +135,9 @@ class StateHolder:
     def check(self, prefix: str, stored: Contents) -> Callable[[Transaction], None]:
         def take(name: str, like: HostArray) -> HostArray:
             array = stored.arrays.pop(name, None)
-            if array is None or (array.shape, array.dtype) != (like.shape, like.dtype):
+            may_differ = int(self._store.spec.grows and like.dtype == np.uint32)  # The kept rows.
+            wanted = like.shape[may_differ:], like.dtype
+            if array is None or (array.shape[may_differ:], array.dtype) != wanted:
                 raise CheckpointError(
                     f"it has no array {name} of {like.dtype}{list(like.shape)}, which {self.kind} "
                     "needs; use a metric whose state is built the same way"

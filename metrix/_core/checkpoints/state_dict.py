@@ -1,4 +1,7 @@
-"""The state dict: nothing but NumPy arrays in dicts, whose shapes don't depend on the rows seen."""
+"""The state dict: nothing but NumPy arrays in a dict.
+
+Their shapes don't depend on the rows seen, unless a metric keeps its rows.
+"""
 
 import hashlib
 import json

@@ -185,7 +185,7 @@ class CohenKappa(FromOutcomes):
 
 
 def _correlation(outcomes: Outcomes) -> Value:
-    hits, misses, false_alarms = outcomes
+    hits, misses, false_alarms, _ = outcomes
     true_negatives = _others(outcomes.labelled) - false_alarms
     covariance = hits @ true_negatives - misses @ false_alarms
     spreads = [each @ _others(each) for each in (outcomes.labelled, outcomes.predicted)]

@@ -1,6 +1,7 @@
 """What `average` means, for metrics that have a value for each class."""
 
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import HostArray, Value
 
-Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted"] | None
+Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted", "samples"] | None
 
 _PER_BATCH = (
     'In MXNet, average="macro" is the mean of one score per batch, which metrix never takes: '
@@ -20,7 +21,10 @@ _PER_BATCH = (
 
 def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Averaging:
     """What `average` comes to. Without `num_classes`, only class 1 is scored."""
-    checks.choice("average", average, ("auto", "binary", "micro", "macro", "weighted", None))
+    checks.choice("average", average, (*get_args(get_args(Averaging)[0]), None))
+    if average == "samples" and not multilabel:
+        fault = 'average="samples" scores the several labels of each example; pass '
+        raise ValueError(Message(fault, Option("multilabel", True)))
     if num_classes is None:
         if average in ("auto", "binary", "micro"):
             return "binary"
@@ -30,6 +34,24 @@ def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Av
     if average == "binary" and (multilabel or num_classes != 2):
         raise ValueError('average="binary" is for two classes; pass "macro", "micro" or None')
     return "macro" if average == "auto" else average
+
+
+def chosen_classes(
+    classes: Iterable[int | str] | None, count: int, names: Sequence[str] | None
+) -> tuple[int, ...]:
+    """The ids of the classes that `classes` asks for, by id or by name."""
+    if classes is None:
+        return tuple(range(count))
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes must be a list of ids or names, such as [1, 2]; got {classes!r}")
+    by_name = {name: number for number, name in enumerate(names or ())}
+    given = [by_name.get(each, each) if isinstance(each, str) else each for each in classes]
+    if unknown := [each for each in given if isinstance(each, str)]:
+        raise ValueError(f"classes has {unknown[0]!r}, which is none of class_names")
+    ids = tuple(checks.whole("each of classes", each, least=0, most=count - 1) for each in given)
+    if not ids or len(set(ids)) < len(ids):
+        raise ValueError(f"classes must name one or more classes, each once; got {list(ids)}")
+    return ids
 
 
 def resolved_arguments(metric: EvalMetric, average: Averaging) -> dict[str, object]:

@@ -29,11 +29,12 @@ class ClassOptions(ClassRowOptions, Options, total=False):
 
 
 class Outcomes(NamedTuple):
-    """Weights by class: true positives, false negatives and false positives."""
+    """Weights by class: true positives, false negatives, false positives and true negatives."""
 
     hits: Floats
     misses: Floats
     false_alarms: Floats
+    rejections: Floats
 
     @property
     def labelled(self) -> Floats:
@@ -45,7 +46,10 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def read(cls, state: Histogram) -> "Outcomes":
-        return cls(*state.value.reshape(3, -1).astype(np.float64))
+        """The true negatives hold only if each row has one label."""
+        hits, misses, false_alarms = state.value.reshape(3, -1).astype(np.float64)
+        rest = (hits + misses).sum() - (hits + misses + false_alarms)
+        return cls(hits, misses, false_alarms, np.maximum(rest, 0))
 
 
 class FromOutcomes(Metric):

@@ -1,9 +1,12 @@
 """Precision, recall and their blends."""
 
 import abc
+from collections.abc import Iterable, Sequence
 from typing import Unpack
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from metrix._core.base import Names
 from metrix._core.registry import built_in
@@ -17,9 +20,11 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._util import checks
-from metrix._util.typing import Floats, Value
-from metrix.accumulators import Histogram
-from metrix.inputs._class_names import class_count
+from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
+from metrix.accumulators import Average, Histogram
+from metrix.accumulators._weights import safe_divide
+from metrix.inputs._class_names import checked_names, class_count
+from metrix.inputs._classes import ClassRows
 
 
 class ClassScore(FromOutcomes):
@@ -34,32 +39,78 @@ class ClassScore(FromOutcomes):
         num_classes: int | None = None,
         average: Averaging = "auto",
         multilabel: bool = False,
+        classes: Iterable[int | str] | None = None,
         **options: Unpack[ClassOptions],
     ) -> None:
-        num_classes = class_count(num_classes, options.get("class_names"))
+        names = checked_names(options.get("class_names"))
+        num_classes = class_count(num_classes, names)
         self.average = averaging.resolve(average, num_classes, multilabel)
         self.default_name = averaging.variant_name(self.default_name, self.average)
+        self._classes: tuple[int, ...] | None = None
+        if classes is not None:
+            if self.average == "binary":
+                raise ValueError('classes= needs num_classes, and an average other than "binary"')
+            count = checks.whole("num_classes", num_classes, least=1)
+            self._classes = averaging.chosen_classes(classes, count, names)
+            self._arguments["classes"] = list(self._classes)
         super().__init__(num_classes, multilabel, **options)
 
     def _state_arguments(self) -> dict[str, object]:
         return averaging.resolved_arguments(self, self.average)
 
+    def _entry_names(self, name: str) -> Sequence[str] | None:
+        names = self.inputs.class_names
+        if self._classes is None:
+            return names
+        return [names[each] if names else str(each) for each in self._classes]
+
+    @property
+    def _chosen(self) -> slice | HostArray:
+        return slice(None) if self._classes is None else np.array(self._classes)
+
     @abc.abstractmethod
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         """The numerator and the denominator."""
 
-    def finalize(self, state: Histogram) -> Value:
-        outcomes = Outcomes.read(state)
+    def empty(self) -> PyTree:
+        return Average.empty() if self.average == "samples" else super().empty()
+
+    def summarize(self, rows: ClassRows) -> PyTree:
+        if self.average != "samples":
+            return super().summarize(rows)
+        size, is_label, is_predicted = (
+            self.inputs._class_limit,
+            rows.labels == 1,
+            rows.predicted == 1,
+        )
+
+        def count(flags: Array) -> AnyArray:
+            by_example = (flags & rows.weights.keep).reshape(-1, size)
+            return by_example[:, self._chosen].sum(axis=1, dtype=jnp.float32)
+
+        cases = [(is_label, is_predicted), (is_label, ~is_predicted)]
+        cases += [(~is_label, is_predicted), (~is_label, ~is_predicted)]
+        fraction: AnyArray = self._fraction(Outcomes(*(count(a & b) for a, b in cases)))
+        return Average.of(safe_divide(*fraction), rows.weights._by_example(size)._inexact())
+
+    def finalize(self, state: PyTree) -> Value:
+        if self.average == "samples":
+            return float(state.value)
+        outcomes = self._outcomes(state)
+        seen = outcomes.labelled + outcomes.false_alarms > 0
+        if not self.inputs.multilabel:
+            seen &= np.arange(len(seen)) != self.ignore_label
+        outcomes, seen = Outcomes(*(x[self._chosen] for x in outcomes)), seen[self._chosen]
         numerator, denominator = self._fraction(outcomes)
         if self.average == "micro":
             return ratio_or_zero(numerator.sum(), denominator.sum())
         scores = ratio_or_zero(numerator, denominator)
         if self.average == "binary":
             return float(scores[1])
-        seen = outcomes.labelled + outcomes.false_alarms > 0
-        if not self.inputs.multilabel:
-            seen &= np.arange(len(seen)) != self.ignore_label
         return np.nan_to_num(averaging.over_classes(scores, self.average, outcomes.labelled, seen))
+
+    def _outcomes(self, state: PyTree) -> Outcomes:
+        return Outcomes.read(state)
 
 
 @built_in()
@@ -118,6 +169,7 @@ class F1(ClassScore):
         *,
         num_classes: int | None = None,
         multilabel: bool = False,
+        classes: Iterable[int | str] | None = None,
         **options: Unpack[ClassRowOptions],
     ) -> None:
         super().__init__(
@@ -127,6 +179,7 @@ class F1(ClassScore):
             average=average,
             num_classes=num_classes,
             multilabel=multilabel,
+            classes=classes,
             **options,
         )
 
@@ -157,18 +210,25 @@ class FBeta(ClassScore):
         num_classes: int | None = None,
         average: Averaging = "auto",
         multilabel: bool = False,
+        classes: Iterable[int | str] | None = None,
         **options: Unpack[ClassOptions],
     ) -> None:
         self.beta = checks.number("beta", beta, least=0, most=1e100)
         self.default_name = f"fbeta_{self.beta:g}"
-        super().__init__(num_classes=num_classes, average=average, multilabel=multilabel, **options)
+        super().__init__(
+            num_classes=num_classes,
+            average=average,
+            multilabel=multilabel,
+            classes=classes,
+            **options,
+        )
 
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         square = self.beta**2
         return (1 + square) * outcomes.hits, square * outcomes.labelled + outcomes.predicted
 
 
-@built_in()
+@built_in("iou")
 class Jaccard(ClassScore):
     """`TP / (TP + FP + FN)`, the intersection over the union.
 
@@ -182,3 +242,60 @@ class Jaccard(ClassScore):
 
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         return outcomes.hits, outcomes.labelled + outcomes.false_alarms
+
+
+@built_in()
+class Dice(ClassScore):
+    """`2 TP / (2 TP + FP + FN)` over the pixels of all pictures: segmentation's name for `F1`.
+
+    >>> metric = Dice(num_classes=3, classes=[1, 2])  # Class 0 is the background.
+    >>> metric.update([[0, 1], [2, 2]], [[0, 1], [2, 0]])
+    >>> round(metric.get()[1], 4)
+    0.8333
+    """
+
+    default_name = "dice"
+
+    def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
+        return 2 * outcomes.hits, outcomes.labelled + outcomes.predicted
+
+
+@built_in()
+class Specificity(ClassScore):
+    """`TN / (TN + FP)`: how often a row that is not of a class is not taken for it.
+
+    >>> metric = Specificity()
+    >>> metric.update([0, 0, 0, 0, 1], [0, 0, 0, 1, 1])
+    >>> metric.get()
+    ('specificity', 0.75)
+    """
+
+    default_name = "specificity"
+
+    @property
+    def _counts_rejections(self) -> bool:
+        """A mask may cover single labels, so their true negatives don't follow from the rest."""
+        return self.inputs.multilabel and self.average != "samples"
+
+    def empty(self) -> PyTree:
+        if not self._counts_rejections:
+            return super().empty()
+        return {
+            "outcomes": super().empty(),
+            "rejections": Histogram.empty(self.inputs._class_limit),
+        }
+
+    def summarize(self, rows: ClassRows) -> PyTree:
+        if not self._counts_rejections:
+            return super().summarize(rows)
+        index = jnp.where(rows.labels + rows.predicted == 0, rows.column, -1)
+        rejections = Histogram.of(index, rows.weights, self.inputs._class_limit)
+        return {"outcomes": super().summarize(rows), "rejections": rejections}
+
+    def _outcomes(self, state: PyTree) -> Outcomes:
+        if not self._counts_rejections:
+            return Outcomes.read(state)
+        return Outcomes.read(state["outcomes"])._replace(rejections=state["rejections"].value)
+
+    def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
+        return outcomes.rejections, outcomes.rejections + outcomes.false_alarms

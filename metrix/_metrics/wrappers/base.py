@@ -4,13 +4,11 @@ import abc
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import jax
-import numpy as np
-
 from metrix._core import subclassing
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import MetricLike, create
 from metrix._util.typing import PyTree, Value
+from metrix.accumulators._base import map_parts
 
 
 class Wrapper(Metric):
@@ -28,7 +26,8 @@ class Wrapper(Metric):
             )
         if inner._store.is_rolling:
             raise TypeError(f"Rolling goes outermost, as in Rolling({title}(metric, ...))")
-        inner._compiled()  # This raises for a metric without a state of a fixed shape.
+        if type(inner)._why_impure is not Metric._why_impure:  # It has a reason of its own.
+            inner._compiled()
         self._inner: Metric = inner._holding(None)
         self._arguments["metric"] = self._inner
         self.inputs, self.is_total = inner.inputs, inner.is_total
@@ -49,7 +48,7 @@ class Wrapper(Metric):
         return False
 
     def _stacked_empty(self, count: int) -> PyTree:
-        return jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self._inner.empty())
+        return map_parts(lambda part: part._stacked(count), self._inner.empty())
 
     def _value_names(self) -> list[str]:
         return [self.name + n.removeprefix(self._inner.name) for n in self._inner._value_names()]
@@ -68,5 +67,5 @@ class Wrapper(Metric):
         """The inner metric's plain state."""
 
 
-def entry(stacked: PyTree, index: int | slice) -> PyTree:
-    return jax.tree.map(lambda x: x[index, ...], stacked)
+def entry(stacked: PyTree, index: int) -> PyTree:
+    return map_parts(lambda part: part._entry(index), stacked)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 import jax
@@ -16,6 +17,8 @@ from metrix._metrics.wrappers.base import Wrapper, entry
 from metrix._util import checks
 from metrix._util.typing import AnyArray, PyTree, Totals
 from metrix.accumulators import Accumulator, Count
+from metrix.accumulators._base import map_parts
+from metrix.accumulators._kept import KeptRows
 from metrix.inputs._base import Rows
 
 # Poisson(1) as cut-offs on a uniform 32-bit integer; the tail past 12 is under 2**-32.
@@ -63,7 +66,6 @@ class Bootstrap(Wrapper):
     """
 
     _ways_to_shrink = "use fewer replicates"
-    _reads_own_state = True
 
     def __init__(
         self, metric: MetricLike, replicates: int = 200, seed: int = 0, **options: Unpack[Options]
@@ -71,11 +73,15 @@ class Bootstrap(Wrapper):
         self.replicates = checks.whole("replicates", replicates, least=2)
         self.seed = checks.whole("seed", seed, least=0, most=2**32 - 1)
         super().__init__(metric, **options)
+        # Rows that are kept can be resampled when they are read, which takes no more memory.
+        self._reads_own_state = not self._inner._store.spec.grows
         self._num_groups = self._inner._num_groups
         if isinstance(self._inner, Bootstrap):
             raise TypeError("this metric is already a Bootstrap; pass the one inside it")
 
     def empty(self) -> Totals:
+        if not self._reads_own_state:
+            return {"whole": self._inner.empty()}
         return {
             "whole": self._inner.empty(),
             "replicates": self._stacked_empty(self.replicates),
@@ -84,6 +90,8 @@ class Bootstrap(Wrapper):
         }
 
     def summarize(self, rows: Rows) -> Totals:
+        if not self._reads_own_state:
+            return {"whole": self._inner.summarize(rows)}
         return self._absorb(self.empty(), rows)
 
     def _absorb(self, state: Totals, rows: Rows) -> Totals:
@@ -133,13 +141,8 @@ class Bootstrap(Wrapper):
             raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}")
         state = self._read(local=local)
         scale = 1 if self._is_readable(state) else np.nan
-        drew_rows = (state.totals["weights"].value > 0) | self.is_total
-        kept = np.flatnonzero(drew_rows).tolist() or [0]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            drawn = [
-                self._inner._finalize_all(entry(state.totals["replicates"], i)).values()
-                for i in kept
-            ]
+            drawn = [self._inner._finalize_all(x).values() for x in self._resamples(state.totals)]
             # Weibull's positions make the chance of falling between the two ends `level`.
             tails = [(1 - level) / 2, (1 + level) / 2]
             ends = [
@@ -148,6 +151,17 @@ class Bootstrap(Wrapper):
             ]
         low, high = ([e[side] if e.ndim > 1 else float(e[side]) for e in ends] for side in (0, 1))
         return (low[0], high[0]) if len(ends) == 1 else (low, high)
+
+    def _resamples(self, state: Totals) -> Iterator[PyTree]:
+        if self._reads_own_state:
+            drew_rows = np.flatnonzero((state["weights"].value > 0) | self.is_total).tolist()
+            return (entry(state["replicates"], index) for index in drew_rows or [0])
+        rng = np.random.default_rng(self.seed)
+
+        def draw(part: Accumulator) -> Accumulator:
+            return part.resampled(rng) if isinstance(part, KeptRows) else part
+
+        return (map_parts(draw, state["whole"]) for _ in range(self.replicates))
 
 
 def _fingerprint(rows: Rows) -> Array:

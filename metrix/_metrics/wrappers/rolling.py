@@ -9,6 +9,7 @@ from metrix._core.registry import MetricLike, built_in, create
 from metrix._engine.rolling_store import RollingStore
 from metrix._engine.state import MAX_STATE_BYTES
 from metrix._metrics.wrappers.base import Wrapper
+from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._util import checks
 from metrix._util.typing import PyTree
 from metrix.inputs._base import Rows
@@ -52,7 +53,7 @@ class Rolling(Wrapper):
         self.last = checks.whole("last", last, least=1)
         super().__init__(metric, **options)
         self._num_groups = self._inner._num_groups
-        if self._inner._reads_own_state:
+        if isinstance(self._inner, Bootstrap):
             raise TypeError("a Bootstrap cannot roll; pass the metric inside it")
         if (size := self.last * self._inner._store.spec.num_bytes) > MAX_STATE_BYTES:
             raise ValueError(

@@ -1,0 +1,101 @@
+"""Matches detections to true boxes by COCO's rules, for all pictures and thresholds at once."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from metrix._kernels import order, reduce
+
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+# The least and the greatest size of all objects, and of small, medium and large ones.
+SIZES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]], np.float32)
+# Whole coordinates often give an overlap right on a threshold, which rounding must not undercut.
+_CUTS = (THRESHOLDS - 2e-7).astype(np.float32)
+
+
+class Boxes(NamedTuple):
+    """Arrays shaped `(pictures, boxes)`. A negative label marks padding.
+
+    `size` decides whether an object is small or large. In COCO, that is the area of its outline.
+    """
+
+    x: Array
+    y: Array
+    width: Array
+    height: Array
+    label: Array
+    size: Array
+
+    @property
+    def area(self) -> Array:
+        return self.width * self.height
+
+    @property
+    def has_size(self) -> Array:
+        """Whether each box lies in each range of `SIZES`, which is the first axis."""
+        low, high = SIZES.T[..., None, None]
+        return jnp.logical_and(self.size[None] >= low, self.size[None] <= high)
+
+
+def ranks(found: Boxes, scores: Array) -> Array:
+    """How many detections of its class in its picture come before each. Ties keep their order."""
+    keys, index = order.key(scores), jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
+    is_tie_ahead = (keys[:, :, None] == keys[:, None]) & (index[:, :, None] < index[:, None])
+    is_ahead = (keys[:, :, None] > keys[:, None]) | is_tie_ahead
+    return reduce.alone(
+        reduce.total(is_ahead & (found.label[:, :, None] == found.label[:, None])), 1
+    )
+
+
+def match(truth: Boxes, is_crowd: Array, found: Boxes, rank: Array) -> tuple[Array, Array]:
+    """Which detections are hits, and which count, shaped (sizes, thresholds, pictures, boxes).
+
+    In the order of `rank`, each takes the free box of its class that it overlaps most. It takes a
+    crowd, or a box of another size, only if there is no other, and then it does not count. A crowd
+    stays free.
+    """
+    overlap = _overlap(truth, is_crowd, found)
+    # Most detections overlap no box enough, so only the others are visited.
+    may_match = reduce.alone(reduce.maximum(overlap), 2) >= _CUTS[0]
+    turns = jnp.argsort(jnp.where(may_match, rank, 2**30), axis=1).astype(jnp.int32)
+    is_wanted = truth.has_size & ~is_crowd[None]
+    slots = jnp.arange(is_crowd.shape[1], dtype=jnp.int32)[None, None, None]
+
+    def take_turn(turn: Array, carried: tuple[Array, Array]) -> tuple[Array, Array]:
+        is_free, outcomes = carried
+        own = jnp.take_along_axis(overlap, turns[:, turn, None, None], axis=1)[None, None, :, 0]
+        # The bits of a float up to 1 are ordered as it is, and leave room for a flag above them.
+        merit = order.bits(own) + is_wanted[:, None].astype(jnp.int32) * 2**30
+        merit = jnp.where(is_free & (own >= _CUTS[None, :, None, None]), merit, 0)
+        best = reduce.alone(reduce.maximum(merit), 3)[..., None]
+        last = reduce.alone(reduce.maximum(jnp.where((merit == best) & (best > 0), slots, -1)), 3)
+        is_free &= (slots != last[..., None]) | is_crowd[None, None]
+        outcome = jnp.sign(best[..., 0]) + (best[..., 0] >> 30)
+        return is_free, outcomes.at[turn].set(outcome.astype(jnp.int8))
+
+    cases = len(SIZES), len(THRESHOLDS), len(rank)
+    start = jnp.ones((*cases, is_crowd.shape[1]), bool), jnp.zeros((rank.shape[1], *cases), "i1")
+    steps = may_match.sum(axis=1, dtype=jnp.int32).max()
+    _, by_turn = lax.fori_loop(jnp.int32(0), steps, take_turn, start)
+    outcomes = jax.vmap(lambda x, at: x[at], (3, 0), 0)(by_turn, jnp.argsort(turns, axis=1))
+    outcomes = outcomes.transpose(2, 3, 0, 1)
+    return outcomes == 2, (outcomes == 2) | ((outcomes == 0) & found.has_size[:, None])
+
+
+def _overlap(truth: Boxes, is_crowd: Array, found: Boxes) -> Array:
+    """Each detection's IoU with each box of its class; for a crowd, the share that is inside."""
+    a, b = Boxes(*(x[:, :, None] for x in found)), Boxes(*(x[:, None] for x in truth))
+
+    def shared(start_a: Array, size_a: Array, start_b: Array, size_b: Array) -> Array:
+        shift = start_a - start_b
+        return jnp.maximum(
+            jnp.minimum(size_a + jnp.minimum(shift, 0), size_b - jnp.maximum(shift, 0)), 0
+        )
+
+    inside = shared(a.x, a.width, b.x, b.width) * shared(a.y, a.height, b.y, b.height)
+    union = jnp.where(is_crowd[:, None], a.area, a.area + b.area - inside)
+    is_pair = (a.label == b.label) & (b.label >= 0) & (inside > 0)
+    return jnp.where(is_pair, jnp.minimum(inside / union, 1), 0)

@@ -1,0 +1,140 @@
+"""Metrics of examples that have several yes-or-no labels."""
+
+from typing import Unpack
+
+import jax.numpy as jnp
+from jax import Array
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import built_in
+from metrix._kernels import wide
+from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
+from metrix._util.messages import Message, Option
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs import Classes, ClassRows, PairRows
+from metrix.inputs._bounded import BoundedPairs
+
+
+@built_in()
+class SubsetAccuracy(Metric):
+    """The share of examples whose labels are all right. Labels that are masked don't count.
+
+    >>> metric = SubsetAccuracy(num_classes=2, threshold=0.5)
+    >>> metric.update([[1, 0], [1, 1]], [[0.9, 0.2], [0.8, 0.4]])
+    >>> metric.get()
+    ('subset_accuracy', 0.5)
+
+    Args:
+        num_classes: how many labels an example has.
+        threshold: the probability above which a score means yes. Without it, predictions are 0
+            or 1.
+    """
+
+    inputs: Classes
+    default_name = "subset_accuracy"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        *,
+        num_classes: int,
+        threshold: float | None = None,
+        from_logits: bool = False,
+        axis: int = -1,
+        **options: Unpack[Options],
+    ) -> None:
+        self.inputs = Classes(
+            num_classes=num_classes,
+            multilabel=True,
+            threshold=threshold,
+            from_logits=from_logits,
+            axis=axis,
+        )
+        super().__init__(**options)
+
+    def empty(self) -> Average:
+        return Average.empty()
+
+    def summarize(self, rows: ClassRows) -> Average:
+        size = self.inputs._class_limit
+        is_right = (rows.hit | ~rows.weights.keep).reshape(-1, size).all(axis=1)
+        return Average.of(is_right, rows.weights._by_example(size))
+
+    def finalize(self, state: Average) -> Value:
+        return state.value
+
+
+@built_in()
+class HammingLoss(MeanOf):
+    """The share of labels that are predicted wrongly. Every element of the labels is one.
+
+    >>> metric = HammingLoss(threshold=0.5)
+    >>> metric.update([[1, 0], [1, 1]], [[0.9, 0.2], [0.8, 0.4]])
+    >>> metric.get()
+    ('hamming_loss', 0.25)
+    """
+
+    default_name = "hamming_loss"
+    higher_is_better = False
+
+    def __init__(
+        self,
+        *,
+        threshold: float | None = None,
+        from_logits: bool = False,
+        axis: int = -1,
+        **options: Unpack[Options],
+    ) -> None:
+        self.inputs = Classes(threshold=threshold, from_logits=from_logits, axis=axis)
+        super().__init__(**options)
+
+    def _per_row(self, rows: ClassRows) -> Array:
+        return ~rows.hit
+
+
+@built_in("bce")
+class BinaryCrossEntropy(MeanOf):
+    """The mean of `-y log(p) - (1 - y) log(1 - p)` over all elements. Labels lie from 0 to 1.
+
+    >>> metric = BinaryCrossEntropy(from_logits=True)
+    >>> metric.update([1, 0], [0.0, -2.0])
+    >>> round(metric.get()[1], 4)
+    0.41
+
+    Args:
+        eps: the least that a label's probability is taken to be. Logits need no floor.
+    """
+
+    default_name = "binary_cross_entropy"
+    higher_is_better = False
+
+    def __init__(
+        self, *, from_logits: bool = False, eps: float = 1e-12, **options: Unpack[Options]
+    ) -> None:
+        self.from_logits = checks.flag("from_logits", from_logits)
+        self.eps = checks.number("eps", eps, least=0, most=0.5)
+        remedy = "; if the predictions are logits, pass ", Option("from_logits", True)
+        self.inputs = BoundedPairs(
+            label_bounds=(0, 1),
+            pred_bounds=(-jnp.inf, jnp.inf) if from_logits else (0, 1),
+            bad_label="a label outside [0, 1]; leave padding out with a mask or ignore_label=",
+            bad_prediction=Message("a probability outside [0, 1]", *remedy),
+        )
+        super().__init__(**options)
+
+    def _per_row(self, rows: PairRows) -> Array:
+        labels, preds = rows.labels, rows.preds
+        if self.from_logits:
+            if_yes, if_no = jnp.logaddexp(0, -preds), jnp.logaddexp(0, preds)
+        else:
+            rest = wide.subtract((jnp.ones_like(preds),), rows.exact_preds)
+            if_yes, if_no = self._loss(preds, rest), self._loss(rest, preds)
+        return jnp.where(labels > 0, labels * if_yes, 0) + jnp.where(
+            labels < 1, (1 - labels) * if_no, 0
+        )
+
+    def _loss(self, probability: Array, rest: Array) -> Array:
+        """Near 1, a probability's logarithm is found from its distance to 1, which is finer."""
+        return -jnp.where(rest < 0.5, jnp.log1p(-rest), jnp.log(jnp.maximum(probability, self.eps)))

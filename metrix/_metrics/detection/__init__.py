@@ -1,0 +1,1 @@
+"""COCO's figures for a detector of boxes."""

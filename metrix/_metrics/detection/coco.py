@@ -1,0 +1,144 @@
+"""Average precision and recall of a detector, over ten thresholds of overlap."""
+
+from typing import Literal, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import built_in
+from metrix._kernels import matching
+from metrix._kernels.matching import SIZES, THRESHOLDS
+from metrix._metrics.detection.boxes import BOX_FORMATS, MAX_BOXES, DetectionRows, Detections
+from metrix._util import checks
+from metrix._util.typing import Floats, HostArray, Value
+from metrix.accumulators._kept import KeptRows
+
+_RECALLS = np.linspace(0, 1, 101)
+_SIZE_NAMES = ("small", "medium", "large")
+# A kept box has a class, a score and a rank, and then a number for each range of sizes. For a
+# detection, that has a bit for each threshold at which it is a hit, and one for each at which it
+# counts. A true box has the rank -1, and the number says whether it counts.
+_LABEL, _SCORE, _RANK, _FLAGS = 0, 1, 2, slice(3, None)
+_BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
+
+
+@built_in("coco")
+class DetectionAP(Metric):
+    """COCO's twelve figures of average precision and recall for boxes, as pycocotools gives them.
+
+    `update` takes the true boxes and the detections, each in one of three forms:
+
+    - A list with a dict for each picture. True boxes have "boxes" and "labels", and may have
+      "iscrowd" and "area". Detections have "boxes", "scores" and "labels".
+    - One such dict of padded arrays, with the pictures along the first axis and a "mask" that is
+      zero for the padding.
+    - A table shaped (pictures, boxes, columns), or a list with a table for each picture. After a
+      box's four columns, a true one has its class, and may have "iscrowd" and "area". A detection
+      has its score and its class. The class -1 marks padding.
+
+    The values are "detection/ap", "ap50", "ap75", "ap_small", "ap_medium" and "ap_large", then
+    "ar1", "ar10", "ar100" and the three sizes likewise. A size without true boxes reads NaN. Equal
+    scores in different pictures count as one threshold, so the pictures' order never matters. The
+    metric keeps 36 bytes for each box, so it cannot be used inside `jit`.
+
+    >>> metric = DetectionAP(box_format="xyxy")
+    >>> truth = [{"boxes": [[0, 0, 10, 10]], "labels": [3]}]
+    >>> metric.update(truth, [{"boxes": [[0, 0, 10, 7]], "scores": [0.9], "labels": [3]}])
+    >>> found = metric.result()
+    >>> found["detection/ap"], found["detection/ap50"]
+    (0.5, 1.0)
+
+    Args:
+        box_format: in pixels, "xyxy" for two corners, "xywh" for the top left corner and the size,
+            as in COCO's files, or "cxcywh" for the centre and the size.
+        num_classes: if given, class ids must lie below it, and "ap_by_class" has each one's AP.
+        max_detections: how many of a picture's best detections of each class count.
+    """
+
+    inputs: Detections
+    default_name = "detection"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        *,
+        box_format: Literal["xyxy", "xywh", "cxcywh"],
+        num_classes: int | None = None,
+        max_detections: int = 100,
+        **options: Unpack[Options],
+    ) -> None:
+        if num_classes is not None:
+            checks.whole("num_classes", num_classes, least=1, most=2**24)
+        self.max_detections = checks.whole(
+            "max_detections", max_detections, least=11, most=MAX_BOXES
+        )
+        self.inputs = Detections(checks.choice("box_format", box_format, BOX_FORMATS), num_classes)
+        super().__init__(**options)
+
+    def empty(self) -> KeptRows:
+        return KeptRows.empty(_FLAGS.start + len(SIZES))
+
+    def summarize(self, rows: DetectionRows) -> object:
+        truth, rank = rows.truth, matching.ranks(rows.found, rows.scores)
+        found = rows.found._replace(
+            label=jnp.where(rank < self.max_detections, rows.found.label, -1)
+        )
+        flags = jnp.concatenate(matching.match(truth, rows.is_crowd, found, rank), axis=1)
+        packed = jnp.where(flags, _BITS[None, :, None, None], 0).sum(axis=1)
+        unranked, counts = jnp.full_like(truth.label, -1), truth.has_size & ~rows.is_crowd[None]
+
+        def table(*columns: Array) -> Array:
+            return jnp.stack([each.astype(jnp.float32) for each in columns], axis=-1)
+
+        detections = table(found.label, rows.scores, rank, *packed)
+        boxes = jnp.concatenate([detections, table(truth.label, unranked, unranked, *counts)], 1)
+        return KeptRows.of(boxes, rows.weights, present=boxes[..., _LABEL] >= 0)
+
+    def finalize(self, state: KeptRows) -> dict[str, Value]:
+        boxes, weights = state.read()
+        labels = np.unique(boxes[boxes[:, _RANK] < 0, _LABEL])
+        limits = 1, 10, self.max_detections
+        precision = np.zeros((len(labels), len(SIZES), len(THRESHOLDS)))
+        recall = np.zeros((len(labels), len(limits), len(SIZES), len(THRESHOLDS)))
+        order = np.lexsort([boxes[:, _RANK], -boxes[:, _SCORE], boxes[:, _LABEL]])
+        ends = (np.searchsorted(boxes[order, _LABEL], labels, side) for side in ("left", "right"))
+        for index, own in enumerate(order[start:stop] for start, stop in zip(*ends, strict=True)):
+            precision[index], recall[index] = _one_class(boxes[own], weights[own], limits)
+
+        found = {"ap": precision[:, 0], "ap50": precision[:, 0, 0], "ap75": precision[:, 0, 5]}
+        found |= {f"ap_{name}": precision[:, at] for at, name in enumerate(_SIZE_NAMES, 1)}
+        found |= {f"ar{limit}": recall[:, at, 0] for at, limit in enumerate(limits)}
+        found |= {f"ar_{name}": recall[:, -1, at] for at, name in enumerate(_SIZE_NAMES, 1)}
+        means: dict[str, Value] = {k: np.nansum(x) / np.sum(~np.isnan(x)) for k, x in found.items()}
+        if self.inputs.num_classes:
+            means["ap_by_class"] = by_class = np.full(self.inputs.num_classes, np.nan)
+            by_class[labels.astype(np.intp)] = precision[:, 0].mean(axis=1)
+        return means
+
+
+def _one_class(boxes: HostArray, weights: Floats, limits: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """The average precision, and the recall within each limit, for each size and threshold."""
+    is_true = boxes[:, _RANK] < 0
+    wanted = (weights[is_true] @ boxes[is_true, _FLAGS])[:, None]
+    boxes, weights = boxes[~is_true], weights[~is_true]
+    flags = boxes[:, _FLAGS].T.astype(np.int32)[:, None] & _BITS[:, None] != 0
+    hits, counts = np.split(flags, 2, axis=1)
+
+    # Only a hit can raise the precision, so the curve is read at the end of each tie that has one.
+    is_new = np.any(boxes[1:, _SCORE : _RANK + 1] != boxes[:-1, _SCORE : _RANK + 1], axis=1)
+    ends = np.flatnonzero(np.append(is_new, True))
+    at_hits = np.flatnonzero(hits.any(axis=(0, 1)))
+    points = np.unique(ends[np.searchsorted(ends, at_hits)])
+    hit_weights = hits[..., at_hits] * weights[at_hits]
+    found = hit_weights.cumsum(axis=2)[..., np.searchsorted(at_hits, points, "right") - 1]
+    precision = np.nan_to_num(found / (counts * weights).cumsum(axis=2)[..., points])
+    best_from_here = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
+    average = np.zeros(hits.shape[:2])
+    for case in np.ndindex(average.shape):
+        reached = np.searchsorted(found[case] / wanted[case[0]], _RECALLS)
+        average[case] = np.append(best_from_here[case], 0)[reached].mean()
+
+    recall = [hit_weights @ (boxes[at_hits, _RANK] < limit) / wanted for limit in limits]
+    return np.where(wanted > 0, average, np.nan), np.array(recall)

@@ -1,0 +1,1 @@
+"""Metrics that compare pictures, or the features of pictures."""

@@ -1,0 +1,115 @@
+"""The distance between the distributions of two streams of features, as in FID."""
+
+import dataclasses
+from typing import Unpack
+
+import numpy as np
+from jax import Array
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import built_in
+from metrix._engine.convert import as_array, is_array_list
+from metrix._kernels import limbs
+from metrix._util import checks
+from metrix._util.typing import AnyArray, ArrayLike, Floats, Totals, Value
+from metrix.accumulators._covariances import Covariances
+from metrix.inputs import PairRows, Pairs
+from metrix.inputs._base import Encoder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Features(Pairs):
+    """Two batches of vectors that need not be equally long.
+
+    The shorter is padded, and each vector gains a last entry that is 1, or 0 for the padding.
+    """
+
+    num_features: int
+    axis: int = -1
+    _takes_ignore_label = False
+
+    @property
+    def _encoder(self) -> Encoder:
+        return self._encode
+
+    def _encode(self, real: ArrayLike, generated: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+        if is_array_list(real) and is_array_list(generated) and len(real) == len(generated):
+            firsts, seconds = zip(*map(self._encode, real, generated), strict=True)
+            return list(firsts), list(seconds)
+        both = self._checked(real, "real"), self._checked(generated, "generated")
+        first, second = (_marked(x, max(map(len, both))) for x in both)
+        return first, second
+
+    def _checked(self, given: ArrayLike, side: str) -> AnyArray:
+        if given is None:
+            return np.zeros((0, self.num_features), np.float32)
+        features = as_array(given, f"the {side} features")
+        if features.shape[1:] != (self.num_features,):
+            raise ValueError(
+                f"the {side} features are {features.shape}, not (rows, {self.num_features}); "
+                "pass what a network such as Inception makes of the pictures, and its num_features"
+            )
+        return features
+
+
+def _marked(features: AnyArray, rows: int) -> AnyArray:
+    xp = limbs.namespace(features)
+    marked = xp.concatenate([features, xp.ones_like(features[:, :1])], axis=1)
+    return xp.pad(marked, [(0, rows - len(features)), (0, 0)])
+
+
+@built_in("fid")
+class FrechetDistance(Metric):
+    """The squared Fréchet distance between Gaussians fitted to real and to generated features.
+
+    With Inception's 2,048 features of each picture, this is FID. `update(real, generated)` takes
+    batches of any two lengths, and either may be None. A mask, a weight or a group applies to both
+    vectors of a row. Covariances are those of a sample, so each side needs two rows or more.
+
+    >>> metric = FrechetDistance(num_features=1)
+    >>> metric.update([[0.0], [2.0]], None)
+    >>> metric.update(None, [[3.0], [5.0]])
+    >>> metric.get()
+    ('frechet_distance', 9.0)
+
+    Args:
+        num_features: the length of a vector. The state takes 24 bytes times its square.
+    """
+
+    inputs: Features
+    default_name = "frechet_distance"
+    higher_is_better = False
+    _ways_to_shrink = "use fewer features"
+
+    def __init__(self, *, num_features: int, **options: Unpack[Options]) -> None:
+        self.inputs = Features(num_features=checks.whole("num_features", num_features, least=1))
+        super().__init__(**options)
+
+    def empty(self) -> Totals:
+        return dict.fromkeys(("real", "generated"), Covariances.empty(self.inputs.num_features))
+
+    def summarize(self, rows: PairRows) -> Totals:
+        def one_side(parts: tuple[Array, ...]) -> Covariances:
+            weights = rows.weights.where(parts[0][:, -1] == 1)
+            return Covariances.of(tuple(part[:, :-1] for part in parts), weights)
+
+        return {"real": one_side(rows.exact_labels), "generated": one_side(rows.exact_preds)}
+
+    def finalize(self, state: Totals) -> Value:
+        sides = state["real"], state["generated"]
+        freedom = [side.moments.weight.value - 1 for side in sides]
+        a, b = (side.products.value / n for side, n in zip(sides, freedom, strict=True))
+        if min(freedom) <= 0 or not np.isfinite(a + b).all():
+            return np.nan
+        gap = sides[0].moments.mean - sides[1].moments.mean
+        # These singular values add up to the trace of sqrt(ab), and unlike it, are never complex.
+        shared = np.linalg.svd(_root(a).T @ _root(b), compute_uv=False).sum()
+        return max(float(gap @ gap + a.trace() + b.trace() - 2 * shared), 0.0)
+
+
+def _root(covariance: Floats) -> Floats:
+    """A matrix `r` with `r @ r.T == covariance`."""
+    values, vectors = np.linalg.eigh((covariance + covariance.T) / 2)
+    # A root would magnify rounding errors, whose size the negative eigenvalues show.
+    is_real = values > 2 * max(-values[0], 0)
+    return np.asarray(vectors[:, is_real] * np.sqrt(values[is_real]))

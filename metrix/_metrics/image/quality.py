@@ -1,0 +1,79 @@
+"""How close each picture is to its original, as a mean over the pictures."""
+
+import math
+from typing import Unpack
+
+import jax.numpy as jnp
+from jax import Array
+
+from metrix._core.metric import Options
+from metrix._core.registry import built_in
+from metrix._kernels import reduce, ssim, wide
+from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
+from metrix.inputs import PairRows
+from metrix.inputs._pictures import Pictures
+
+
+class PictureQuality(MeanOf):
+    inputs: Pictures
+    higher_is_better = True
+    _min_size = 1
+
+    def __init__(
+        self, *, data_range: float, channel_axis: int | None = -1, **options: Unpack[Options]
+    ) -> None:
+        self.data_range = checks.number("data_range", data_range, least=1e-15, most=1e15)
+        self.inputs = Pictures(channel_axis, self._min_size)
+        super().__init__(**options)
+
+
+@built_in()
+class PSNR(PictureQuality):
+    """The mean over the pictures of `10 log10(data_range² / MSE)`, in decibels.
+
+    A picture without any error makes it infinite.
+
+    >>> import numpy as np
+    >>> metric = PSNR(data_range=255)
+    >>> metric.update(np.zeros((2, 8, 8, 3)), np.full((2, 8, 8, 3), 25.5))
+    >>> round(metric.get()[1], 4)
+    20.0
+    """
+
+    def _per_row(self, rows: PairRows) -> Array:
+        return -10 * jnp.log10(_picture_mean((rows.errors / self.data_range) ** 2))
+
+
+@built_in()
+class SSIM(PictureQuality):
+    """The structural similarity, as a mean over the pictures, their channels and their windows.
+
+    As in the original paper, windows are Gaussian with a sigma of 1.5 and 11 pixels across, and lie
+    wholly inside the picture. That is scikit-image's value with `gaussian_weights=True` and
+    `use_sample_covariance=False`.
+
+    >>> import numpy as np
+    >>> pictures = np.random.default_rng(0).random((2, 16, 16, 3))
+    >>> metric = SSIM(data_range=1)
+    >>> metric.update(pictures, pictures / 2)
+    >>> round(metric.get()[1], 2)
+    0.64
+    """
+
+    _min_size = ssim.WINDOW
+
+    def _per_row(self, rows: PairRows) -> Array:
+        axes, both = self.inputs.pixel_axes, (rows.exact_labels, rows.exact_preds)
+        corner = tuple(slice(1 if axis in axes else None) for axis in range(rows.labels.ndim))
+        labels, preds = (wide.subtract(x, tuple(part[corner] for part in x)) for x in both)
+        offset = rows.labels[corner] + rows.preds[corner]
+        lost = ssim.dissimilarity(labels + preds, offset, rows.errors, axes, self.data_range)
+        return 1 - _picture_mean(lost)
+
+
+def _picture_mean(values: Array) -> Array:
+    """Each picture's mean. One long float32 sum would drift, so its lines are summed first."""
+    lines = values.reshape(len(values), -1, math.prod(values.shape[2:]))
+    sums = reduce.alone(reduce.total(lines), 1)
+    return sums.sum(axis=1) / float(math.prod(values.shape[1:]))

@@ -1,0 +1,131 @@
+"""Whether labels and predictions move together."""
+
+from typing import Literal, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._core.base import Names
+from metrix._core.metric import Metric, Options, RowOptions
+from metrix._core.registry import built_in
+from metrix._kernels import limbs, wide
+from metrix._metrics.classification import averaging
+from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
+from metrix._util.typing import Floats, Value
+from metrix.accumulators import Comoments
+from metrix.accumulators._kept import KeptRows
+from metrix.inputs import Pairs
+from metrix.inputs._numbers import PairRows
+
+
+@built_in()
+class PearsonCorrelation(Metric):
+    """`cov(labels, preds) / (std(labels) std(preds))`, or NaN if either is constant.
+
+    >>> metric = PearsonCorrelation()
+    >>> metric.update([1, 2, 3], [6, 4, 2])
+    >>> metric.get()
+    ('pearsonr', -1.0)
+
+    Args:
+        average: it can only be "micro", which is MXNet's word for the value over all rows.
+    """
+
+    inputs = Pairs()
+    default_name = "pearsonr"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        name: str | None = None,
+        output_names: Names = None,
+        label_names: Names = None,
+        average: Literal["micro"] = "micro",
+        **options: Unpack[RowOptions],
+    ) -> None:
+        averaging.check_pooled(average)
+        super().__init__(name, output_names, label_names, **options)
+
+    def empty(self) -> Comoments:
+        return Comoments.empty()
+
+    def summarize(self, rows: PairRows) -> Comoments:
+        return Comoments.of(rows.exact_labels, rows.exact_preds, rows.weights)
+
+    def finalize(self, state: Comoments) -> Value:
+        spread = np.sqrt(state.x.squares.value * state.y.squares.value)
+        return float(np.clip(state.products.value / spread, -1, 1))
+
+
+@built_in()
+class SpearmanCorrelation(Metric):
+    """Pearson's correlation of the ranks, or NaN if either side is constant.
+
+    Equal values share the mean of their ranks. It keeps its rows, at 32 bytes each, so it cannot be
+    used inside `jit`.
+
+    >>> metric = SpearmanCorrelation()
+    >>> metric.update([1, 2, 3], [1, 10, 1000])
+    >>> metric.get()
+    ('spearmanr', 1.0)
+    """
+
+    inputs = Pairs()
+    default_name = "spearmanr"
+    higher_is_better = True
+
+    def empty(self) -> KeptRows:
+        return KeptRows.empty(2 * limbs.LIMBS)
+
+    def summarize(self, rows: PairRows) -> object:
+        both = [wide.as_limbs(parts) for parts in (rows.exact_labels, rows.exact_preds)]
+        return KeptRows.of(jnp.concatenate(both, axis=1), rows.weights)
+
+    def finalize(self, state: KeptRows) -> Value:
+        values, weights = state.read()
+        x, y = (_centred_ranks(limbs.to_host_float(v), weights) for v in np.hsplit(values, 2))
+        spread = np.sqrt((weights @ x**2) * (weights @ y**2))
+        return float(np.clip(weights @ (x * y) / spread, -1, 1))
+
+
+def _centred_ranks(values: Floats, weights: Floats) -> Floats:
+    """For each value, half of the weight below it less half of that above it."""
+    _, place = np.unique(values, return_inverse=True)
+    tied = np.bincount(place, weights)
+    up_to = tied.cumsum()
+    return np.asarray((up_to - tied / 2 - up_to[-1:] / 2)[place])
+
+
+@built_in("cos_sim")
+class CosineSimilarity(MeanOf):
+    """The mean cosine of the angle between a label's vector along `axis` and its prediction.
+
+    A vector of zeros has a cosine of 0 with any other.
+
+    >>> metric = CosineSimilarity()
+    >>> metric.update([[1, 0], [0, 2]], [[3, 0], [1, 0]])
+    >>> metric.get()
+    ('cosine_similarity', 0.5)
+
+    Args:
+        axis: the axis that the vectors lie along.
+    """
+
+    default_name = "cosine_similarity"
+    higher_is_better = True
+
+    def __init__(self, *, axis: int = -1, **options: Unpack[Options]) -> None:
+        self.inputs = Pairs(axis=checks.whole("axis", axis))
+        super().__init__(**options)
+
+    def _per_row(self, rows: PairRows) -> Array:
+        a, b = _scaled_to_one(rows.labels), _scaled_to_one(rows.preds)
+        lengths = jnp.sqrt(jnp.sum(a * a, axis=1) * jnp.sum(b * b, axis=1))
+        return jnp.where(lengths == 0, 0, jnp.sum(a * b, axis=1) / lengths)
+
+
+def _scaled_to_one(vectors: Array) -> Array:
+    """Vectors whose squares can neither overflow nor vanish."""
+    return vectors / jnp.clip(abs(vectors).max(axis=1, keepdims=True), 2.0**-126, 2.0**126)

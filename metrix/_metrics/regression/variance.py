@@ -1,0 +1,79 @@
+"""How much of the labels' variance the predictions account for."""
+
+from typing import Unpack
+
+import numpy as np
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import built_in
+from metrix._metrics.regression.errors import outputs_shape, pairs_for
+from metrix._util.typing import Totals, Value
+from metrix.accumulators import Moments, Sum
+from metrix.inputs._numbers import PairRows
+
+
+@built_in()
+class R2(Metric):
+    """One less the ratio of the squared errors to the labels' squared deviations from their mean.
+
+    As in scikit-learn, constant labels give 1 if they are predicted exactly, and otherwise 0.
+
+    >>> metric = R2()
+    >>> metric.update([1, 2, 3, 4], [1.5, 1.5, 3.5, 3.5])
+    >>> metric.get()
+    ('r2', 0.8)
+
+    Args:
+        num_outputs: score each of this many entries of the last axis apart, and give their mean.
+            By default, all elements are one series.
+    """
+
+    higher_is_better = True
+
+    def __init__(self, *, num_outputs: int | None = None, **options: Unpack[Options]) -> None:
+        self._shape, self.inputs = outputs_shape(num_outputs), pairs_for(num_outputs)
+        super().__init__(**options)
+
+    def empty(self) -> Totals:
+        return {"labels": Moments.empty(self._shape), "errors": Sum.empty(self._shape)}
+
+    def summarize(self, rows: PairRows) -> Totals:
+        return {
+            "labels": Moments.of(rows.exact_labels, rows.weights),
+            "errors": Sum.of(rows.errors**2, rows.weights._inexact()),
+        }
+
+    def finalize(self, state: Totals) -> Value:
+        errors, spread = state["errors"].value, state["labels"].squares.value
+        return float(np.where(spread > 0, 1 - errors / spread, errors == 0).mean())
+
+
+@built_in()
+class ExplainedVariance(R2):
+    """One less the ratio of the errors' variance to the labels'. Unlike `R2`, it forgives a bias.
+
+    As in scikit-learn, constant labels give 1 if the errors are constant too, and otherwise 0.
+
+    >>> metric = ExplainedVariance()
+    >>> metric.update([1, 2, 3, 4], [11.5, 11.5, 13.5, 13.5])
+    >>> metric.get()
+    ('explained_variance', 0.8)
+
+    Args:
+        num_outputs: score each of this many entries of the last axis apart, and give their mean.
+            By default, all elements are one series.
+    """
+
+    default_name = "explained_variance"
+
+    def empty(self) -> Totals:
+        return {"labels": Moments.empty(self._shape), "errors": Moments.empty(self._shape)}
+
+    def summarize(self, rows: PairRows) -> Totals:
+        return {
+            "labels": Moments.of(rows.exact_labels, rows.weights),
+            "errors": Moments.of(rows._exact_errors, rows.weights),
+        }
+
+    def finalize(self, state: Totals) -> Value:
+        return super().finalize(state | {"errors": state["errors"].squares})

@@ -1,0 +1,221 @@
+"""How well a ranker puts the relevant items first. Each metric is a mean over queries."""
+
+import abc
+from typing import Literal, TypeAlias, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from metrix._core.metric import Metric, Options
+from metrix._core.registry import built_in
+from metrix._kernels import reduce
+from metrix._util import checks
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs._queries import Queries, QueryRows
+
+Empty: TypeAlias = Literal["skip", "zero"]
+
+
+class MeanOverQueries(Metric):
+    """A subclass gives each query's value in `_per_query`."""
+
+    inputs = Queries()
+    default_name: str
+    higher_is_better = True
+    _variant_options: tuple[str, ...] = ("k",)
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        empty: Empty = "skip",
+        min_relevance: float | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self.k = None if k is None else checks.whole("k", k, least=1, most=2**31 - 1)
+        self._skips_empty = checks.choice("empty", empty, ("skip", "zero")) == "skip"
+        if min_relevance is not None and checks.number("min_relevance", min_relevance) <= 0:
+            raise ValueError(f"min_relevance must be above 0; got {min_relevance}")
+        self.min_relevance = min_relevance
+        self.default_name += f"_{self.k}" if self.k else ""
+        super().__init__(**options)
+
+    @abc.abstractmethod
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        """Each query's value. It may be anything for one without a relevant item."""
+
+    def _is_relevant(self, relevance: Array) -> Array:
+        return relevance > 0 if self.min_relevance is None else relevance >= self.min_relevance
+
+    def _hits(self, rows: QueryRows) -> Array:
+        """Whether the item in each of the first `k` places is relevant."""
+        return self._is_relevant(rows.ranked(self.k))
+
+    def empty(self) -> Average:
+        return Average.empty()
+
+    def summarize(self, rows: QueryRows) -> Average:
+        num_relevant = reduce.alone(reduce.total(self._is_relevant(rows.relevance)), 1)
+        values = self._per_query(rows, num_relevant.astype(jnp.float32))
+        weights = rows.weights.where(num_relevant > 0) if self._skips_empty else rows.weights
+        return Average.of(jnp.where(num_relevant > 0, values, 0).astype("f4"), weights._inexact())
+
+    def finalize(self, state: Average) -> Value:
+        return state.value
+
+
+@built_in()
+class NDCG(MeanOverQueries):
+    """The sum of `gain / log2(1 + place)` over the first `k` places, over that of the best order.
+
+    >>> metric = NDCG(k=2)
+    >>> metric.update([[1, 0, 2, 3]], [[4, 3, 2, 1]])
+    >>> round(metric.get()[1], 4)
+    0.2346
+
+    Args:
+        gain: "linear" is the relevance itself, as in trec_eval, BEIR and scikit-learn.
+            "exponential" is `2**relevance - 1`, as in papers on learning to rank.
+    """
+
+    default_name = "ndcg"
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        gain: Literal["linear", "exponential"] = "linear",
+        empty: Empty = "skip",
+        **options: Unpack[Options],
+    ) -> None:
+        self.gain = checks.choice("gain", gain, ("linear", "exponential"))
+        super().__init__(k=k, empty=empty, **options)
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        found, best = rows.ranked(self.k), rows.ideal(self.k)
+        discount = (1 / np.log2(np.arange(best.shape[1]) + 2)).astype(np.float32)[None]
+        if self.gain == "exponential":  # Both are scaled by the highest gain, which may overflow.
+            top = best[:, :1]
+            found, best = (jnp.exp2(x - top) * -jnp.expm1(-x * np.log(2)) for x in (found, best))
+        return jnp.sum(found * discount, axis=1) / jnp.sum(best * discount, axis=1)
+
+
+@built_in("mean_reciprocal_rank")
+class MRR(MeanOverQueries):
+    """One over the place of the first relevant item, or 0 if none is among the first `k`.
+
+    >>> metric = MRR()
+    >>> metric.update([[0, 1, 0], [1, 0, 0]], [[3, 2, 1], [3, 2, 1]])
+    >>> metric.get()
+    ('mrr', 0.75)
+    """
+
+    default_name = "mrr"
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        rank = rows.first_rank(self._is_relevant(rows.relevance))
+        return jnp.where(rank <= (self.k or np.inf), 1 / rank, 0)
+
+
+@built_in()
+class MeanAveragePrecision(MeanOverQueries):
+    """A ranker's MAP: the precision at each relevant item among the first `k`, averaged.
+
+    For a detector's mAP, see `DetectionAP`.
+
+    >>> metric = MeanAveragePrecision(k=2)
+    >>> metric.update([[0, 1, 0, 1, 1]], [[5, 4, 3, 2, 1]])
+    >>> round(metric.get()[1], 4)
+    0.1667
+
+    Args:
+        denominator: "relevant" divides by the count of all relevant items, as trec_eval does.
+            "at_most_k" divides by `k` if that is less, as recommender benchmarks do.
+    """
+
+    default_name = "mean_average_precision"
+
+    def __init__(
+        self,
+        *,
+        k: int | None = None,
+        denominator: Literal["relevant", "at_most_k"] = "relevant",
+        empty: Empty = "skip",
+        min_relevance: float | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self.denominator = checks.choice("denominator", denominator, ("relevant", "at_most_k"))
+        super().__init__(k=k, empty=empty, min_relevance=min_relevance, **options)
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        hits = self._hits(rows).astype(jnp.float32)
+        precision = hits.cumsum(axis=1) / jnp.arange(1, hits.shape[1] + 1, dtype="f4")[None]
+        most = self.k if self.k and self.denominator == "at_most_k" else np.inf
+        return jnp.sum(hits * precision, axis=1) / jnp.minimum(num_relevant, most)
+
+
+class AtK(MeanOverQueries):
+    """The base of metrics that mean nothing without `k`."""
+
+    def __init__(
+        self,
+        *,
+        k: int,
+        empty: Empty = "skip",
+        min_relevance: float | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            k=checks.whole("k", k), empty=empty, min_relevance=min_relevance, **options
+        )
+
+
+@built_in()
+class PrecisionAtK(AtK):
+    """The share of the first `k` places that hold a relevant item. An empty place is a miss.
+
+    >>> metric = PrecisionAtK(k=5)
+    >>> metric.update([[1, 0, 1]], [[3, 2, 1]])
+    >>> round(metric.get()[1], 4)
+    0.4
+    """
+
+    default_name = "precision_at"
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        return self._hits(rows).sum(axis=1, dtype="f4") / float(self.k or 1)
+
+
+@built_in()
+class RecallAtK(AtK):
+    """The share of a query's relevant items that are among the first `k`.
+
+    >>> metric = RecallAtK(k=2)
+    >>> metric.update([[1, 0, 1]], [[3, 2, 1]])
+    >>> metric.get()
+    ('recall_at_2', 0.5)
+    """
+
+    default_name = "recall_at"
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        return self._hits(rows).sum(axis=1, dtype="f4") / num_relevant
+
+
+@built_in()
+class HitRate(AtK):
+    """The share of queries with a relevant item among the first `k`: trec_eval's "success".
+
+    >>> metric = HitRate(k=1)
+    >>> metric.update([[0, 1], [1, 0]], [[2, 1], [2, 1]])
+    >>> metric.get()
+    ('hit_rate_1', 0.5)
+    """
+
+    default_name = "hit_rate"
+
+    def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
+        rank = rows.first_rank(self._is_relevant(rows.relevance))
+        return (rank <= float(self.k or 1)).astype(jnp.float32)

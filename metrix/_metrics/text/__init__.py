@@ -1,0 +1,1 @@
+"""Metrics that compare strings. They count on the host, and most need the `text` extra."""

@@ -1,0 +1,128 @@
+"""How many edits turn a hypothesis into its reference, or whether it needs any."""
+
+import dataclasses
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias, Unpack
+
+from metrix._core.metric import Options
+from metrix._core.registry import built_in
+from metrix._metrics.text.base import FromTextCounts
+from metrix._util import checks
+from metrix._util.extras import require
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs._texts import Texts
+
+Normalizer: TypeAlias = Callable[[str], str]
+Normalize: TypeAlias = Literal["basic", "squad"] | Normalizer | None
+
+_NO_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def _basic(text: str) -> str:
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return " ".join("".join(c for c in folded if unicodedata.category(c)[0] != "P").split())
+
+
+def _squad(text: str) -> str:
+    bare = text.lower().translate(_NO_ASCII_PUNCTUATION)
+    return " ".join(re.sub(r"\b(?:an?|the)\b", " ", bare).split())
+
+
+def _normalizer(normalize: Normalize) -> Normalizer:
+    known: dict[Normalize, Normalizer] = {None: str, "basic": _basic, "squad": _squad}
+    return normalize if callable(normalize) else known[checks.choice("normalize", normalize, known)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Edits(Texts):
+    """The edit distance, and the reference's length."""
+
+    normalizer: Normalizer
+    split: Callable[[str], Sequence[str]]
+    distance: Callable[[Sequence[str], Sequence[str]], int]
+    width = 2
+    _takes_several_references = False
+
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        wanted = self.split(self.normalizer(references[0]))
+        return self.distance(wanted, self.split(self.normalizer(hypothesis))), len(wanted)
+
+
+class ErrorRate(FromTextCounts):
+    """The base of `WER` and `CER`. As in jiwer, empty references give the count of insertions."""
+
+    higher_is_better = False
+    _split: Callable[[str], Sequence[str]]
+
+    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
+        distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
+        self.inputs = _Edits(_normalizer(normalize), type(self)._split, distance)
+        super().__init__(**options)
+
+    def finalize(self, state: Average) -> Value:
+        edits, length = state.total.value
+        return float(edits / (length or 1))
+
+
+@built_in("word_error_rate")
+class WER(ErrorRate):
+    """The words substituted, deleted and inserted, over the words of all references.
+
+    Words are what white space separates, so for scripts without spaces, use `CER`. Many insertions
+    take the rate above 1.
+
+    >>> metric = WER()
+    >>> metric.update(["open the gate", "stop"], ["open the gate", "shop"])
+    >>> metric.get()
+    ('wer', 0.25)
+    """
+
+    _split = staticmethod(str.split)
+
+
+@built_in("character_error_rate")
+class CER(ErrorRate):
+    """The characters substituted, deleted and inserted, over the characters of all references.
+
+    A character is a Unicode code point. Spaces count, except at the ends.
+
+    >>> metric = CER(normalize="basic")
+    >>> metric.update(["Stop!"], ["shop"])
+    >>> metric.get()
+    ('cer', 0.25)
+    """
+
+    _split = staticmethod(str.strip)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Equality(Texts):
+    normalizer: Normalizer
+    width = 1
+
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        return [self.normalizer(hypothesis) in map(self.normalizer, references)]
+
+
+@built_in()
+class ExactMatch(FromTextCounts):
+    """The share of hypotheses that equal one of their references.
+
+    >>> metric = ExactMatch(normalize="squad")
+    >>> metric.update([["the Nile", "Nile river"], "1969"], ["Nile.", "1970"])
+    >>> metric.get()
+    ('exact_match', 0.5)
+    """
+
+    default_name = "exact_match"
+
+    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
+        self.inputs = _Equality(_normalizer(normalize))
+        super().__init__(**options)
+
+    def finalize(self, state: Average) -> Value:
+        return float(state.value[0])

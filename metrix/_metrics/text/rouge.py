@@ -1,0 +1,141 @@
+"""How much of a reference summary a hypothesis covers."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Unpack
+
+from metrix._core.metric import Options
+from metrix._core.registry import built_in
+from metrix._metrics.text.base import FromTextCounts, f_score, matches, ngrams
+from metrix._util import checks
+from metrix._util.extras import require
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs._texts import Texts
+
+Sentences = list[list[str]]
+
+_VARIANTS = (*"123456789", "L", "Lsum")
+_MEASURES = ("f1", "precision", "recall")
+# These scripts put no spaces between words, so each of their characters is a token.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_TOKEN = (
+    rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
+)
+
+
+@functools.cache
+def _tokenizer(stem: bool) -> Callable[[str], list[str]]:
+    words = require("regex", extra="text").compile(_TOKEN).findall
+    if not stem:
+        return lambda text: words(text.lower())
+    porter = functools.lru_cache(2**16)(require("nltk.stem", extra="text").PorterStemmer().stem)
+    return lambda text: [porter(word) if len(word) > 3 else word for word in words(text.lower())]
+
+
+@dataclasses.dataclass(frozen=True)
+class _RougeScores(Texts):
+    """Each variant's score against the reference with its best F1."""
+
+    variants: tuple[str, ...]
+    measure: str
+    stem: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.variants)
+
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        tokenize = _tokenizer(self.stem)
+        found, *wanted = (list(map(tokenize, x.split("\n"))) for x in (hypothesis, *references))
+        best = (
+            max((_scores(variant, each, found) for each in wanted), key=lambda scores: scores[0])
+            for variant in self.variants
+        )
+        return [scores[_MEASURES.index(self.measure)] for scores in best]
+
+
+def _scores(variant: str, reference: Sentences, hypothesis: Sentences) -> tuple[float, ...]:
+    """The F1, the precision and the recall."""
+    wanted, found = (list(itertools.chain(*each)) for each in (reference, hypothesis))
+    order = int(variant) if variant.isdigit() else 1
+    if variant == "L":
+        shared = require("rapidfuzz.distance.LCSseq", extra="text").similarity(wanted, found)
+    elif variant == "Lsum":
+        covered = (
+            line[place]
+            for line in reference
+            for place in {place for other in hypothesis for place in _common_places(line, other)}
+        )
+        shared = matches(collections.Counter(covered), collections.Counter(found))
+    else:
+        shared = matches(ngrams(wanted, order), ngrams(found, order))
+    precision, recall = (shared / max(len(each) - order + 1, 1) for each in (found, wanted))
+    return f_score(precision, recall), precision, recall
+
+
+def _common_places(a: Sequence[str], b: Sequence[str]) -> Iterator[int]:
+    """Where a longest common subsequence lies in `a`.
+
+    There are often several, and the choice moves the score. RapidFuzz's is not rouge-score's.
+    """
+    lengths = [[0] * (len(b) + 1)]
+    for token in a:
+        above, row = lengths[-1], [0]
+        for j, other in enumerate(b):
+            row.append(above[j] + 1 if token == other else max(above[j + 1], row[j]))
+        lengths.append(row)
+    i, j = len(a), len(b)
+    while i and j:
+        if a[i - 1] == b[j - 1]:
+            i, j = i - 1, j - 1
+            yield i
+        elif lengths[i][j - 1] > lengths[i - 1][j]:
+            j -= 1
+        else:
+            i -= 1
+
+
+@built_in()
+class ROUGE(FromTextCounts):
+    """The overlap of n-grams or of the longest common subsequence, as a mean over the rows.
+
+    The values are named "rouge/1", "rouge/L" and so on. On ASCII text they are those of Google's
+    rouge-score. That drops all other letters, which count here; in Chinese, Japanese and Thai, each
+    character is a token. Of several references, each row takes its best.
+
+    >>> metric = ROUGE()
+    >>> metric.update(["The cat drinks cold water."], ["the cat drinks milk"])
+    >>> {name: round(value, 2) for name, value in metric.result().items()}
+    {'rouge/1': 0.67, 'rouge/2': 0.57, 'rouge/L': 0.67}
+
+    Args:
+        variants: "1" to "9" count n-grams of that length, and "L" the longest common subsequence.
+            "Lsum" finds that for each line apart, so put each sentence on a line of its own.
+        measure: "f1", "precision" or "recall".
+        stem: whether English words go through Porter's stemmer, as in results on CNN/DailyMail.
+    """
+
+    inputs: _RougeScores
+    _variant_options = ("variants",)
+
+    def __init__(
+        self,
+        *,
+        variants: str | int | Sequence[str | int] = ("1", "2", "L"),
+        measure: Literal["f1", "precision", "recall"] = "f1",
+        stem: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        given = variants if isinstance(variants, list | tuple) and variants else [variants]
+        spelled = (str(each).lower().removeprefix("rouge").capitalize() for each in given)
+        chosen = tuple(dict.fromkeys(checks.choice("variants", x, _VARIANTS) for x in spelled))
+        _tokenizer(checks.flag("stem", stem))
+        self.inputs = _RougeScores(chosen, checks.choice("measure", measure, _MEASURES), stem)
+        super().__init__(**options)
+
+    def finalize(self, state: Average) -> dict[str, Value]:
+        return dict(zip(self.inputs.variants, state.value.tolist(), strict=True))

@@ -1,0 +1,193 @@
+"""BLEU and chrF of a whole corpus, as sacreBLEU gives them but from 0 to 1."""
+
+import dataclasses
+import functools
+import math
+import operator
+import string
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Unpack
+
+from metrix._core.metric import Options
+from metrix._core.registry import built_in
+from metrix._metrics.text.base import FromTextCounts, Ngrams, f_score, matches, ngrams
+from metrix._util import checks
+from metrix._util.extras import require
+from metrix._util.typing import Value
+from metrix.accumulators import Average
+from metrix.inputs._texts import Texts
+
+_MAX_ORDER = 16
+
+
+@functools.cache
+def _tokenizer(name: str) -> Callable[[str], str]:
+    scorer = require("sacrebleu", extra="text").BLEU
+    tokenizer: Callable[[str], str] = scorer(
+        tokenize=checks.choice("tokenizer", name, scorer.TOKENIZERS)
+    ).tokenizer
+    return tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class _BleuCounts(Texts):
+    """Both lengths, the matching n-grams of each order, and all n-grams of each order."""
+
+    tokenizer: str
+    lowercase: bool
+    max_order: int
+
+    @property
+    def width(self) -> int:
+        return 2 + 2 * self.max_order
+
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        found, *wanted = map(self._tokens, (hypothesis, *references))
+        closest = min(map(len, wanted), key=lambda length: (abs(length - len(found)), length))
+        right = []
+        for order in range(1, self.max_order + 1):
+            allowed = functools.reduce(operator.or_, (ngrams(each, order) for each in wanted))
+            right.append(matches(ngrams(found, order), allowed))
+        totals = (max(len(found) - shift, 0) for shift in range(self.max_order))
+        return len(found), closest, *right, *totals
+
+    def _tokens(self, text: str) -> list[str]:
+        return _tokenizer(self.tokenizer)(
+            (text.lower() if self.lowercase else text).rstrip()
+        ).split()
+
+
+@built_in()
+class BLEU(FromTextCounts):
+    """The geometric mean of the corpus's n-gram precisions, with a penalty if it is too short.
+
+    The defaults are sacreBLEU's, so 100 times the value is the score that papers report. Pass text
+    that is not tokenized. A row may have a list of references.
+
+    >>> metric = BLEU()
+    >>> metric.update(["owls hunt mice after dark too"], ["owls hunt mice after dark"])
+    >>> round(metric.get()[1], 4)
+    0.8187
+
+    Args:
+        tokenizer: one of sacreBLEU's. "13a" splits only at spaces and punctuation, so use "zh" for
+            Chinese, and "char" for other scripts without spaces. "none" splits at spaces alone.
+        lowercase: whether letter case is ignored.
+        max_order: the length of the longest n-grams.
+        smoothing: what an order without any match counts as: "exp", "floor", "add-k" or "none",
+            as in sacreBLEU.
+    """
+
+    inputs: _BleuCounts
+
+    def __init__(
+        self,
+        *,
+        tokenizer: str = "13a",
+        lowercase: bool = False,
+        max_order: int = 4,
+        smoothing: Literal["exp", "floor", "add-k", "none"] = "exp",
+        **options: Unpack[Options],
+    ) -> None:
+        _tokenizer(tokenizer)
+        self.smoothing = checks.choice("smoothing", smoothing, ("exp", "floor", "add-k", "none"))
+        max_order = checks.whole("max_order", max_order, least=1, most=_MAX_ORDER)
+        self.inputs = _BleuCounts(tokenizer, checks.flag("lowercase", lowercase), max_order)
+        super().__init__(**options)
+
+    def finalize(self, state: Average) -> Value:
+        (length, closest, *counts), orders = state.total.value.tolist(), self.inputs.max_order
+        # sacreBLEU takes only whole lengths, which weighted ones are not. Equal ones cost nothing.
+        precision = require("sacrebleu", extra="text").BLEU.compute_bleu(
+            counts[:orders], counts[orders:], 1, 1, self.smoothing, max_ngram_order=orders
+        )
+        brevity_penalty = math.exp(min(1 - closest / length, 0)) if length else 0
+        return min(float(precision.score) / 100, 1.0) * brevity_penalty
+
+
+@dataclasses.dataclass(frozen=True)
+class _ChrfCounts(Texts):
+    """For each order, the n-grams of the hypothesis, of its best reference, and of both."""
+
+    char_order: int
+    word_order: int
+    beta: float
+    lowercase: bool
+
+    @property
+    def width(self) -> int:
+        return 3 * (self.char_order + self.word_order)
+
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        found = list(self._ngrams(hypothesis))
+
+        def against(reference: str) -> Sequence[float]:
+            counts: list[float] = []
+            for ours, theirs in zip(found, self._ngrams(reference), strict=True):
+                counts += ours.total() if theirs else 0, theirs.total(), matches(ours, theirs)
+            return counts
+
+        return max(map(against, references), key=self.score)
+
+    def score(self, counts: Sequence[float]) -> float:
+        orders = zip(counts[::3], counts[1::3], counts[2::3], strict=True)
+        rates = [(both / ours, both / theirs) for ours, theirs, both in orders if ours and theirs]
+        precision, recall = (
+            sum(each[side] for each in rates) / (len(rates) or 1) for side in (0, 1)
+        )
+        return f_score(precision, recall, self.beta)
+
+    def _ngrams(self, text: str) -> Iterator[Ngrams]:
+        words = (text.lower() if self.lowercase else text).split()
+        letters = "".join(words)
+        yield from (ngrams(letters, order + 1) for order in range(self.char_order))
+        for order in range(self.word_order):
+            yield ngrams([part for word in words for part in _without_mark(word)], order + 1)
+
+
+def _without_mark(word: str) -> Sequence[str]:
+    """chrF++ parts one punctuation mark from a word: its last character, or else its first."""
+    cut = -1 if word[-1] in string.punctuation else int(word[0] in string.punctuation)
+    return [part for part in (word[:cut], word[cut:]) if part]
+
+
+@built_in()
+class ChrF(FromTextCounts):
+    """The F-score of the corpus's character n-grams, which needs no tokenizer in any script.
+
+    The defaults are sacreBLEU's, so 100 times the value is the score that papers report. Of several
+    references, each row takes its best.
+
+    >>> metric = ChrF(char_order=2)
+    >>> metric.update(["owls"], ["owl"])
+    >>> round(metric.get()[1], 4)
+    0.7522
+
+    Args:
+        char_order: the length of the longest character n-grams.
+        word_order: the same for words. 2 gives chrF++.
+        beta: how many times as much recall counts as precision.
+        lowercase: whether letter case is ignored.
+    """
+
+    inputs: _ChrfCounts
+
+    def __init__(
+        self,
+        *,
+        char_order: int = 6,
+        word_order: int = 0,
+        beta: float = 2,
+        lowercase: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self.inputs = _ChrfCounts(
+            checks.whole("char_order", char_order, least=1, most=_MAX_ORDER),
+            checks.whole("word_order", word_order, least=0, most=_MAX_ORDER),
+            checks.number("beta", beta, least=0, most=1e100),
+            checks.flag("lowercase", lowercase),
+        )
+        super().__init__(**options)
+
+    def finalize(self, state: Average) -> Value:
+        return self.inputs.score(state.total.value.tolist())

@@ -1,0 +1,121 @@
+"""References and hypotheses as strings, which the host turns into a few numbers for each pair."""
+
+import abc
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import ClassVar
+
+import numpy as np
+from jax import Array
+
+from metrix._util.typing import ArrayLike
+from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
+from metrix.inputs._causes import Cause
+from metrix.inputs._layout import Arrays, Layout
+
+# In place of its counts, a row with a missing string has one of these.
+_NO_REFERENCE, _NO_HYPOTHESIS = -1, -2
+
+
+@dataclasses.dataclass(frozen=True)
+class Texts(Inputs):
+    """A hypothesis for each row, with one reference or a list of them. A subclass counts."""
+
+    _takes_several_references: ClassVar[bool] = True
+    _takes_ignore_label = False
+
+    @property
+    @abc.abstractmethod
+    def width(self) -> int:
+        """How many numbers `count` gives."""
+
+    @abc.abstractmethod
+    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+        """The numbers of one row. None is negative."""
+
+    @property
+    def _encoder(self) -> Encoder:
+        return self._encode
+
+    def _encode(self, references: ArrayLike, hypotheses: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+        if _are_batches(references) and _are_batches(hypotheses):
+            _check_lengths(references, hypotheses)
+            counts = [self._encode(*pair)[0] for pair in zip(references, hypotheses, strict=True)]
+            return counts, counts
+        references, hypotheses = (
+            _listed("references", references),
+            _listed("hypotheses", hypotheses),
+        )
+        _check_lengths(references, hypotheses)
+        table = np.array(list(map(self._row, references, hypotheses)), np.float32)
+        return (table.reshape(-1, self.width),) * 2
+
+    def _row(self, reference: object, hypothesis: object) -> Sequence[float]:
+        given = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
+        references = [x for x in _listed("a row's references", given) if not _is_missing(x)]
+        if not references or _is_missing(hypothesis):
+            return [_NO_HYPOTHESIS if references else _NO_REFERENCE] * self.width
+        for text in (*references, hypothesis):
+            if not isinstance(text, str):
+                raise TypeError(
+                    f"references and hypotheses must be strings; got {text!r:.60}. Decode token "
+                    "ids and bytes, and join words with spaces"
+                )
+        if len(references) > 1 and not self._takes_several_references:
+            raise ValueError(f"an error rate takes one reference for each row; got {given!r:.60}")
+        return self.count(references, str(hypothesis))
+
+    def _layout(self, arrays: Arrays) -> Layout:
+        return Layout(arrays.preds.shape[:1], (1,), (1,))
+
+    def _rows(self, batch: TracedBatch, layout: Layout) -> "TextRows":
+        return TextRows(batch, layout)
+
+    def _explain(self, cause: Cause) -> str:
+        if cause not in (Cause.BAD_LABEL, Cause.BAD_PREDICTION):
+            return cause.explanation
+        what = "reference" if cause is Cause.BAD_LABEL else "hypothesis"
+        return f'None or NaN for a {what}; pass "" for an empty one, or mask the row'
+
+    @property
+    def _why_on_host(self) -> str:
+        return "it reads strings, which cannot enter jit; decode the outputs on the host"
+
+
+class TextRows(Rows):
+    @property
+    def counts(self) -> Array:
+        """What `Texts.count` gave, shaped `(rows, width)`."""
+        counts: Array = self._batch.arrays.preds
+        return counts
+
+    def _faults(self) -> dict[Cause, Array]:
+        first = self.counts[:, 0]
+        return {
+            Cause.BAD_LABEL: first == _NO_REFERENCE,
+            Cause.BAD_PREDICTION: first == _NO_HYPOTHESIS,
+        }
+
+
+def _are_batches(given: object) -> bool:
+    return isinstance(given, list | tuple) and bool(given and getattr(given[0], "shape", ()))
+
+
+def _is_missing(text: object) -> bool:
+    """Whether it is None, or what pandas has for an empty cell."""
+    return not isinstance(text, str) and str(text) in ("None", "nan", "<NA>")
+
+
+def _listed(name: str, given: object) -> list[ArrayLike]:
+    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
+        remedy = "; for one text, pass [text]" if isinstance(given, str) else ""
+        raise TypeError(f"{name} must be a list of strings; got {given!r:.60}{remedy}")
+    return list(np.asarray(given, object) if hasattr(given, "shape") else given)
+
+
+def _check_lengths(references: Sequence[object], hypotheses: Sequence[object]) -> None:
+    if len(references) != len(hypotheses):
+        raise ValueError(
+            f"there are {len(references)} references for {len(hypotheses)} hypotheses; pass one "
+            "for each, or a list for each. From sacreBLEU's layout, pass list(zip(*references))"
+        )

@@ -1,0 +1,84 @@
+import jax
+import numpy as np
+import pytest
+import torch
+
+import metrix
+from tests.metrics.coco import as_coco, scenes, twelve_figures
+from tests.metrics.feeding import assert_close
+
+pytestmark = [
+    pytest.mark.usefixtures("quick_compiles"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools"),
+]
+
+BOX = [0, 0, 10, 10]
+NOTHING = {"boxes": [], "scores": [], "labels": []}
+
+
+def figures(truth, found, box_format="xywh", **extras):
+    return list(metrix.evaluate("coco", truth, found, box_format=box_format, **extras).values())
+
+
+@pytest.mark.parametrize("options", [{}, {"classes": 1, "detections": 120}])
+def test_matches_pycocotools(rng, options):
+    truth, found = scenes(rng, 60, **options)
+    metric = metrix.DetectionAP(box_format="xywh")
+    for start in (40, 0, 20):
+        metric.update(truth[start : start + 20], found[start : start + 20])
+        metric.reset_local()
+    assert_close(metric.get_global()[1], twelve_figures(*as_coco(truth, found)), 1e-9)
+
+
+def test_every_form_of_input_gives_the_same(rng):
+    truth, found = scenes(rng, 8)
+    wanted = twelve_figures(*as_coco(truth, found))
+
+    def with_corners(picture):
+        corners = picture["boxes"] + np.pad(picture["boxes"][:, :2], [(0, 0), (2, 0)])
+        return {key: torch.tensor(x) for key, x in (picture | {"boxes": corners}).items()}
+
+    assert_close(figures(*(list(map(with_corners, x)) for x in (truth, found)), "xyxy"), wanted)
+
+    def padded(pictures):
+        def pad(x, fill):
+            return np.concatenate([x, np.full((32 - len(x), *x.shape[1:]), fill)]).astype("f4")
+
+        arrays = {key: np.stack([pad(x[key], np.nan) for x in pictures]) for key in pictures[0]}
+        arrays["boxes"][..., :2] += arrays["boxes"][..., 2:] / 2
+        arrays["mask"] = ~np.isnan(arrays["labels"])
+        mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
+        return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("data")))
+
+    assert_close(figures(padded(truth), padded(found), "cxcywh"), wanted)
+    tables = ([np.column_stack(list(each.values())) for each in x] for x in (truth, found))
+    assert_close(figures(*tables), wanted)
+
+
+def test_cases_that_other_libraries_got_wrong():
+    one, exact = {"boxes": [BOX], "labels": [0]}, {"boxes": [BOX], "scores": [1], "labels": [0]}
+    assert_close(figures([one, one], [exact, NOTHING])[0], 0.504950, 1e-5)
+    truth = {"boxes": [BOX, [50, 50, 100, 100]], "labels": [0, 0], "iscrowd": [0, 1]}
+    boxes = [BOX, [60, 60, 10, 10], [80, 80, 10, 10]]
+    assert (
+        figures([truth], [{"boxes": boxes, "scores": [0.7, 0.8, 0.9], "labels": [0] * 3}])[0] == 1
+    )
+
+
+def test_bad_input_is_named_and_nothing_is_lost():
+    metric = metrix.DetectionAP(box_format="xyxy", num_classes=2)
+    truth, found = {"boxes": [BOX], "labels": [1]}, {"boxes": [BOX], "scores": [1], "labels": [1]}
+    metric.update([truth, truth], [found, found | {"boxes": [[20, 20, 10, 10]]}])
+    for labels, preds, message in [
+        ([truth], [found, found], "for 1 pictures, and detections for 2"),
+        ([truth], [truth], "no 'scores'"),
+        (truth, found, "a list with an entry for each picture"),
+        ([truth | {"labels": [1, 1]}], [found], r"'labels' must have the shape \(1,\)"),
+        ([np.zeros((5000, 5))], [found], "the limit is 4,096"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            metric.update(labels, preds)
+    with pytest.raises(metrix.InvalidInputError, match=r"detection of a negative.*box_format"):
+        metric.get()
+    metric.on_invalid = "skip"
+    assert metric.result()["detection/ap_by_class/1"] == 1
