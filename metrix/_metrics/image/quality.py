@@ -14,6 +14,8 @@ from metrix._util import checks
 from metrix.inputs import PairRows
 from metrix.inputs._pictures import Pictures
 
+_MAX_CHANNELS = 16
+
 
 class PictureQuality(MeanOf):
     inputs: Pictures
@@ -64,16 +66,21 @@ class SSIM(PictureQuality):
     _min_size = ssim.WINDOW
 
     def _per_row(self, rows: PairRows) -> Array:
-        axes, both = self.inputs.pixel_axes, (rows.exact_labels, rows.exact_preds)
-        corner = tuple(slice(1 if axis in axes else None) for axis in range(rows.labels.ndim))
-        labels, preds = (wide.subtract(x, tuple(part[corner] for part in x)) for x in both)
-        offset = rows.labels[corner] + rows.preds[corner]
-        lost = ssim.dissimilarity(labels + preds, offset, rows.errors, axes, self.data_range)
-        return 1 - _picture_mean(lost)
+        def as_planes(x: Array) -> Array:
+            """Channels that come first count as pictures of their own, which moves no data."""
+            is_last = self.inputs.channel_axis in (-1, 3)
+            return x if is_last else x.reshape(-1, *x.shape[-2:], 1)
+
+        both = [tuple(map(as_planes, each)) for each in (rows.exact_labels, rows.exact_preds)]
+        corners = [tuple(part[:, :1, :1] for part in each) for each in both]
+        total = jnp.add(*map(wide.subtract, both, corners))
+        offset = jnp.add(*map(wide.join, corners))
+        lost = ssim.dissimilarity(total, offset, as_planes(rows.errors), self.data_range)
+        return 1 - _picture_mean(lost.reshape(len(rows.labels), -1, lost.shape[-1]))
 
 
 def _picture_mean(values: Array) -> Array:
-    """Each picture's mean. One long float32 sum would drift, so its lines are summed first."""
-    lines = values.reshape(len(values), -1, math.prod(values.shape[2:]))
-    sums = reduce.alone(reduce.total(lines), 1)
+    """Each picture's mean. One long float32 sum would drift, so it is taken in two steps."""
+    line = values.shape[-1] if values.shape[-1] > _MAX_CHANNELS else math.prod(values.shape[2:])
+    sums = reduce.alone(reduce.total(values.reshape(len(values), -1, line)), 2)
     return sums.sum(axis=1) / float(math.prod(values.shape[1:]))
