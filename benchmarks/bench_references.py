@@ -11,10 +11,12 @@ import jiwer
 import numpy as np
 import pytrec_eval
 import sacrebleu
+import safetensors.torch
 import skimage.data
 import skimage.metrics
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from rouge_score import rouge_scorer
 from scipy import ndimage
 
@@ -81,6 +83,28 @@ def translations():
         yield f"rouge/{name}", metrix.evaluate("rouge", *pair, variants=name), wanted
 
 
+def detr():
+    """DETR on transformers' own ResNet, so that it needs neither timm nor torchvision."""
+    name, parts = "facebook/detr-resnet-50", {"conv": "convolution", "bn": "normalization"}
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.backbone_config = transformers.ResNetConfig(out_indices=[1, 2, 3, 4])
+
+    def renamed(key):
+        key = key.replace("downsample.0", "shortcut.convolution")
+        key = key.replace("downsample.1", "shortcut.normalization")
+        key = re.sub(r"model\.(conv|bn)1", lambda m: f"model.embedder.embedder.{parts[m[1]]}", key)
+        key = re.sub(r"(conv|bn)(\d)", lambda m: f"layer.{int(m[2]) - 1}.{parts[m[1]]}", key)
+        return re.sub(r"layer(\d)\.", lambda m: f"encoder.stages.{int(m[1]) - 1}.layers.", key)
+
+    weights = safetensors.torch.load_file(hf_hub_download(name, "model.safetensors"))
+    weights = {renamed(key): value for key, value in weights.items()}
+    model, info = transformers.DetrForObjectDetection.from_pretrained(
+        None, config=config, state_dict=weights, output_loading_info=True
+    )
+    assert not info["missing_keys"], info
+    return model
+
+
 def pictures():
     """DETR's boxes on blurred photos are scored against its confident ones on the sharp photos."""
     sharp = np.stack([getattr(skimage.data, name)()[:288, -448:] for name in PHOTOS])
@@ -90,7 +114,7 @@ def pictures():
     wanted = np.mean([skimage.metrics.structural_similarity(*x, **window) for x in each])
     yield "ssim", metrix.evaluate("ssim", sharp, blurred, data_range=255), wanted
 
-    model = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    model = detr()
 
     def detect(photos):
         pixels = (photos / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
