@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from metrix._core.base import Names
-from metrix._core.metric import Options, RowOptions
+from metrix._core.metric import OnInvalid, Options
 from metrix._core.registry import built_in
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
@@ -44,12 +44,15 @@ class MeanError(MeanOf):
         label_names: Names = None,
         *,
         num_outputs: int | None = None,
-        **options: Unpack[RowOptions],
+        ignore_label: float | None = None,
+        on_invalid: OnInvalid = "raise",
     ) -> None:
         if num_outputs is not None:
             self._shape = outputs_shape(num_outputs)
             self.inputs = pairs_for(num_outputs, self.inputs)
-        super().__init__(name, output_names, label_names, **options)
+        super().__init__(
+            name, output_names, label_names, ignore_label=ignore_label, on_invalid=on_invalid
+        )
 
     def empty(self) -> Average:
         return Average.empty(self._shape)
