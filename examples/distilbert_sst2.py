@@ -1,15 +1,16 @@
 """Quantizes DistilBERT, written in plain JAX, and asks whether it is still as good on SST-2.
 
-    python examples/distilbert_sst2.py dev.tsv
+    python examples/distilbert_sst2.py dev.tsv [--calibration text.txt]
 
 The file is the SST-2 development set (Socher et al., 2013): a header, then a sentence and a label
 on each line, in either order, with a tab between them. It needs huggingface_hub, safetensors and
 tokenizers. The weights are distilbert/distilbert-base-uncased-finetuned-sst-2-english (Sanh et al.,
-2019).
+2019). With a text to calibrate on, it also tries fixed ranges.
 """
 
 import argparse
 import functools
+import re
 from pathlib import Path
 
 import jax
@@ -64,17 +65,27 @@ def distilbert(params, ids):
     return linear("classifier", jax.nn.relu(linear("pre_classifier", x[:, 0])))
 
 
+def load_tokenizer():
+    tokenizer = Tokenizer.from_file(hf_hub_download(PRETRAINED, "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
+
+
 def read_examples(path):
     """Each line's token ids and label."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(PRETRAINED, "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on.
-        tokenizer = tokenizer.compile()
-    examples = []
+    tokenizer, examples = load_tokenizer(), []
     for line in Path(path).read_text(encoding="utf-8").splitlines()[1:]:
         first, second = line.split("\t")
         label, sentence = (first, second) if first.isdigit() else (second, first)
         examples.append((tokenizer.encode(sentence).ids, int(label)))
     return examples
+
+
+def calibration_batches(path):
+    """The first 256 sentences of a text that have at most 64 tokens, without labels."""
+    tokenizer, text = load_tokenizer(), Path(path).read_text(encoding="utf-8-sig")
+    sentences = (tokenizer.encode(each).ids for each in re.split(r"(?<=[.!?])\s+", text))
+    examples = [(ids, 0) for ids in sentences if len(ids) <= 64][:256]
+    return [metrix.Batch(batch.inputs, mask=batch.mask) for batch in in_batches(examples)]
 
 
 def in_batches(examples, batch_size=32):
@@ -92,23 +103,20 @@ def in_batches(examples, batch_size=32):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the SST-2 development set, tab-separated")
-    parser.add_argument(
-        "--method",
-        default="dynamic",
-        choices=["dynamic", "minmax", "percentile", "entropy", "mse"],
-        help="dynamic ranges, or how to calibrate fixed ones on the first 256 sentences",
-    )
+    parser.add_argument("--calibration", type=Path, help="any other English text")
     options = parser.parse_args()
 
     model, examples = load_model(), read_examples(options.data)
-    if options.method == "dynamic":
-        int8 = quant.quantize_model(model)
-    else:
-        stats = quant.collect_statistics(model, in_batches(examples[:256]))
-        int8 = quant.quantize_model(model, stats, method=options.method)
-    report = metrix.compare(model, int8, in_batches(examples))
-    print(int8, report, sep="\n\n")
-    print("\nWithin one point of the float model:", report.verdict(max_drop=0.01))
+    copies = {"dynamic": quant.quantize_model(model, embeddings="int8")}
+    if options.calibration:
+        stats = quant.collect_statistics(model, calibration_batches(options.calibration))
+        copies["calibrated"] = quant.quantize_model(model, stats, embeddings="int8")
+        copies["smoothed"] = quant.quantize_model(model, stats, embeddings="int8", smooth=0.5)
+    table = metrix.compare(model, copies, in_batches(examples))
+    print(table, *(f"{name}\n{table[name]}" for name in copies), sep="\n\n")
+    print(
+        "\nThe fastest within one point of the float model:", table.best(max_drop=0.01, by="speed")
+    )
 
 
 if __name__ == "__main__":

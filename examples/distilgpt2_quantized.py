@@ -16,14 +16,15 @@ from metrix import quant
 
 LENGTH, BATCH_SIZE = 128, 4
 INT4 = {"weights": "int4", "activations": None, "block_size": 32, "embeddings": "int8"}
+FP8 = {"weights": "float8_e4m3fn", "activations": "float8_e4m3fn"}
 RECIPES = {
     "int8-weights": {"activations": None},
     "int8-weights-smooth": {"activations": None, "smooth": 0.5},
     "int8-dynamic": {"method": "dynamic"},
     "int8-dynamic-smooth": {"method": "dynamic", "smooth": 0.5},
     "int8-calibrated": {},
-    "int8-calibrated-smooth": {"smooth": 0.7},
-    "fp8-smooth": {"weights": "float8_e4m3fn", "activations": "float8_e4m3fn", "smooth": 0.5},
+    "int8-calibrated-smooth": {"smooth": 0.8},
+    "fp8": FP8 | {"embeddings": "int8", "smooth": 0.5},
     "int4": INT4 | {"smooth": 0.5},
     "int4-gptq": INT4 | {"rounding": "gptq"},
 }
@@ -34,7 +35,7 @@ def main():
     parser.add_argument("text", type=Path, help="a text file")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--calibrate", type=int, default=16, help="batches of 512 tokens")
-    parser.add_argument("--score", type=int, default=32, help="batches of 512 tokens")
+    parser.add_argument("--score", type=int, default=24, help="batches of 512 tokens")
     options = parser.parse_args()
 
     ids, size = tokenize(options.text.read_text(encoding="utf-8-sig")), BATCH_SIZE * LENGTH

@@ -1,9 +1,11 @@
 """Checks a newly quantized model against the float one, and finds the layers that ruin it."""
 
 import dataclasses
+import functools
 import heapq
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple, Self
 
 import jax
@@ -50,6 +52,8 @@ class Damage(NamedTuple):
         if [each.shape for each in outputs] != [each.shape for each in reference]:
             return cls(math.nan, None, 0)  # A detector may find another number of boxes.
         known = np.concatenate([each[np.isfinite(each)] for each in reference])
+        if not known.size:
+            return cls(math.nan, None, 0)
         errors = [(b - a)[np.isfinite(a)] for a, b in zip(reference, outputs, strict=True)]
         # An offset that all the outputs share would hide the noise, so little of it is signal.
         signal = max(known.var(), np.mean(known**2) / 100, math.ulp(0))
@@ -91,18 +95,19 @@ def check_outputs(
 
     `examples` says what the sample is.
     """
-    reference = _outputs(source.compiled(), sample)
+    reference = list(_outputs(source.compiled(), sample))
     if not any(np.isfinite(each).any() for each in reference):
         return NOT_CHECKED
     names = [layer.name for layer in plan.layers if layer.reason is None]
 
-    def damage_without(in_float: set[str]) -> Damage:
+    def damage_without(in_float: set[str], batches: int | None = None) -> Damage:
         trial = source.trial(plan._in_float(in_float, "on trial")._ranges)
-        return Damage.of(reference, _outputs(trial, sample))
+        return Damage.of(reference[:batches], list(islice(_outputs(trial, sample), batches)))
 
-    found = left = Damage.of(reference, _outputs(quantized, sample))
+    found = left = Damage.of(reference, list(_outputs(quantized, sample)))
     summary = f"On {examples}, the outputs' signal-to-noise ratio is {found}"
-    worst = _worst_first(names, lambda alone: damage_without(set(names) - set(alone)).severity)
+    # The search takes many trials, so it keeps to the first batch.
+    worst = _worst_first(names, lambda group: damage_without(set(names) - set(group), 1).severity)
     blamed: set[str] = set()
     while left.severity > 1 and len(blamed) < min(len(names), _MAX_BLAMED):
         blamed.add(next(worst))
@@ -111,7 +116,7 @@ def check_outputs(
         layers = [it for it in source.layers(sample[0].inputs) if it.name in blamed]
         formats = " and ".join(dict.fromkeys(it.format(plan._scheme).name for it in layers))
         cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
-        cause += f", and {left} with that in float. "
+        cause += f", and {left} with {'them' if len(layers) > 1 else 'it'} in float. "
         warn(Message(printable(cause), *_remedy(source, plan._scheme, layers)))
     return f"{summary}."
 
@@ -134,9 +139,9 @@ def _worst_first(names: list[str], severity: Callable[[list[str]], float]) -> It
 
 def _remedy(source: Model, scheme: Scheme, blamed: Sequence[Layer]) -> list[str | Option]:
     """The change that is most likely to help, of those that this backend can run."""
-    last_resort: list[str | Option] = ["Keep it in float with ", Option("ignore")]
+    last_resort: list[str | Option] = ["Layers can be kept in float with ", Option("ignore")]
     if scheme.activations and not scheme.dynamic and scheme.smooth is None:
-        last_resort += [", or try another ", Option("method")]
+        last_resort += [", and ranges chosen by another ", Option("method")]
     for advice, changed in _changes(scheme, blamed):
         try:
             source.with_scheme(changed)
@@ -147,34 +152,37 @@ def _remedy(source: Model, scheme: Scheme, blamed: Sequence[Layer]) -> list[str 
 
 
 def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str | Option, Scheme]]:
-    """The schemes that may do better, the likeliest first, each with its words."""
-    replace = dataclasses.replace
-    narrow = [layer for layer in blamed if layer.format(scheme).bits < 8]
-    if any(layer.is_table for layer in narrow):
-        yield Option("embeddings", "int8"), replace(scheme, embeddings=INT8)
-    if narrow and (scheme.block_size or math.inf) > 32 and max(it.terms for it in narrow) > 32:
-        yield Option("block_size", 32), replace(scheme, block_size=32)
-    if narrow and scheme.rounding != "gptq":
-        yield (
-            Wording('rounding="gptq", with statistics', "GPTQ rounding, from Python"),
-            replace(scheme, rounding="gptq"),
-        )
-    if scheme.smooth is None and not narrow:
-        yield Message(Option("smooth", 0.5), ", with statistics"), replace(scheme, smooth=0.5)
-    if scheme.activations and not scheme.dynamic:
-        yield Wording('method="dynamic"', "--method dynamic"), replace(scheme, dynamic=True)
-    if scheme.weights != INT8:
-        yield Option("weights", "int8"), replace(scheme, weights=INT8)
+    """The schemes that may do better, the likeliest first, each with its option."""
+    changed = functools.partial(dataclasses.replace, scheme)
+    has_fixed_ranges = scheme.activations and not scheme.dynamic
+    # Int8 has more significant bits than the 4-bit and float8 formats, so only these are coarse.
+    coarse = [it for it in blamed if it.format(scheme).bits < 8 or not it.format(scheme).is_integer]
+    narrow = [layer for layer in coarse if layer.format(scheme).bits < 8]
+    if any(layer.is_table for layer in coarse):
+        yield Option("embeddings", "int8"), changed(embeddings=INT8)
+    if (
+        narrow
+        and min(scheme.block_size or math.inf, max(it.terms or math.inf for it in narrow)) > 32
+    ):
+        yield Option("block_size", 32), changed(block_size=32)
+    if coarse and scheme.rounding != "gptq":
+        advice = Wording('rounding="gptq", with statistics', "GPTQ rounding, from Python")
+        yield advice, changed(rounding="gptq")
+    if not coarse and scheme.smooth is None:
+        # A fixed range must hold the largest token of all, so more has to move into the weights.
+        strength = 0.8 if has_fixed_ranges else 0.5
+        yield Message(Option("smooth", strength), ", with statistics"), changed(smooth=strength)
+    if not coarse and has_fixed_ranges:
+        yield Wording('method="dynamic"', "--method dynamic"), changed(dynamic=True)
     if scheme.activations:
-        yield (
-            Wording("activations=None", "--activations none"),
-            replace(scheme, activations=None, symmetric=False),
-        )
+        in_float = changed(activations=None, symmetric=False, dynamic=False)
+        yield Wording("activations=None", "--activations none"), in_float
+    if coarse:
+        yield Option("weights", "int8"), changed(weights=INT8)
 
 
-def _outputs(model: Forward, sample: Sequence[Batch]) -> list[Floats]:
+def _outputs(model: Forward, sample: Sequence[Batch]) -> Iterator[Floats]:
     """Rows of the logits, or else of the first float output. Under `jit` there are none."""
-    parts = []
     for batch in sample:
         outputs = model(batch.inputs)
         outputs = outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
@@ -185,5 +193,4 @@ def _outputs(model: Forward, sample: Sequence[Batch]) -> list[Floats]:
             rows = kept.reshape(-1, kept.shape[-1] if kept.ndim > 1 else 1)
             # An odd stride doesn't keep to the same positions of sequences of the usual lengths.
             stride = (rows.size * len(sample) // _MAX_VALUES) | 1
-            parts.append(rows[::stride].astype(np.float64))
-    return parts
+            yield rows[::stride].astype(np.float64)

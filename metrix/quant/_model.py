@@ -80,7 +80,7 @@ class QuantizedModel(Handle):
     def __call__(self, inputs: Inputs) -> Outputs:
         """Return the outputs for one batch of `inputs`, in the float model's form."""
         outputs = self._model(inputs)
-        if self._checks_first_call and not _is_traced(outputs):
+        if self._checks_first_call and _can_be_read(outputs):
             self._checks_first_call = False
             if not self._model.source.has_effects(inputs):
                 self._check([Batch(inputs)], "its first batch")
@@ -131,7 +131,7 @@ class QuantizedModel(Handle):
         """
         plan, quantized = self._model.build()
         arrays = quantized.packed_weights()
-        WeightsFile(plan, self._model.source.parameters(), arrays).write(path)
+        WeightsFile(plan, self._model.source.parameters(plan._inputs), arrays).write(path)
 
     def weight_bytes(self, inputs: Inputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.
@@ -157,5 +157,9 @@ class QuantizedModel(Handle):
             return repr(self)
 
 
-def _is_traced(outputs: Outputs) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(outputs))
+def _can_be_read(outputs: Outputs) -> bool:
+    """Whether their values are at hand, and are neither traced nor partly on other hosts."""
+    return all(
+        not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(outputs)
+    )

@@ -200,7 +200,9 @@ def _decode_smoothing(document: dict[str, Json]) -> dict[str, tuple[float, ...]]
         for name in records
     }
     for name, factors in smoothing.items():
-        check(min(factors, default=0) > 0, f"the smoothing factors of {name!r} are not positive")
+        check(
+            min(factors, default=0) > 1e-37, f"the smoothing factors of {name!r} are not positive"
+        )
     return smoothing
 
 

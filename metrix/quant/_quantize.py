@@ -170,7 +170,7 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
 
     def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
         plan = replay_plan(source, saved.plan, (), inputs, f"weights in {path} are")
-        if mismatch := difference(saved.parameters, source.parameters()):
+        if mismatch := difference(saved.parameters, source.parameters(plan._inputs)):
             raise OtherModelError(f"the weights in {path} are of another model: {mismatch}")
         return plan, calibration
 

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ class WeightsFile(NamedTuple):
             parameters = map(_stored.decode_layer, field(document, "parameters", list))
             return cls(plan, tuple(parameters), arrays)
 
+        Path(path).open("rb").close()  # Python's errors name the path and the cause.
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 text = (file.metadata() or {}).get(_KEY, "{}")

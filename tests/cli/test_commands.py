@@ -505,6 +505,6 @@ def test_bad_schemes(run, options, message):
 def test_the_advice_for_a_ruined_model_is_a_flag_that_works(run):
     with warnings.catch_warnings(action="always"):
         run("quantize cli_nets:fragile --data x.npy")
-    assert "most likely to help is --smooth 0.5" in run.err
-    run("quantize cli_nets:model --data x.npy --smooth 0.5")
+    assert "most likely to help is --smooth 0.8" in run.err
+    run("quantize cli_nets:model --data x.npy --smooth 0.8")
     assert run("compare cli_nets:model model_int8.json --data x.npy --json")["agreement"] == 1

@@ -43,13 +43,13 @@ def test_harm_to_a_language_model_is_seen_behind_its_offsets():
         return jnp.where(np.arange(300) == 7, -jnp.inf, x @ head)
 
     stats = quant.collect_statistics(model, [x])
-    with pytest.warns(RuntimeWarning, match="most likely to help is smooth=0.5") as caught:
+    with pytest.warns(RuntimeWarning, match="most likely to help is smooth=0.8") as caught:
         ruined = quant.quantize_model(model, stats)
     before, after = (log_softmax(np.delete(np.float64(f(x)), 7, 1), 1) for f in (model, ruined))
     divergence = np.mean(np.sum(np.exp(before) * (before - after), axis=1))
     assert f"KL divergence is {divergence:.2g}" in str(caught[0].message)
     assert float(re.search(r"ratio is (\S+) dB", str(ruined))[1]) > 20
-    quant.quantize_model(model, stats, smooth=0.5)  # The advice works: this doesn't warn.
+    quant.quantize_model(model, stats, smooth=0.8)  # The advice works: this doesn't warn.
 
 
 def test_the_advice_for_a_four_bit_table():

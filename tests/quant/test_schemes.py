@@ -235,6 +235,13 @@ def test_a_tied_table_is_held_once_with_smoothing_and_gptq():
     assert error(model(IDS), tied(IDS)) < 0.1
 
 
+def test_a_tied_table_is_smoothed_by_half_at_most():
+    stats = quant.collect_statistics(tied, [IDS])
+    half, strong = (quant.quantize_model(tied, stats, smooth=it, check=False) for it in (0.5, 0.9))
+    pairs = zip(half.plan.layers, strong.plan.layers, strict=True)
+    assert {a.name: a.range == b.range for a, b in pairs} == {"MIX": False, "TABLE": True}
+
+
 def test_a_table_that_a_layer_uses_part_of_is_held_once():
     def function(ids):
         return TABLE[ids] @ (2 * TABLE[:150]).T

@@ -1,1 +1,1 @@
-"""Python callables as models. JAX traces them to find their layers and to run those in int8."""
+"""Python callables as models. JAX traces them to find their layers and to quantize those."""

@@ -33,6 +33,8 @@ from metrix._util.messages import warn
 from metrix._util.typing import HostArray
 from metrix.accumulators import merge
 
+# Smoothing makes the codes of a weight's quiet channels coarser, and look-ups read all channels.
+_MAX_TIED_SMOOTHING = 0.5
 _JAX_ADVICE = (
     "the model's layers are found by tracing it, so it must work under jax.jit on these inputs: "
     "use jax.numpy in place of NumPy and lax.cond in place of `if`, or pass an ONNX file"
@@ -86,8 +88,12 @@ class FunctionModel(Model):
 
     def smoothing_factors(self, peaks: Mapping[str, HostArray]) -> dict[str, HostArray]:
         program, strength = self.program(None), cast(float, self._weights.scheme.smooth)
+        strengths = {
+            name: min(strength, _MAX_TIED_SMOOTHING) if layer.is_tied else strength
+            for name, layer in program.layers.items()
+        }
         with jax.ensure_compile_time_eval():
-            return smoothing_factors(program.sites, program.owners, peaks, strength)
+            return smoothing_factors(program.sites, program.owners, peaks, strengths)
 
     def calibrated(self, calibration: Calibration) -> Model:
         find_grams = functools.partial(self._grams, calibration.examples)

@@ -125,7 +125,8 @@ class Program:
     def parameters(self) -> tuple[Layer, ...]:
         """The arrays of floats that the function holds by name, but that are no layer's weight."""
         weights = {site.weight.source for site in self.sites}
-        others = [it for it in self.stored if it not in weights and _is_float(it.stored)]
+        floats = (it for it in self.stored if jnp.issubdtype(it.dtype, jnp.floating))
+        others = [it for it in floats if it not in weights and not isinstance(it.stored, jax.Ref)]
         names = name_arrays(self._function, others, self.sites)
         return tuple(Layer.of(name, "parameter", value.stored) for value, name in names.items())
 
@@ -179,12 +180,8 @@ class Program:
 def _orientation(matrices: HostArray, matrix: HostArray) -> bool | None:
     """Whether `matrices` is `matrix` transposed, or None if it is not `matrix` either way."""
     for transposed, form in ((False, matrix), (True, matrix.T)):
-        fits = matrices.shape == (1, *form.shape) and _is_float(matrix)
+        fits = matrices.shape == (1, *form.shape) and jnp.issubdtype(matrix.dtype, jnp.floating)
         # The layer may have cast its weight, as to bfloat16.
         if fits and np.array_equal(matrices[0], form.astype(matrices.dtype, copy=False)):
             return transposed
     return None
-
-
-def _is_float(array: object) -> bool:
-    return isinstance(array, np.ndarray | Array) and jnp.issubdtype(array.dtype, jnp.floating)

@@ -17,7 +17,7 @@ def smoothing_factors(
     sites: Sequence[Site],
     owners: Mapping[str, str],
     peaks: Mapping[str, HostArray],
-    strength: float,
+    strengths: Mapping[str, float],
 ) -> dict[str, HostArray]:
     """`max|input| ** strength / max|weight| ** (1 - strength)` for each channel of each layer.
 
@@ -35,6 +35,7 @@ def smoothing_factors(
         weights = np.zeros(site.channels)
         channels = np.broadcast_to(site.layout.term_channels(), by_term.shape)
         np.maximum.at(weights, channels, by_term)
+        strength = strengths[site.name]
         found = _floored(np.max(seen, axis=0)) ** strength / _floored(weights) ** (1 - strength)
         factors |= dict.fromkeys(sharers, found)
     return factors
