@@ -111,7 +111,7 @@ def main():
     if options.calibration:
         stats = quant.collect_statistics(model, calibration_batches(options.calibration))
         copies["calibrated"] = quant.quantize_model(model, stats, embeddings="int8")
-        copies["smoothed"] = quant.quantize_model(model, stats, embeddings="int8", smooth=0.5)
+        copies["smoothed"] = quant.quantize_model(model, stats, embeddings="int8", smooth=0.8)
     table = metrix.compare(model, copies, in_batches(examples))
     print(table, *(f"{name}\n{table[name]}" for name in copies), sep="\n\n")
     print(
