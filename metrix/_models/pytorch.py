@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metrix._engine.tensors import is_tensor
 from metrix._models.base import Forward, Inputs, Model, Outputs
 from metrix._models.frameworks import TORCH_ADVICE, Modules
-from metrix._util.trees import map_in_order
+from metrix._util.trees import copied, map_in_order
 from metrix._util.typing import ArrayLike
 
 
@@ -22,7 +23,10 @@ def is_torch_module(function: Forward) -> bool:
 
 
 class TorchModel(Model):
-    """Gives a module its inputs as tensors, and as separate arguments if it takes them so."""
+    """Gives a module its inputs as they are or, if it refuses the first batch so, as tensors.
+
+    Nothing in a module says which it takes: its `forward` may call `torch.from_numpy` itself.
+    """
 
     obstacle = TORCH_ADVICE
     takes_devices = True
@@ -32,15 +36,30 @@ class TorchModel(Model):
         self._signature = _signature(function)
         weights = [*_owner(function).parameters(), *_owner(function).buffers()]
         self._weight = next((each for each in weights if each.is_floating_point()), None)
+        self._call: Forward = self._call_first
 
     def __call__(self, inputs: Inputs) -> Outputs:
-        inputs = map_in_order(self._as_tensor, inputs)
         with self._modules.evaluating():
-            if isinstance(inputs, Mapping) and self._takes_by_name(inputs):
-                return self._function(**inputs)  # type: ignore[call-arg]
-            if isinstance(inputs, tuple | list) and not self._binds(inputs):
-                return self._function(*inputs)
+            return self._call(inputs)
+
+    def _call_first(self, inputs: Inputs) -> Outputs:
+        if is_tensor(inputs):
             return self._function(inputs)
+        try:
+            # The module may overwrite its inputs before it fails.
+            outputs, self._call = self._function(copied(inputs)), self._function
+        except Exception:
+            outputs, self._call = self._call_with_tensors(inputs), self._call_with_tensors
+        return outputs
+
+    def _call_with_tensors(self, inputs: Inputs) -> Outputs:
+        """Call the module with tensors, which are separate arguments if it takes them so."""
+        inputs = map_in_order(self._as_tensor, inputs)
+        if isinstance(inputs, Mapping) and self._takes_by_name(inputs):
+            return self._function(**inputs)  # type: ignore[call-arg]
+        if isinstance(inputs, tuple | list) and not self._binds(inputs):
+            return self._function(*inputs)
+        return self._function(inputs)
 
     def weight_bytes(self, inputs: Inputs = None) -> int | None:
         return self._modules.torch_bytes()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from metrix._engine.convert import from_torch
 from metrix._models import Inputs
-from metrix._scoring.outputs import on_host
+from metrix._scoring.outputs import by_example, holds_numbers, on_host
 from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import ArrayLike, Shape
@@ -69,6 +69,8 @@ def read_batches(batches: Iterable[BatchLike], max_examples: int | None = None) 
 
 def num_rows(batch: Batch) -> int:
     """The length of the batch's first axis, masked rows included."""
+    if _lists_examples(batch):
+        return len(batch.inputs)
     inputs, labels = (
         [int(leaf.shape[0]) for leaf in jax.tree.leaves(ordered(tree)) if _has_rows(leaf)]
         for tree in (batch.inputs, batch.labels)
@@ -103,7 +105,10 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
 
     # Labels may be flattened, with the tokens of one row after those of another.
     labels = map_in_order(take_tokens, batch.labels)
-    return Batch(**map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels})
+    taken = map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels}
+    if _lists_examples(batch):
+        taken["inputs"] = [batch.inputs[row] for row in np.arange(total)[rows]]
+    return Batch(**taken)
 
 
 def with_host_labels(batch: Batch) -> Batch:
@@ -154,7 +159,8 @@ def _as_batch(item: BatchLike) -> Batch:
             "a batch is (inputs, labels) or metrix.Batch(inputs, labels, mask=...), "
             f"not a {type(item).__name__}{size}; several inputs go in one tuple or dict"
         )
-    fields = {name: _from_column(value) for name, value in vars(item).items()}
+    given = vars(item) | {"labels": by_example(item.labels)}
+    fields = {name: _from_column(value) for name, value in given.items()}
     if not any(map(_has_rows, jax.tree.leaves(fields["inputs"]))):
         raise TypeError(f"a batch's inputs must hold an array with a batch axis; {_ONE_BATCH}")
     return Batch(**fields)
@@ -172,6 +178,20 @@ def _from_column(value: ArrayLike) -> ArrayLike:
         return value
     is_numbers = isinstance(value, list | tuple) and not any(map(_has_rows, jax.tree.leaves(value)))
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
+
+
+def _lists_examples(batch: Batch) -> bool:
+    """Whether the inputs are an array for each label, such as pictures or sounds of many sizes.
+
+    Otherwise a list holds a model's several inputs, each of which has a row for each label.
+    """
+    inputs, labels = batch.inputs, batch.labels
+    if holds_numbers(labels) or not isinstance(inputs, list | tuple) or not _has_rows(labels):
+        return False
+    if not inputs or len(inputs) != len(labels) or not all(map(_has_rows, inputs)):
+        return False
+    # Three pictures of three channels each would pass for three inputs.
+    return all(x.ndim == 3 for x in inputs) or len(inputs[0]) != len(labels)
 
 
 def is_iterable(value: object) -> bool:

@@ -19,11 +19,12 @@ from metrix._scoring.comparison import Comparison
 from metrix._scoring.differences import Differences, Scored
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import LayerProbe, Sample
-from metrix._scoring.outputs import copied, main_output, on_host
+from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.report import Pair, Report
 from metrix._scoring.stopwatch import PairedTimes, Stopwatch
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._scoring.verdict import candidate_interval
+from metrix._util.trees import copied
 
 _SAMPLE = 32  # This many examples are kept for the page's charts of layers.
 

@@ -145,7 +145,10 @@ class FlipCounter:
 
 def _hits(accuracy: MeanOf, batch: Batch, outputs: Outputs) -> HostArray:
     spec, found = accuracy._store.spec, [np.zeros((2, 0), bool)]
-    for arrays in as_batches(fields(accuracy, batch, outputs)[:4])[0]:
+    labels, preds, mask, weight, _ = fields(accuracy, batch, outputs)
+    if encode := accuracy.inputs._encoder:
+        labels, preds = encode(labels, preds)
+    for arrays in as_batches((labels, preds, mask, weight))[0]:
         owned = Arrays(*map(host_memory.owned, arrays))
         found.append(np.array(_kept_and_right(spec, owned)))
     return np.concatenate(found, axis=1)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from metrix._core.base import EvalMetric
 from metrix._scoring.batch import Batch, num_rows
 from metrix._scoring.distances import Noise, centred, cosines, divergences
-from metrix._scoring.outputs import kept_positions
+from metrix._scoring.outputs import holds_numbers, kept_positions
 from metrix._scoring.summaries import FoldedMean, Quantiles
 from metrix._scoring.tasks import Task
 from metrix._scoring.verdict import Difference
@@ -31,7 +31,7 @@ _ASSUMED = Message(
 
 
 class Fidelity:
-    """Measures the noise in any outputs, and the `FIGURES` that suit them.
+    """Measures the noise in outputs that are numbers, and the `FIGURES` that suit them.
 
     The task and the metrics tell whether outputs are a classifier's, and along which axis. Without
     either, outputs with several axes are measured both as class scores and as embeddings.
@@ -43,7 +43,9 @@ class Fidelity:
         kinds = [getattr(member, "inputs", None) for member in members]
         classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
         has_classes = bool(classes) or task == "next_token"
-        self._may_embed = task == "embedding" or not (has_classes or from_logits is not None)
+        self._may_embed = task == "embedding" or not (
+            has_classes or any(kinds) or from_logits is not None
+        )
         self._may_classify = task != "embedding" and (has_classes or not any(kinds))
         if from_logits is None:
             from_logits = not any(each._takes_probabilities for each in classes)
@@ -55,6 +57,10 @@ class Fidelity:
         self._divergences = Quantiles()
 
     def add(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
+        if not (holds_numbers(baseline) and holds_numbers(candidate)):
+            if self._classes:  # The outputs are the names of classes.
+                self._add_answers(baseline == candidate, batch)
+            return
         if self._may_embed and baseline.ndim > 1 and baseline[:1].size > 1:
             self._add_embeddings(baseline, candidate, batch)
         if (axis := self._class_axis(baseline, batch.labels)) is not None:

@@ -90,7 +90,9 @@ class Examples:
 
     @property
     def _layout(self) -> object:
-        return self.structure, self.entries, [(x.shape[1:], x.dtype) for x in self.arrays]
+        # Strings of any length can be joined.
+        types = [x.dtype.kind if x.dtype.kind == "U" else x.dtype for x in self.arrays]
+        return self.structure, self.entries, [x.shape[1:] for x in self.arrays], types
 
 
 class Folds:

@@ -14,7 +14,8 @@ from metrix._models import Activations, Model, Range, Ranges, activations
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
 from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.outputs import copied, main_output, on_host
+from metrix._scoring.outputs import main_output, on_host
+from metrix._util.trees import copied
 from metrix._util.typing import Floats, HostArray
 
 _BARS = 70

@@ -9,10 +9,11 @@ from metrix._models import wait_for
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, BatchLike, with_host_labels
 from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.outputs import copied, main_output, on_host
+from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.scorer import Scorer
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._scoring.verdict import choose_metric
+from metrix._util.trees import copied
 from metrix._util.typing import HostArray
 
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from metrix._engine.convert import as_array, from_torch
-from metrix._models import Inputs, Outputs
-from metrix._util.trees import map_in_order
+from metrix._models import Outputs
+from metrix._util.trees import is_array, map_in_order
 from metrix._util.typing import ArrayLike, HostArray
 from metrix.inputs._layout import fits_rows, squeezed
 
@@ -18,29 +18,47 @@ def main_output(outputs: Outputs) -> ArrayLike:
         return main_output(outputs["logits" if "logits" in outputs else next(iter(outputs))])
     if hasattr(outputs, "logits"):
         return main_output(outputs.logits)
-    if isinstance(outputs, tuple) and outputs:
+    if isinstance(outputs, tuple) and outputs and not isinstance(outputs[0], str):
         return main_output(outputs[0])
     if isinstance(outputs, list) and outputs and len(getattr(outputs[0], "shape", ())):
         return outputs[0]
+    outputs = by_example(outputs)
     if outputs is None or isinstance(outputs, Mapping | tuple):
         raise TypeError(f"the model returned {outputs!r}; it must return its outputs for the batch")
     return outputs if hasattr(outputs, "shape") else as_array(outputs, "the model's output")
 
 
+def by_example(given: ArrayLike) -> ArrayLike:
+    """A list of texts, of lists of texts or of dicts as an array, from which rows can be picked.
+
+    Anything else is returned as it is.
+    """
+    if hasattr(given, "iloc"):
+        return np.asarray(given)
+    if not (isinstance(given, list | tuple) and given):
+        return given
+    if not all(isinstance(each, Mapping) for each in given):
+        leaves = jax.tree.leaves(given, is_leaf=lambda x: x is None)
+        is_text = [isinstance(leaf, str) for leaf in leaves]
+        if not any(is_text) or any(getattr(leaf, "shape", ()) for leaf in leaves):
+            return given
+        # NumPy would turn a missing text into "nan", and refuses rows of different lengths.
+        if all(is_text) and len({isinstance(each, str) or (len(each),) for each in given}) == 1:
+            return np.asarray(given)
+    return np.fromiter(given, object, len(given))
+
+
+def holds_numbers(array: ArrayLike) -> bool:
+    return not (isinstance(array, np.ndarray) and array.dtype.kind in "OSTU")
+
+
 def on_host(array: ArrayLike) -> HostArray:
     """A NumPy copy, since a model or a loader may use its own buffer again."""
-    return np.array(from_torch(array, "a model's output"))
-
-
-def copied(inputs: Inputs) -> Inputs:
-    """A copy of the inputs, which one model may overwrite or donate before another runs."""
-
-    def copy(leaf: ArrayLike) -> ArrayLike:
-        if isinstance(leaf, np.ndarray | jax.Array):
-            return leaf.copy()
-        return leaf.clone() if hasattr(leaf, "clone") else leaf
-
-    return map_in_order(copy, inputs)
+    copy = np.array(by_example(from_torch(array, "a model's output")))
+    if copy.dtype == object:
+        for at, entry in np.ndenumerate(copy):
+            copy[at] = map_in_order(lambda x: on_host(x) if is_array(x) else x, entry)
+    return copy
 
 
 def kept_positions(outputs: HostArray, mask: ArrayLike, *, own_axes: int = 1) -> HostArray:

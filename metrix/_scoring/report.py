@@ -38,7 +38,8 @@ class Report:
         kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
         kl_median: the median of that divergence over the examples, or over their tokens.
         kl_p99: its 99th percentile.
-        cosine: the mean cosine of the two models' embeddings; None for class scores.
+        cosine: the mean cosine of the two models' embeddings; None if a metric reads the
+            outputs as something else.
         intervals: the 95% interval of each of "agreement", "kl_divergence" and "cosine" that was
             measured.
         num_tokens: the tokens that were predicted; None unless the task was "next_token".

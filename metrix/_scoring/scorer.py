@@ -17,7 +17,7 @@ from metrix._metrics.classification.likelihood import Perplexity
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch
 from metrix._scoring.mxnet_style import as_lists, expects_lists
-from metrix._scoring.outputs import main_output
+from metrix._scoring.outputs import holds_numbers, main_output
 from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import ArrayLike, Value
 from metrix.inputs._layout import same_rows, squeezed
@@ -97,7 +97,7 @@ class Scorer:
 
 def default_metrics(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
     """Top-1 and, with more than five classes, top-5. Empty unless this looks like a classifier."""
-    if not hasattr(batch.labels, "shape"):
+    if not (hasattr(batch.labels, "shape") and holds_numbers(main_output(outputs))):
         return []
     labels, scores = tuple(batch.labels.shape), as_array(main_output(outputs), "the output")
     if same_rows(labels, scores.shape):
@@ -119,7 +119,13 @@ def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLik
         extras = dict.fromkeys(extras)
     for field, key in member._extra_keys.items():
         extras[field] = key and _picked(f"{member.name}'s {field}", [key], named)
-    return labels, preds, *extras.values()
+    return _dicts_as_list(labels), _dicts_as_list(preds), *extras.values()
+
+
+def _dicts_as_list(given: ArrayLike) -> ArrayLike:
+    """A metric gets a dict for each example as it was given, in a list."""
+    has_dicts = not holds_numbers(given) and isinstance(next(given.flat, None), Mapping)
+    return list(given) if has_dicts else given
 
 
 def _by_name(member: EvalMetric, batch: Batch, outputs: Outputs) -> dict[str, ArrayLike]:
@@ -147,6 +153,12 @@ def _copy_of(metric: EvalMetric) -> EvalMetric:
 def _defaults_or_error(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
     if metrics := default_metrics(batch, outputs):
         return metrics
+    if not holds_numbers(main_output(outputs)):
+        raise ValueError(
+            "the default metrics are for class ids or scores, and the model's outputs are not "
+            'numbers. Pass metrics=, such as "wer", DetectionAP(box_format="xyxy") or '
+            "Accuracy(class_names=...)"
+        )
     labels = getattr(batch.labels, "shape", None)
     given = f"in a {type(batch.labels).__name__}" if labels is None else tuple(labels)
     fault = (

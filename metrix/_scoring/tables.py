@@ -12,7 +12,7 @@ HEADINGS = ("metric", "baseline", "candidate", "delta", "95% interval", "p", "lo
 FIGURE_TITLES = {
     "agreement": ("top-1 agreement", "of answers are the same"),
     "kl_divergence": ("KL divergence", "nats, on average"),
-    "cosine": ("cosine", "of the embeddings, on average"),
+    "cosine": ("cosine", "of the outputs, on average"),
 }
 _MOST_VALUES = 20  # A metric with more values than this gets one row, which says so.
 

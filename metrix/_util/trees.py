@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 
 @jax.tree_util.register_pytree_node_class
@@ -27,6 +28,17 @@ def ordered(tree: Any) -> Any:
 
 def map_in_order(function: Callable[..., Any], *trees: Any) -> Any:
     return jax.tree.map(function, *map(ordered, trees))
+
+
+def copied(inputs: Any) -> Any:
+    """A copy of the inputs, which one model may overwrite or donate before another runs."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | jax.Array):
+            return leaf.copy()
+        return leaf.clone() if hasattr(leaf, "clone") else leaf
+
+    return map_in_order(copy, inputs)
 
 
 def is_array(leaf: Any) -> bool:

@@ -141,6 +141,29 @@ def test_a_pytorch_module_takes_numpy_batches_in_the_form_that_it_declares(modul
     assert metrix.score(module, [(inputs, Y)]).metrics == {"accuracy": 1}
 
 
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (torch.from_numpy, X),
+        (lambda x: torch.as_tensor(x * np.sign(x.size)), X),
+        (lambda batch: batch["x"].relu(), {"x": torch.from_numpy(X)}),
+        (lambda x: torch.relu(x.__imul__(-1)), -X),
+    ],
+)
+def test_a_pytorch_module_that_takes_a_batch_as_it_is_gets_it_so(function, inputs):
+    report = metrix.compare(Calling(function), Calling(function), [(inputs, Y)] * 2)
+    assert report.metrics["accuracy"].baseline == report.metrics["accuracy"].candidate == 1
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 def test_a_pytorch_modules_size_counts_tied_weights_once_and_packed_ones_too():
     net = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
