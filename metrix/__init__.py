@@ -1,6 +1,9 @@
 """Streaming evaluation metrics on JAX."""
 
-from metrix import accumulators, callbacks, inputs, quant
+import importlib as _importlib
+import typing as _typing
+
+from metrix import accumulators, inputs
 from metrix._core.base import EvalMetric
 from metrix._core.checkpoints.contents import CheckpointError
 from metrix._core.checkpoints.file import load, save
@@ -64,9 +67,34 @@ from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._metrics.wrappers.groups import PerGroup
 from metrix._metrics.wrappers.rolling import Rolling
 from metrix._plot import plot
-from metrix._scoring import Batch, Comparison, Difference, Report, Score, Verdict, compare, score
 from metrix.inputs._causes import InvalidInputError
 from metrix.inputs._linear_head import LinearHead
+
+if _typing.TYPE_CHECKING:
+    from metrix import callbacks, quant
+    from metrix._scoring import (
+        Batch,
+        Comparison,
+        Difference,
+        Report,
+        Score,
+        Verdict,
+        compare,
+        score,
+    )
+else:
+
+    def __getattr__(name):
+        """The parts that run models are half of the time of an import, so they wait until used."""
+        if name not in __all__:
+            raise AttributeError(f"module 'metrix' has no attribute {name!r}")
+        if name in ("callbacks", "quant"):
+            return _importlib.import_module(f"metrix.{name}")
+        return getattr(_importlib.import_module("metrix._scoring"), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -78,6 +78,9 @@ import sys, jax
 before = set(sys.modules), dict(jax.config.values)
 import metrix
 metrix.create(["acc", "auroc"])
+assert not {"metrix._models", "metrix._scoring"} & set(sys.modules)
+assert "score" in dir(metrix) and not hasattr(metrix, "scores")
+from metrix import *
 assert dict(jax.config.values) == before[1]
 new = {name.split(".")[0] for name in set(sys.modules) - before[0]} - sys.stdlib_module_names
 assert new <= {"metrix", "jax", "jaxlib", "numpy"}, new
