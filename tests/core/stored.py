@@ -50,3 +50,29 @@ def mid_epoch():
     metric.reset_local()
     feed(metric, slice(3, 6))
     return metric
+
+
+def keeping_rows():
+    """Every metric that keeps its rows. The last of them reads boxes."""
+    return metrix.Collection(
+        spearman=metrix.SpearmanCorrelation(),
+        auroc=metrix.PerGroup(metrix.AUROC(exact=True), 2),
+        precision=metrix.AveragePrecision(exact=True),
+        median=metrix.Quantile(exact=True).on(values="preds"),
+        boxes=metrix.DetectionAP(box_format="xywh").on(labels="truth", preds="found"),
+    )
+
+
+def feed_with_boxes(metric, rows):
+    truth = [[[0, 0, 40, 40, label]] for label in LABELS[rows]]
+    found = [[[0, 0, 40, 20 + 24 * score, score, 1]] for score in SCORES[rows]]
+    group = np.arange(8)[rows] // 2 % 2
+    metric.update(LABELS[rows], SCORES[rows], group=group, truth=truth, found=found)
+
+
+def keeping_rows_mid_epoch():
+    metric = keeping_rows()
+    feed_with_boxes(metric, slice(0, 3))
+    metric.reset_local()
+    feed_with_boxes(metric, slice(3, 6))
+    return metric

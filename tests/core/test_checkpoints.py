@@ -51,6 +51,16 @@ def test_version_1_opens_whole_and_goes_on(load):
     assert loaded.get_config() == unbroken.get_config()
 
 
+def test_version_1_of_kept_rows_opens_whole_and_goes_on():
+    loaded = metrix.load(FIXTURES / "kept-rows-v1.metrix")
+    unbroken = stored.keeping_rows_mid_epoch()
+    for metric in (loaded, unbroken):
+        stored.feed_with_boxes(metric, slice(6, 8))
+    assert_same(loaded, unbroken)
+    assert loaded.result()["median"] == np.median(stored.SCORES)
+    assert 0 < loaded.result()["boxes/ap"] < 1
+
+
 def test_resuming_on_another_device_count(tmp_path):
     def on(count, values):
         mesh = Mesh(np.array(jax.devices("cpu")[:count]), "rows")

@@ -45,6 +45,11 @@ def test_every_process_reads_the_whole(found):
         assert each["and more rows"][1][0] == 2**31 + 25
 
 
+def test_kept_rows_are_gathered_once(found):
+    assert [each["kept rows"] for each in found] == [[1, 15]] * COUNT
+    assert [each["kept rows of global arrays"] for each in found] == [[2, 2]] * COUNT
+
+
 def test_rows_that_all_processes_hold_count_once(found):
     for each in found:
         assert each["global arrays"] == each["loaded"] == [300, 312]
