@@ -14,6 +14,7 @@ from metrix._core.checkpoints.attributes import AttributeHolder
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
 from metrix._core.totals import Total, WideTotal
+from metrix._engine.convert import by_example
 from metrix._engine.functional import PureState
 from metrix._engine.store import SharedLock
 from metrix._util.typing import ArrayLike, Value
@@ -490,7 +491,9 @@ def pick(option: str, names: Names, given: Mapping[str, ArrayLike]) -> dict[str,
         raise KeyError(f"{option} asks for {missing}, but there are only {list(given)}")
     picked = {name: given[name] for name in (given if names is None else names)}
     # In a list of batches, a list of numbers would look like a row.
-    return {name: np.asarray(x) if isinstance(x, list) else x for name, x in picked.items()}
+    return {
+        name: np.asarray(by_example(x)) if isinstance(x, list) else x for name, x in picked.items()
+    }
 
 
 def _name_list(option: str, names: object) -> list[str] | None:

@@ -7,7 +7,14 @@ from collections.abc import Callable
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._engine.convert import FIELDS, as_array, is_array_list, pair_up
+from metrix._engine.convert import (
+    FIELDS,
+    as_array,
+    by_example,
+    holds_numbers,
+    is_array_list,
+    pair_up,
+)
 from metrix._util.typing import ArrayLike, HostArray
 from metrix.inputs._layout import broadcast_to_rows, fits_rows, squeezed
 
@@ -38,7 +45,8 @@ def unmasked(
 ) -> tuple[HostArray | None, HostArray]:
     """NumPy labels and predictions of only the rows that `mask` keeps, along one leading axis."""
     labels, preds = (
-        x if x is None else np.asarray(as_array(x, "a batch")) for x in (labels, preds)
+        np.asarray(as_array(x, "a batch")) if x is not None and holds_numbers(x) else x
+        for x in map(by_example, (labels, preds))
     )
     if mask is None:
         return labels, preds

@@ -74,6 +74,32 @@ def as_array(value: ArrayLike, name: str) -> AnyArray:
     return _real(value, name)
 
 
+def by_example(given: ArrayLike) -> ArrayLike:
+    """A list of texts, of lists of texts or of dicts as an array, from which rows can be picked.
+
+    Anything else is returned as it is.
+    """
+    if not (isinstance(given, list | tuple) and given):
+        return given
+    if not all(isinstance(each, Mapping) for each in given):
+        leaves = jax.tree.leaves(given, is_leaf=lambda x: x is None)
+        is_text = [isinstance(leaf, str) for leaf in leaves]
+        if not any(is_text) or any(getattr(leaf, "shape", ()) for leaf in leaves):
+            return given
+        # NumPy would turn a missing text into "nan", and refuses rows of different lengths.
+        if all(is_text) and len({isinstance(each, str) or (len(each),) for each in given}) == 1:
+            return np.asarray(given)
+    return np.fromiter(given, object, len(given))
+
+
+def holds_numbers(array: ArrayLike) -> bool:
+    """False for an array of texts or of dicts. pandas gives numbers as objects too."""
+    if not (isinstance(array, np.ndarray) and array.dtype.kind in "OSTU"):
+        return True
+    entries = jax.tree.leaves(array.tolist(), is_leaf=lambda x: isinstance(x, Mapping))
+    return not any(isinstance(each, str | bytes | Mapping) for each in entries)
+
+
 def _as_input(value: ArrayLike, name: str) -> AnyArray:
     if is_head(value):
         return jax.tree.map(lambda x: _on_device(_as_input(x, name)), value)

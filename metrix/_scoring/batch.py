@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._engine.convert import from_torch
+from metrix._engine.convert import by_example, from_torch, holds_numbers
 from metrix._models import Inputs
-from metrix._scoring.outputs import by_example, holds_numbers, on_host
+from metrix._scoring.outputs import on_host
 from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import ArrayLike, Shape
@@ -104,7 +104,7 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
         return leaf[np.arange(len(leaf)).reshape(total, -1)[rows].ravel()]
 
     # Labels may be flattened, with the tokens of one row after those of another.
-    labels = map_in_order(take_tokens, batch.labels)
+    labels = map_in_order(take_tokens, _with_columns(batch.labels))
     taken = map_in_order(take, vars(batch) | {"labels": None}) | {"labels": labels}
     if _lists_examples(batch):
         taken["inputs"] = [batch.inputs[row] for row in np.arange(total)[rows]]
@@ -113,7 +113,8 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
 
 def with_host_labels(batch: Batch) -> Batch:
     """The batch with NumPy copies of everything but its inputs."""
-    rest = map_in_order(on_host, vars(batch) | {"inputs": None})
+    labels = _with_columns(batch.labels)
+    rest = map_in_order(on_host, vars(batch) | {"inputs": None, "labels": labels})
     return Batch(**rest | {"inputs": batch.inputs})
 
 
@@ -180,13 +181,18 @@ def _from_column(value: ArrayLike) -> ArrayLike:
     return np.asarray(value) if is_numbers or hasattr(value, "iloc") else value
 
 
+def _with_columns(labels: ArrayLike) -> ArrayLike:
+    """A dict of labels with its lists of texts or of dicts as arrays."""
+    return {key: by_example(x) for key, x in labels.items()} if type(labels) is dict else labels
+
+
 def _lists_examples(batch: Batch) -> bool:
     """Whether the inputs are an array for each label, such as pictures or sounds of many sizes.
 
     Otherwise a list holds a model's several inputs, each of which has a row for each label.
     """
     inputs, labels = batch.inputs, batch.labels
-    if holds_numbers(labels) or not isinstance(inputs, list | tuple) or not _has_rows(labels):
+    if not (isinstance(inputs, list | tuple) and _has_rows(labels)) or holds_numbers(labels):
         return False
     if not inputs or len(inputs) != len(labels) or not all(map(_has_rows, inputs)):
         return False

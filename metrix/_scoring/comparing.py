@@ -21,6 +21,7 @@ from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import LayerProbe, Sample
 from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.report import Pair, Report
+from metrix._scoring.scorer import are_its_boxes
 from metrix._scoring.stopwatch import PairedTimes, Stopwatch
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._scoring.verdict import candidate_interval
@@ -242,5 +243,7 @@ def _needed(outputs: Outputs, members: Sequence[EvalMetric]) -> Outputs:
     if not isinstance(outputs, Mapping):
         return main
     names = {name for member in members for name in member._outputs_among(outputs) or ()}
+    if any(are_its_boxes(member, outputs) for member in members):
+        names.update(outputs)
     named = {name: on_host(outputs[name]) if name in names else None for name in outputs}
     return named | {"logits": main}

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
+from metrix._engine.convert import holds_numbers
 from metrix._scoring.batch import Batch, num_rows
 from metrix._scoring.distances import Noise, centred, cosines, divergences
-from metrix._scoring.outputs import holds_numbers, kept_positions
+from metrix._scoring.outputs import kept_positions
 from metrix._scoring.summaries import FoldedMean, Quantiles
 from metrix._scoring.tasks import Task
 from metrix._scoring.verdict import Difference

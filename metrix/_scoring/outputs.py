@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 
-from metrix._engine.convert import as_array, from_torch
+from metrix._engine.convert import as_array, by_example, from_torch
 from metrix._models import Outputs
-from metrix._util.trees import is_array, map_in_order
+from metrix._util.trees import is_array
 from metrix._util.typing import ArrayLike, HostArray
 from metrix.inputs._layout import fits_rows, squeezed
 
@@ -28,36 +27,12 @@ def main_output(outputs: Outputs) -> ArrayLike:
     return outputs if hasattr(outputs, "shape") else as_array(outputs, "the model's output")
 
 
-def by_example(given: ArrayLike) -> ArrayLike:
-    """A list of texts, of lists of texts or of dicts as an array, from which rows can be picked.
-
-    Anything else is returned as it is.
-    """
-    if hasattr(given, "iloc"):
-        return np.asarray(given)
-    if not (isinstance(given, list | tuple) and given):
-        return given
-    if not all(isinstance(each, Mapping) for each in given):
-        leaves = jax.tree.leaves(given, is_leaf=lambda x: x is None)
-        is_text = [isinstance(leaf, str) for leaf in leaves]
-        if not any(is_text) or any(getattr(leaf, "shape", ()) for leaf in leaves):
-            return given
-        # NumPy would turn a missing text into "nan", and refuses rows of different lengths.
-        if all(is_text) and len({isinstance(each, str) or (len(each),) for each in given}) == 1:
-            return np.asarray(given)
-    return np.fromiter(given, object, len(given))
-
-
-def holds_numbers(array: ArrayLike) -> bool:
-    return not (isinstance(array, np.ndarray) and array.dtype.kind in "OSTU")
-
-
 def on_host(array: ArrayLike) -> HostArray:
     """A NumPy copy, since a model or a loader may use its own buffer again."""
     copy = np.array(by_example(from_torch(array, "a model's output")))
-    if copy.dtype == object:
-        for at, entry in np.ndenumerate(copy):
-            copy[at] = map_in_order(lambda x: on_host(x) if is_array(x) else x, entry)
+    for at, entry in np.ndenumerate(copy) if copy.dtype == object else ():
+        if isinstance(entry, Mapping):
+            copy[at] = {key: on_host(x) if is_array(x) else x for key, x in entry.items()}
     return copy
 
 

@@ -11,13 +11,14 @@ from metrix._core.base import EvalMetric, Names, pick
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, create
-from metrix._engine.convert import as_array, from_torch
+from metrix._engine.convert import as_array, from_torch, holds_numbers
 from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
 from metrix._metrics.classification.likelihood import Perplexity
+from metrix._metrics.detection.boxes import Detections
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch
 from metrix._scoring.mxnet_style import as_lists, expects_lists
-from metrix._scoring.outputs import holds_numbers, main_output
+from metrix._scoring.outputs import main_output
 from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import ArrayLike, Value
 from metrix.inputs._layout import same_rows, squeezed
@@ -54,7 +55,8 @@ class Scorer:
             alike: dict[str, list[EvalMetric]] = {}
             for member in self._with_rows:
                 extras = dict(member._extra_keys)
-                key = _names_to_pick(member, batch, outputs), extras, self._takes_lists(member)
+                form = self._takes_lists(member), are_its_boxes(member, outputs)
+                key = _names_to_pick(member, batch, outputs), extras, form
                 alike.setdefault(repr(key), []).append(member)
             self._groups = list(map(CompositeEvalMetric, alike.values()))
         return self._groups
@@ -114,12 +116,19 @@ def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLik
     named = _by_name(member, batch, outputs)
     option = f"the member {member.name}" if member._collection_key else "output_names"
     preds = _picked(option, output_names, named) if output_names else main_output(outputs)
+    preds = outputs if are_its_boxes(member, outputs) else preds
     extras = {"mask": _mask_for(labels, batch.mask), "weight": batch.weight, "group": batch.group}
     if member._collection_key and not np.ndim(preds):  # A scalar takes only what `on` names.
         extras = dict.fromkeys(extras)
     for field, key in member._extra_keys.items():
         extras[field] = key and _picked(f"{member.name}'s {field}", [key], named)
     return _dicts_as_list(labels), _dicts_as_list(preds), *extras.values()
+
+
+def are_its_boxes(member: EvalMetric, given: Outputs) -> bool:
+    """Whether it is one dict of padded boxes, which a detector's metric reads whole."""
+    reads_boxes = isinstance(getattr(member, "inputs", None), Detections)
+    return reads_boxes and isinstance(given, Mapping) and {"boxes", "labels"} <= given.keys()
 
 
 def _dicts_as_list(given: ArrayLike) -> ArrayLike:
@@ -180,6 +189,7 @@ def _names_to_pick(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[
         named = _by_name(member, batch, outputs)
         output_names = member._outputs_among(named) or (["preds"] if "preds" in named else None)
         has_labels = isinstance(batch.labels, Mapping) and "labels" in batch.labels
+        has_labels &= not are_its_boxes(member, batch.labels)
         label_names = label_names or (["labels"] if has_labels else None)
     else:
         output_names = member._outputs_among(outputs) if has_names else None

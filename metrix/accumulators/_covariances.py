@@ -42,7 +42,8 @@ class Covariances(Accumulator):
 
     def merge(self, other: Self) -> Self:
         gap = limbs.difference(other.moments.centre.limbs, self.moments.centre.limbs)
-        between = (gap * self.moments._shares(other.moments, gap)[2])[:, None] * gap[None]
+        pull = self.moments._shares(other.moments, gap)[2]
+        between = (gap * pull)[..., :, None] * gap[..., None, :]
         return type(self)(
             self.moments.merge(other.moments), pooled(self.products, other.products, between)
         )

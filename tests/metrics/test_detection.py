@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -82,3 +83,9 @@ def test_bad_input_is_named_and_nothing_is_lost():
         metric.get()
     metric.on_invalid = "skip"
     assert metric.result()["detection/ap_by_class/1"] == 1
+
+
+def test_a_pandas_column_of_pictures(rng):
+    truth, found = scenes(rng, 2)
+    metric, column = metrix.DetectionAP(box_format="xywh"), pd.Series(truth, index=[7, 3])
+    assert_close(metrix.evaluate(metric, column, found), metrix.evaluate(metric, truth, found))

@@ -74,3 +74,15 @@ def test_frechet_distance_of_streams_of_different_lengths(rng):
     assert_close(metric.get_global()[1], wanted)
     with pytest.raises(ValueError, match=r"real features are \(3, 4\), not \(rows, 16\)"):
         metric.update(np.zeros((3, 4)), None)
+
+
+def test_frechet_distance_by_group_and_of_lists_of_batches(rng):
+    (real, generated), group = rng.normal(size=(2, 40, 2)), np.arange(40) % 2
+    first = metrix.FrechetDistance(num_features=2)
+    metric = metrix.PerGroup(first, 3)
+    for rows in (slice(10), slice(10, None)):
+        metric.update(real[rows], generated[rows], group=group[rows])
+        metric.reset_local()
+    first.update([real[:10:2], real[10::2]], None)
+    first.update([], generated[::2])
+    assert_close(metric.result()["frechet_distance_by_group/0"], first.get()[1])

@@ -120,3 +120,9 @@ def test_groups_intervals_and_collections(rng):
     assert_close(found["wer_by_group/1"], jiwer.wer(references[1::2], hypotheses[1::2]))
     low, high = metrics["wer"].interval()
     assert low[-1] < found["wer_all_groups"] < high[-1]
+
+
+def test_update_dict_takes_several_references_and_sees_a_missing_text():
+    metric = metrix.ExactMatch(on_invalid="skip")
+    metric.update_dict({"answers": [["a", "b"], ["c"], ["d"]]}, {"text": ["b", np.nan, "x"]})
+    assert (metric.get()[1], metric.invalid_counts()) == (0.5, {"bad_prediction": 1})

@@ -68,3 +68,26 @@ def test_a_detector_takes_a_list_of_pictures_and_returns_dicts_of_tensors(rng):
 def test_outputs_that_a_metric_reads_as_rankings_are_not_taken_for_embeddings():
     report = metrix.compare(np.abs, np.sqrt, [(np.eye(4), np.eye(4))], "mrr")
     assert (report.cosine, report.agreement) == (None, None)
+
+
+class SameText(metrix.EvalMetric):
+    def update(self, labels, preds):
+        self.sum_metric += sum(a == b for a, b in zip(labels, preds, strict=True))
+        self.num_inst += len(labels)
+
+
+def test_texts_in_a_dict_of_labels_and_a_mask_for_a_plain_metric():
+    batches = [metrix.Batch(TEXTS, {"text": TEXTS}, mask=np.arange(24) % 4 > 0)]
+    metric = SameText("same", label_names=["text"])
+    same = metrix.compare(list, misheard, batches, metric, max_examples=15).metrics["same"]
+    assert same.interval[0] < same.delta == pytest.approx(-2 / 3)
+
+
+def test_a_detector_returns_one_dict_of_padded_arrays():
+    truth = {"boxes": np.tile([0, 0, 10, 10], (4, 1, 1)), "labels": np.ones((4, 1))}
+    found = truth | {"scores": np.ones((4, 1))}
+    fewer = found | {"mask": np.arange(4)[:, None] < 2}
+    metric = metrix.Collection(coco=metrix.DetectionAP(box_format="xywh"))
+    report = metrix.compare(lambda _: found, lambda _: fewer, [(np.ones(4), truth)], metric)
+    recall = report.metrics["coco/ar1"]
+    assert recall.interval[0] < recall.delta == -0.5

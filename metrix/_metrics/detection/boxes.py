@@ -140,9 +140,8 @@ def _batch(given: ArrayLike, side: _Side) -> ArrayLike:
         return (
             _padded(table, side) if isinstance(table, np.ndarray) or not table.shape[1] else table
         )
-    first = (
-        given[0].get("boxes") if len(given) and isinstance(given[0], Mapping) else [*given, 0][0]
-    )
+    first = next(iter(given), None)
+    first = first.get("boxes") if isinstance(first, Mapping) else first
     if getattr(first, "ndim", 0) == 3 or getattr(first, "dtype", None) is np.dtype(object):
         return [_batch(each, side) for each in given]
     return _padded([np.asarray(_table(picture, side, 2)) for picture in given], side)

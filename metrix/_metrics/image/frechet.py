@@ -1,6 +1,7 @@
 """The distance between the distributions of two streams of features, as in FID."""
 
 import dataclasses
+import itertools
 from typing import Unpack
 
 import numpy as np
@@ -33,17 +34,19 @@ class Features(Pairs):
         return self._encode
 
     def _encode(self, real: ArrayLike, generated: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-        if is_array_list(real) and is_array_list(generated) and len(real) == len(generated):
-            firsts, seconds = zip(*map(self._encode, real, generated), strict=True)
+        sides = [side for side in (real, generated) if side is not None]
+        if sides and all(is_array_list(side) and side[0].ndim > 1 for side in sides):
+            batches = itertools.zip_longest(real or (), generated or ())
+            firsts, seconds = zip(*itertools.starmap(self._encode, batches), strict=True)
             return list(firsts), list(seconds)
         both = self._checked(real, "real"), self._checked(generated, "generated")
         first, second = (_marked(x, max(map(len, both))) for x in both)
         return first, second
 
     def _checked(self, given: ArrayLike, side: str) -> AnyArray:
-        if given is None:
+        features = as_array([] if given is None else given, f"the {side} features")
+        if features.shape == (0,):
             return np.zeros((0, self.num_features), np.float32)
-        features = as_array(given, f"the {side} features")
         if features.shape[1:] != (self.num_features,):
             raise ValueError(
                 f"the {side} features are {features.shape}, not (rows, {self.num_features}); "
