@@ -203,7 +203,9 @@ class EvalMetric:
             local: whether to read the window instead.
             prefix: what each name begins with, such as "val/".
         """
-        owners = {name: each for each in self._leaf_metrics() for name in each._value_names()}
+        members = self._leaf_metrics()
+        owners = {str(each.name): each for each in members}
+        owners |= {name: each for each in members for name in each._value_names()}
 
         def entry_names(name: str) -> Sequence[str] | None:
             owner = owners.get(name) or owners.get(name.rpartition("/")[0])

@@ -38,7 +38,8 @@ def task_metrics(
     """`metrics`, or else the task's own."""
     if metrics is None and task == "next_token":
         return Perplexity(from_logits=from_logits is not False)
-    return metrics
+    # An embedding's entries are no class scores, so labels must not bring in the accuracy.
+    return [] if metrics is None and task == "embedding" else metrics
 
 
 def _without_padding(batch: Batch) -> Batch:

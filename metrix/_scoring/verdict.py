@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from metrix._scoring.intervals import Evidence
-from metrix._util.messages import Message, Wording
+from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import Value
 
 _MOST_GROWTH = 1e6
@@ -129,7 +129,8 @@ def choose_metric(
     name = names[0] if metric is None else metric
     if name not in names:
         remedy = f"choose from {choices}" if names else "these outputs need labels and metrics"
-        raise ValueError(f"no metric is named {name!r}; {remedy}")
+        hint = Message(", or give ", Option("task", "embedding")) if name == "cosine" else ""
+        raise ValueError(Message(f"no metric is named {name!r}; {remedy}", hint))
     value, higher_is_better = values.get(name, (0.0, True))
     if np.ndim(value):
         fault = f"{name!r} has several values; "

@@ -121,3 +121,9 @@ def test_intervals_for_groups(rng):
     assert (low[0] < by_group).all()
     assert low[1] < whole < high[1]
     np.testing.assert_allclose(high[0] - low[0], 2 * 1.96 / 1000**0.5, rtol=0.25)
+
+
+def test_a_report_by_group_keeps_the_names_of_its_classes():
+    metric = metrix.PerGroup(metrix.ClassificationReport(class_names=["cat", "dog"]), 2)
+    metric.update(["cat", "dog"], ["cat", "cat"], group=[0, 1])
+    assert metric.result()["report/precision_all_groups/cat"] == 0.5

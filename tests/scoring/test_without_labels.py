@@ -181,3 +181,12 @@ def test_a_zero_vector_is_only_like_another():
 def test_bad_text(batch, task, message):
     with pytest.raises((TypeError, ValueError), match=message):
         metrix.score(bigram(A), [batch], task=task)
+
+
+def test_embeddings_are_judged_by_their_cosine_though_the_batches_have_labels():
+    batches = [(np.eye(8), np.arange(8))] * 20
+    report = metrix.compare(np.abs, lambda x: x + 1, batches, task="embedding")
+    verdict = report.verdict(0.01)
+    assert (report.metrics, verdict.metric, verdict) == ({}, "cosine", "fail")
+    with pytest.raises(ValueError, match='or give task="embedding"'):
+        metrix.compare(np.abs, np.abs, batches).verdict(0.01, "cosine")
