@@ -8,18 +8,21 @@ EXTRAS := .[images,onnx,plot,progress,testing,text]
 PYTEST := pytest -q -n auto --dist loadfile
 OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint bench gpu gpu-check versions oldest newest install-check
+.PHONY: demo test lint docs bench gpu gpu-check versions oldest newest install-check
 
 demo: $(VENV)/.base
 	$(BIN)/metrix demo
 
-test: lint
+test: lint docs
 	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.test
+	$(BIN)/sphinx-build -q --fail-on-warning --fresh-env docs build/docs
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SUITES)

@@ -13,7 +13,7 @@ import metrix
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(metrix.__path__, "metrix.")
@@ -41,6 +41,12 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(name))
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_reference_has_every_public_name():
+    """Each package is listed whole, but the top level is sorted by topic, a name at a time."""
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/api/*.rst"))
+    assert set(metrix.__all__) - set(re.findall(r":: (?:metrix\.)?(\w+)", pages)) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
