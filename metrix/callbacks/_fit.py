@@ -50,7 +50,8 @@ def fit(
         eval_batches: as `batches`, for validation after each epoch.
 
     Returns:
-        For each epoch, `{"train": {name: value}}`, and likewise "validation" if there is any.
+        A dict for each epoch, with the values by name under "train", and under "validation" if
+        there is any.
 
     Raises:
         TypeError: if a step or a callback can't be called, a step returns something else, or
