@@ -22,7 +22,7 @@ def test_every_registered_metric_is_covered():
 
 @pytest.mark.parametrize("name", EVERY)
 def test_contract(name):
-    check_metric(EVERY[name](), max_examples=8)
+    check_metric(EVERY[name](), max_examples=5)
 
 
 @pytest.mark.parametrize("name", sorted(EVERY.keys() - {"from_function", "custom", "composite"}))

@@ -72,7 +72,6 @@ class Float32Counter(metrix.Metric):
 @pytest.mark.parametrize(
     ("metric", "fault"),
     [
-        (MeanOfMeans, "how the rows are batched"),
         (NarrowCount, "num_inst adds up in float32"),
         (Float32Counter, "float32 counter"),
         (DeafToMasks, "masked rows change the value"),
@@ -85,7 +84,7 @@ def test_faults_are_caught(metric, fault):
 
 
 def test_a_counter_example_is_small():
-    with pytest.raises(AssertionError) as caught:
+    with pytest.raises(AssertionError, match="how the rows are batched") as caught:
         testing.check_metric(MeanOfMeans)
     batches = [line for line in str(caught.value).splitlines() if "preds=" in line]
     assert sum(line.split("preds=")[1].count(",") + 1 for line in batches) == 3
