@@ -97,12 +97,12 @@ class QuantizedModel(Handle):
 
     @property
     def precisions(self) -> dict[str, str]:
-        """`{layer: its weight's format, such as "int8", or else "float32"}`."""
+        """The format of each layer's weight by the layer's name, such as "int8" or "float32"."""
         return self.plan.precisions
 
     @property
     def float_layers(self) -> dict[str, str]:
-        """`{layer: reason}` for each layer that is left in float."""
+        """The names of the layers that are left in float, each mapped to the reason."""
         return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
 
     def save(self, path: PathLike) -> None:

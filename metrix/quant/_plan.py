@@ -84,7 +84,7 @@ class Plan:
 
     @property
     def precisions(self) -> dict[str, str]:
-        """`{layer: its precision}`, in order of execution."""
+        """Each layer's precision, by the layer's name, in order of execution."""
         return {layer.name: layer.precision for layer in self.layers}
 
     @property
