@@ -27,6 +27,8 @@ Range: TypeAlias = tuple[float, float]
 # the range is dynamic, or the input stays in float.
 Ranges: TypeAlias = Mapping[str, Range | None]
 
+_SAMPLED = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -48,7 +50,7 @@ class Layer:
     `checksum` is the sum of the weight's magnitudes, which tells it from a retrained one. If the
     layer cannot be quantized, `obstacle` says why. A layer `is_tied` if it is a product whose
     weight is also an embedding table. `terms` is the length of the axis that blocks lie along, or 0
-    if the backend checks block sizes itself.
+    if the backend checks block sizes itself. `sample` holds a few evenly spaced weights.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Layer:
     obstacle: str | None = dataclasses.field(default=None, compare=False)
     is_tied: bool = dataclasses.field(default=False, compare=False)
     terms: int = dataclasses.field(default=0, compare=False)
+    sample: tuple[float, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
@@ -66,7 +69,9 @@ class Layer:
         checksum = float(np.sum(sizes, dtype=np.float64))
         if not math.isfinite(checksum):
             checksum, obstacle = 0.0, "its weight is not finite"
-        return cls(name, kind, values.shape, checksum, obstacle)
+        places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED), dtype=np.int64)
+        sample = np.nan_to_num(values.flat[places].real.astype(np.float32), posinf=0, neginf=0)
+        return cls(name, kind, values.shape, checksum, obstacle, sample=tuple(sample.tolist()))
 
     @property
     def is_table(self) -> bool:

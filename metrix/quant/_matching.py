@@ -2,7 +2,8 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from metrix._models import Layer
 from metrix._util.messages import Message, Wording
@@ -61,3 +62,17 @@ def difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None
     if changed := [name for name in now if not now[name].matches(before[name])]:
         return f"this one has other weights in {listing(changed)}"
     return None
+
+
+def sample_difference(samples: Mapping[str, Sequence[float]], now: Iterable[Layer]) -> str | None:
+    """How a model's arrays differ from the values sampled from another's; None if they don't.
+
+    A checksum hardly moves with fine-tuning, and not at all with signs or order, but samples do.
+    They may be off by twice as much as rounding to bfloat16 can make them.
+    """
+
+    def is_close(old: Sequence[float], new: Sequence[float]) -> bool:
+        return len(old) == len(new) and math.dist(old, new) <= 2**-7 * math.hypot(*old)
+
+    changed = [it.name for it in now if not is_close(samples.get(it.name, it.sample), it.sample)]
+    return f"this one has other weights in {listing(changed)}" if changed else None

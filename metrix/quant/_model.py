@@ -130,8 +130,10 @@ class QuantizedModel(Handle):
             ValueError: if the model's layers are not known yet.
         """
         plan, quantized = self._model.build()
-        arrays = quantized.packed_weights()
-        WeightsFile(plan, self._model.source.parameters(plan._inputs), arrays).write(path)
+        arrays, source = quantized.packed_weights(), self._model.source
+        parameters = source.parameters(plan._inputs)
+        samples = {it.name: it.sample for it in (*parameters, *source.layers(plan._inputs))}
+        WeightsFile(plan, parameters, samples, arrays).write(path)
 
     def weight_bytes(self, inputs: Inputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.

@@ -21,7 +21,7 @@ from metrix._scoring.batch import num_rows
 from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix.quant._collect import position_mask
-from metrix.quant._matching import OtherModelError, difference, listing
+from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
 from metrix.quant._model import Planned, QuantizedModel
 from metrix.quant._plan import Plan
 from metrix.quant._planning import make_plan, replay_plan
@@ -170,7 +170,11 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
 
     def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
         plan = replay_plan(source, saved.plan, (), inputs, f"weights in {path} are")
-        if mismatch := difference(saved.parameters, source.parameters(plan._inputs)):
+        parameters = source.parameters(plan._inputs)
+        # A table is both a parameter and a layer, and is named once.
+        arrays = {it.name: it for it in (*parameters, *source.layers(plan._inputs))}.values()
+        mismatch = difference(saved.parameters, parameters)
+        if mismatch := mismatch or sample_difference(saved.samples, arrays):
             raise OtherModelError(f"the weights in {path} are of another model: {mismatch}")
         return plan, calibration
 

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,16 +14,21 @@ from metrix._util.files import PathLike, replacing
 from metrix._util.typing import HostArray
 from metrix.quant import _stored
 from metrix.quant._plan import Plan
-from metrix.quant._stored import Json, check, field
+from metrix.quant._stored import Json, check, field, real
 
 _KEY = "metrix"
 
 
 class WeightsFile(NamedTuple):
-    """What the file holds. `parameters` describes the model's other arrays, such as its biases."""
+    """What the file holds.
+
+    `parameters` describes the model's other arrays, such as its biases. `samples` has a few float
+    values of each of those, and of each layer's weight.
+    """
 
     plan: Plan
     parameters: tuple[Layer, ...]
+    samples: Mapping[str, Sequence[float]]
     arrays: Mapping[str, HostArray]
 
     def write(self, path: PathLike) -> None:
@@ -33,6 +38,10 @@ class WeightsFile(NamedTuple):
             "crc32": _crc32(arrays),
             "plan": json.loads(self.plan._to_json()),
             "parameters": [_stored.encode_layer(each) for each in self.parameters],
+            "samples": {
+                name: [float(f"{value:.5g}") for value in sample]
+                for name, sample in self.samples.items()
+            },
         }
         with replacing(path) as draft:
             draft.write_bytes(safetensors.save(arrays, {_KEY: json.dumps(document)}))
@@ -48,7 +57,12 @@ class WeightsFile(NamedTuple):
             check(document.get("crc32") == _crc32(arrays), "its arrays fail their checksum")
             plan = _stored.parse(json.dumps(document.get("plan")), path, "plan", Plan._decode)
             parameters = map(_stored.decode_layer, field(document, "parameters", list))
-            return cls(plan, tuple(parameters), arrays)
+            sampled = field({"samples": {}} | document, "samples", dict)
+            samples = {
+                name: [real(value, name, largest=1e39) for value in field(sampled, name, list)]
+                for name in sampled
+            }
+            return cls(plan, tuple(parameters), samples, arrays)
 
         Path(path).open("rb").close()  # Python's errors name the path and the cause.
         try:

@@ -89,6 +89,18 @@ def test_weights_of_another_model_are_refused(changed):
         quant.load_weights(other, WEIGHTS)
 
 
+@pytest.mark.parametrize("changed", SHAPES)
+def test_weights_with_the_same_checksum_are_refused(stats, changed, tmp_path):
+    quant.quantize_model(MODEL, stats, check=False, **OPTIONS).save_weights(path := tmp_path / "it")
+    array = PARAMS[changed]
+    tuned = array + 0.02 * jnp.sign(array) * (-1) ** jnp.arange(8)
+    for other in (-array, array[::-1], tuned):
+        with pytest.raises(ValueError, match=f"of another model: .* weights in '{changed}'$"):
+            quant.load_weights(functools.partial(network, PARAMS | {changed: other}), path)
+    rounded = array.astype("bfloat16").astype("float32")
+    quant.load_weights(functools.partial(network, PARAMS | {changed: rounded}), path)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

@@ -235,6 +235,19 @@ def test_a_tied_table_is_held_once_with_smoothing_and_gptq():
     assert error(model(IDS), tied(IDS)) < 0.1
 
 
+def test_a_numpy_table_and_its_transpose_are_one_array():
+    table = np.array(TABLE)
+
+    def function(ids):
+        return jnp.take(table, ids, axis=0) @ table.T @ table @ table.T
+
+    assert as_model(function).weight_bytes(IDS) == table.nbytes
+    model = quant.quantize_model(lambda i: jnp.take(table, i, axis=0) @ table.T, activations=None)
+    assert error(model(IDS), table[IDS] @ table.T) < 0.02
+    assert model.precisions == {"table": "int8"}
+    assert model.weight_bytes() == table.size + 4 * 200
+
+
 def test_a_tied_table_is_smoothed_by_half_at_most():
     stats = quant.collect_statistics(tied, [IDS])
     half, strong = (quant.quantize_model(tied, stats, smooth=it, check=False) for it in (0.5, 0.9))

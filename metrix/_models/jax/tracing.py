@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from metrix._models.jax.graph import Body, Step, Value, run_cond, run_scan, run_while
@@ -27,7 +28,7 @@ def to_graph(jaxpr: Any) -> Body:
 
 @dataclasses.dataclass
 class _Builder:
-    stored: dict[int, Value] = dataclasses.field(default_factory=dict)
+    stored: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
     iteration: tuple[int, ...] = ()
     steps: list[Step] = dataclasses.field(default_factory=list)
 
@@ -57,12 +58,17 @@ class _Builder:
                 "the model's weights are being traced, but they must be at hand to be quantized "
                 "once; quantize the model outside jit, vmap and grad, and call the result inside"
             )
-        value = _like(var)
+        value, key = _like(var), _identity(array)
+        original = self.stored.get(_identity(array, transposed=True))
+        if original and key not in self.stored:
+            # NumPy transposes a tied weight before JAX sees it, so that step is put back.
+            self._plain(lambda matrix: [jnp.transpose(matrix)], [original], [value])
+            return value
         value.fixed, value.stored = True, array
         if not value.shape:
             return value
         value.source = value
-        return self.stored.setdefault(id(array), value)
+        return self.stored.setdefault(key, value)
 
     def _add(self, equation: JaxprEqn, inputs: list[Value]) -> Sequence[Value]:
         name = equation.primitive.name
@@ -199,6 +205,14 @@ def _bind(equation: JaxprEqn, *arguments: Any) -> Sequence[Any]:
     with equation.ctx.manager:
         results = equation.primitive.bind(*functions, *arguments, **options)
     return list(results) if equation.primitive.multiple_results else [results]
+
+
+def _identity(array: Any, *, transposed: bool = False) -> Hashable:
+    """What tells a stored array from the others. Equal NumPy views of one memory are one array."""
+    if isinstance(array, jax.Array | jax.Ref) and not isinstance(array, np.ndarray):
+        return id(array)
+    view = np.asarray(array).T if transposed else np.asarray(array)
+    return view.ctypes.data, view.shape, view.strides, view.dtype
 
 
 def _like(var: Any) -> Value:
