@@ -134,6 +134,9 @@ def classes() -> list[type[EvalMetric]]:
 def find(name: str) -> tuple[type[EvalMetric], dict[str, Any]]:
     """The class with this name, and the arguments that the name of a variant implies."""
     wanted = name.strip().lower()
+    before, at, k = wanted.partition("@")  # Papers write "NDCG@10" and "recall@10".
+    if at:
+        wanted = f"{before}_at_{k}" if f"{before}_at" in _classes else f"{before}_{k}"
     if wanted in _classes:
         return _classes[wanted], {}
     stem = max((key for key in _classes if wanted.startswith(f"{key}_")), key=len, default="")

@@ -59,7 +59,7 @@ class PearsonCorrelation(Metric):
         return float(np.clip(state.products.value / spread, -1, 1))
 
 
-@built_in()
+@built_in("spearman")
 class SpearmanCorrelation(Metric):
     """Pearson's correlation of the ranks, or NaN if either side is constant.
 
