@@ -13,7 +13,8 @@ OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 demo: $(VENV)/.base
 	$(BIN)/metrix demo
 
-test: lint docs
+test: $(VENV)/.test
+	$(MAKE) -j2 lint docs
 	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/.test
