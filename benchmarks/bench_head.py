@@ -51,7 +51,7 @@ def main(tokens=TOKENS):
                 [name, *(f"{x:,.0f}" for x in row)]
                 for name, row in zip(ways, (head, logits), strict=True)
             ),
-            ["ratio (aims: 0.2 for memory, 1.15 for time)", *(f"{x:.2f}" for x in head / logits)],
+            ["ratio", *(f"{x:.2f}" for x in head / logits)],
         ],
     )
 

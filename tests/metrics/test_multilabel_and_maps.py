@@ -79,3 +79,15 @@ def test_cases_that_other_libraries_got_wrong():
     assert_close(
         metrix.evaluate("dice", [0, 0, 0, 1, 1, 1], [0, 0, 2, 1, 1, 1], num_classes=3), 0.6
     )
+
+
+def test_many_pixels_in_groups(rng):
+    labels, preds = rng.integers(5, size=(2, 2, 128, 160))
+    found = metrix.evaluate(
+        metrix.PerGroup(metrix.Jaccard(num_classes=5), 2), labels, preds, group=[0, 1]
+    )
+    each = [
+        sk.jaccard_score(y.ravel(), x.ravel(), average="macro")
+        for y, x in zip(labels, preds, strict=True)
+    ]
+    assert_close(found["jaccard_macro_by_group"], each)

@@ -8,10 +8,12 @@ import numpy as np
 
 from metrix._core.metric import Metric, Options, RowOptions
 from metrix._util.typing import Floats, PyTree, Value
-from metrix.accumulators import Histogram
+from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes
 from metrix.inputs._class_names import class_count
 from metrix.inputs._classes import ClassRows
+
+_MANY_ROWS = 2**15
 
 
 class ClassRowOptions(RowOptions, total=False):
@@ -87,7 +89,11 @@ class FromOutcomes(Metric):
         else:
             is_hit = predicted == labels
             of_label = jnp.where(is_hit, labels, size + labels)
-            index = jnp.stack([of_label, jnp.where(is_hit, -1, 2 * size + predicted)], axis=1)
+            of_predicted = jnp.where(is_hit, -1, 2 * size + predicted)
+            if len(labels) >= max(size, _MANY_ROWS):  # Interleaving so many takes longer on a CPU.
+                counts = (Histogram.of(x, rows.weights, 3 * size) for x in (of_label, of_predicted))
+                return merge(*counts)
+            index = jnp.stack([of_label, of_predicted], axis=1)
         return Histogram.of(index, rows.weights, 3 * size)
 
 
