@@ -27,7 +27,8 @@ class Queries(Inputs):
         if relevance != scores or not scores:
             raise ValueError(
                 f"relevance {relevance} and scores {scores} must have one shape, (queries, items); "
-                "pad queries that have fewer items, and leave the padding out with mask="
+                "from each query's right item, make ids[:, None] == np.arange(items). Pad queries "
+                "that have fewer items, and leave the padding out with mask="
             )
         axes = (len(scores) - 1,)
         return Layout(scores[:-1], axes, axes, scores=True, items=scores[-1:])

@@ -10,6 +10,8 @@ from scipy.special import softmax
 from sklearn.datasets import load_digits
 from sklearn.metrics import accuracy_score, log_loss, top_k_accuracy_score
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PICTURES, LABELS = load_digits(return_X_y=True)
 PICTURES = (PICTURES / 16).astype(np.float32)
 

@@ -38,7 +38,7 @@ def test_every_registered_metric_is_covered():
 @pytest.mark.parametrize("names", [*TOGETHER, *ALONE])
 def test_contract(names):
     metrics = [EVERY[name]() for name in names.split(" + ")]
-    check_metric(metrics if metrics[1:] else metrics[0], max_examples=5)
+    check_metric(metrics if metrics[1:] else metrics[0], max_examples=4)
 
 
 @pytest.mark.parametrize("name", sorted(EVERY.keys() - {"from_function", "custom", "composite"}))

@@ -13,6 +13,8 @@ import metrix
 from metrix._kernels import score_bins
 from tests.metrics.feeding import assert_close, named, value
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 SHAPES = {
     "logits": lambda z: z,
     "huge logits": lambda z: z * 1e25,

@@ -10,6 +10,8 @@ import metrix
 from metrix.accumulators import Accumulator
 from tests.metrics.feeding import assert_close, value
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.mark.parametrize(
     ("metric", "reference", "worst"),

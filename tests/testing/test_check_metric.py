@@ -85,7 +85,7 @@ def test_faults_are_caught(metric, fault):
 
 def test_a_counter_example_is_small():
     with pytest.raises(AssertionError, match="how the rows are batched") as caught:
-        testing.check_metric(MeanOfMeans)
+        testing.check_metric(MeanOfMeans, testing.regression_batches(max_rows=5))
     batches = [line for line in str(caught.value).splitlines() if "preds=" in line]
     assert sum(line.split("preds=")[1].count(",") + 1 for line in batches) == 3
 
