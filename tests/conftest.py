@@ -39,6 +39,12 @@ def rng():
 
 
 @pytest.fixture
+def needs_nnx():
+    """Flax NNX uses private parts of JAX, so it may not import beside the newest one."""
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry for each program that JAX compiles."""
     seen = []

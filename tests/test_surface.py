@@ -49,7 +49,7 @@ def surface():
     for cls in TUPLES:
         yield f"returned: ({', '.join(cls._fields)})"
     for name, cls in sorted(registry._classes.items()):
-        if cls.__module__.startswith("metrix."):
+        if "_is_built_in" in vars(cls):  # Docstrings' examples register classes too.
             yield f"create({name!r}) is {cls.__name__}"
     for command, parser in flags.parsers()[1].items():
         for action in parser._actions:

@@ -33,6 +33,7 @@ def check(values, labels, logits):
     assert values == pytest.approx({name: reference[name] for name in values}, rel=1e-5)
 
 
+@pytest.mark.usefixtures("needs_nnx")
 def test_flax_nnx(caplog):
     caplog.set_level(logging.INFO, "metrix")
     _, metric = example("flax_nnx").train()
@@ -40,6 +41,7 @@ def test_flax_nnx(caplog):
     assert caplog.messages[-1].startswith("Epoch[2] Batch [10-20]")
 
 
+@pytest.mark.usefixtures("needs_nnx")
 def test_flax_nnx_scores_each_row_once_over_all_devices():
     model, metric = example("flax_nnx").train(learning_rate=0.0)
     assert len(model.layers[0].kernel[...].sharding.device_set) == jax.device_count()

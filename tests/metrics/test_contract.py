@@ -31,7 +31,7 @@ ALONE = [name for name in EVERY if name not in " + ".join(TOGETHER).split(" + ")
 
 
 def test_every_registered_metric_is_covered():
-    built_in = {cls for cls in registry.classes() if cls.__module__.startswith("metrix.")}
+    built_in = {cls for cls in registry.classes() if "_is_built_in" in vars(cls)}
     assert built_in - {type(make()) for make in EVERY.values()} - WITH_OWN_TESTS == set()
 
 

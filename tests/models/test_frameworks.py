@@ -82,6 +82,7 @@ def test_quantizing_a_pytorch_module_is_refused_with_advice_for_pytorch(net, cal
     assert snapshot(net) == before
 
 
+@pytest.mark.usefixtures("needs_nnx")
 def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was():
     nnx = pytest.importorskip("flax.nnx")
     rngs = nnx.Rngs(0)

@@ -267,6 +267,7 @@ def test_flax_linen(quiet_libraries):
     assert list(stats.layers) == names(Net().bind(variables), PICTURES) == expected
 
 
+@pytest.mark.usefixtures("needs_nnx")
 def test_flax_nnx(quiet_libraries):
     nnx = pytest.importorskip("flax.nnx")
 
