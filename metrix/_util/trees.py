@@ -44,3 +44,8 @@ def copied(inputs: Any) -> Any:
 def is_array(leaf: Any) -> bool:
     """Whether it is an array of any library, or describes one. A data set may have a shape too."""
     return hasattr(leaf, "shape") and (hasattr(leaf, "dtype") or hasattr(leaf, "__array__"))
+
+
+def are_batches(given: object) -> bool:
+    """Whether it is a list of arrays that have rows, and not one batch's list of entries."""
+    return isinstance(given, list | tuple) and bool(given and getattr(given[0], "shape", ()))

@@ -7,6 +7,7 @@ from numbers import Integral
 
 import numpy as np
 
+from metrix._util.trees import are_batches
 from metrix._util.typing import ArrayLike
 
 # No class has this id, so a name that is not known is set aside as a label out of range is.
@@ -44,7 +45,7 @@ class NameEncoder:
         return self._ids(labels), self._ids(preds)
 
     def _ids(self, given: ArrayLike) -> ArrayLike:
-        if isinstance(given, list | tuple) and given and getattr(given[0], "shape", ()):
+        if are_batches(given):
             return list(map(self._ids, given))
         given = np.asarray(given) if hasattr(given, "columns") else given
         # NumPy and pandas give a type's kind. Arrays whose types have none hold only numbers.

@@ -60,13 +60,13 @@ class QueryRows(Rows):
 
     def ranked(self, k: int | None) -> Array:
         """The relevance of the first `k` items that were retrieved, in order, and then zeros."""
-        top, index = lax.top_k(self._scores, min(k or np.inf, self._scores.shape[1]))  # type: ignore[arg-type]
+        top, index = lax.top_k(self._scores, self._places(k))
         found = jnp.take_along_axis(self.relevance, index, axis=1, mode="promise_in_bounds")
         return jnp.where(top > self._not_retrieved, found, 0)
 
     def ideal(self, k: int | None) -> Array:
         """The same for the best ranking of all items."""
-        return lax.top_k(self.relevance, min(k or np.inf, self.relevance.shape[1]))[0]  # type: ignore[arg-type]
+        return lax.top_k(self.relevance, self._places(k))[0]
 
     def first_rank(self, is_relevant: Array) -> Array:
         """The place of the first relevant item, from 1, or infinity. Counting needs no sort."""
@@ -79,6 +79,10 @@ class QueryRows(Rows):
         is_ahead = (keys > best) | ((keys == best) & (index < first[:, None]))
         rank = 1 + reduce.alone(reduce.total(is_ahead), 1).astype(jnp.float32)
         return jnp.where(best[:, 0] > missing, rank, jnp.inf)
+
+    def _places(self, k: int | None) -> int:
+        (items,) = self._layout.items
+        return min(k or items, items)
 
     @functools.cached_property
     def _scores(self) -> Array:

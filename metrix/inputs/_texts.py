@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 from jax import Array
 
+from metrix._util.trees import are_batches
 from metrix._util.typing import ArrayLike
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
@@ -38,7 +39,7 @@ class Texts(Inputs):
         return self._encode
 
     def _encode(self, references: ArrayLike, hypotheses: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-        if _are_batches(references) and _are_batches(hypotheses):
+        if are_batches(references) and are_batches(hypotheses):
             _check_lengths(references, hypotheses)
             counts = [self._encode(*pair)[0] for pair in zip(references, hypotheses, strict=True)]
             return counts, counts
@@ -95,10 +96,6 @@ class TextRows(Rows):
             Cause.BAD_LABEL: first == _NO_REFERENCE,
             Cause.BAD_PREDICTION: first == _NO_HYPOTHESIS,
         }
-
-
-def _are_batches(given: object) -> bool:
-    return isinstance(given, list | tuple) and bool(given and getattr(given[0], "shape", ()))
 
 
 def _is_missing(text: object) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._core.metric import Metric, Options, RowOptions
-from metrix._util.typing import Floats, PyTree, Value
+from metrix._util.typing import Floats, HostArray, PyTree, Value
 from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes
 from metrix.inputs._class_names import class_count
@@ -77,6 +77,13 @@ class FromOutcomes(Metric):
             uses=("predicted",), num_classes=num_classes, multilabel=multilabel, **reading
         )
         super().__init__(**options)
+
+    def _seen(self, outcomes: Outcomes) -> HostArray:
+        """The classes that an average covers: those labelled or predicted, less the ignored one."""
+        seen = outcomes.labelled + outcomes.false_alarms > 0
+        if not self.inputs.multilabel:
+            seen &= np.arange(len(seen)) != self.ignore_label
+        return seen
 
     def empty(self) -> PyTree:
         return Histogram.empty(3 * self.inputs._class_limit)

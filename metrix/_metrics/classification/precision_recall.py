@@ -97,10 +97,8 @@ class ClassScore(FromOutcomes):
         if self.average == "samples":
             return float(state.value)
         outcomes = self._outcomes(state)
-        seen = outcomes.labelled + outcomes.false_alarms > 0
-        if not self.inputs.multilabel:
-            seen &= np.arange(len(seen)) != self.ignore_label
-        outcomes, seen = Outcomes(*(x[self._chosen] for x in outcomes)), seen[self._chosen]
+        seen = self._seen(outcomes)[self._chosen]
+        outcomes = Outcomes(*(x[self._chosen] for x in outcomes))
         numerator, denominator = self._fraction(outcomes)
         if self.average == "micro":
             return ratio_or_zero(numerator.sum(), denominator.sum())

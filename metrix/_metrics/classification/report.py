@@ -55,9 +55,7 @@ class ClassificationReport(FromOutcomes):
     def finalize(self, state: Histogram) -> dict[str, Value]:
         outcomes = Outcomes.read(state)
         support, predicted = outcomes.labelled, outcomes.predicted
-        seen = support + predicted > 0
-        if not self.inputs.multilabel:
-            seen &= np.arange(len(seen)) != self.ignore_label
+        seen = self._seen(outcomes)
         found: dict[str, Value] = {}
         for name, total in zip(
             _SCORES, (predicted, support, (predicted + support) / 2), strict=True
