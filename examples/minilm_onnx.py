@@ -8,6 +8,7 @@ Xenova/all-MiniLM-L6-v2 (115 MB), an export of sentence-transformers/all-MiniLM-
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from onnxruntime.quantization import quantize_dynamic
 from tokenizers import Tokenizer
 
 REPOSITORY, MAX_TOKENS = "Xenova/all-MiniLM-L6-v2", 128
@@ -48,6 +48,9 @@ def metrix(command, folder, **options):
 
 
 def main():
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import.
+    from onnxruntime.quantization import quantize_dynamic
+
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a text file with a sentence on each line")
     parser.add_argument("folder", type=Path, help="where to write the models and the report")

@@ -67,6 +67,7 @@ from metrix._metrics.wrappers.bootstrap import Bootstrap
 from metrix._metrics.wrappers.groups import PerGroup
 from metrix._metrics.wrappers.rolling import Rolling
 from metrix._plot import plot
+from metrix._util.telemetry import turn_off_telemetry as _turn_off_telemetry
 from metrix.inputs._causes import InvalidInputError
 from metrix.inputs._linear_head import LinearHead
 
@@ -95,6 +96,8 @@ else:
     def __dir__():
         return sorted({*globals(), *__all__})
 
+
+_turn_off_telemetry()
 
 __version__ = "0.1.0"
 

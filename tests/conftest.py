@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 jax.config.update("jax_num_cpu_devices", 8)
 # Several workers share a GPU, where the references need float32 products and not TensorFloat's.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Some tests import onnxruntime before metrix.
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["KERAS_HOME"] = f"{tempfile.gettempdir()}/metrix-keras"
 if jax.default_backend() != "cpu":

@@ -14,6 +14,7 @@ from metrix._models.base import Input, Inputs
 from metrix._models.onnx import file
 from metrix._models.onnx.file import explaining
 from metrix._util.messages import Message, Option
+from metrix._util.telemetry import turn_off_telemetry
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 
@@ -43,6 +44,7 @@ def load(
         with file.scratch_folder() as folder:
             file.write(source, folder / "model.onnx")
             return load(folder / "model.onnx", title, provider, options)
+    turn_off_telemetry()
     options.log_severity_level = 4  # Errors are raised as well as logged.
     content = str(source) if isinstance(source, Path) else source.SerializeToString()
     with explaining(f"onnxruntime can't load {title} on {provider}"):
