@@ -26,6 +26,8 @@ _PICTURE_FLAGS = ("class_names", *_DECODER_FLAGS)
 
 def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
     """The batches that the flags name. `inputs` are those that the model declares, if any."""
+    optional = [each.name for each in inputs if each.has_default]
+    inputs = [each for each in inputs if not each.has_default]
     if args.random_input:
         unused = ("data", "max_drop", *_LABEL_FLAGS, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS)
         refuse(args, unused, "with --random-input")
@@ -43,7 +45,7 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
             "a label list goes in --labels"
         )
     refuse(args, _PICTURE_FLAGS, "with arrays, which reach the model as they are")
-    return Batches(_arrays(args, inputs), args)
+    return Batches(_arrays(args, inputs, optional), args)
 
 
 def refuse_data_flags(args: Namespace) -> None:
@@ -58,13 +60,13 @@ def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
             raise InputError(f"--{name.replace('_', '-')} can't be used {when}")
 
 
-def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
+def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -> Examples:
     if args.data.suffix.lower() == ".npy":
         refuse(args, _ARCHIVE_FLAGS, "with a .npy file, which holds one array")
         x: Inputs = arrays.read_npy(args.data)
         labels = mask = None
     else:
-        x, labels, mask = _from_archive(args, inputs)
+        x, labels, mask = _from_archive(args, inputs, optional)
     if args.labels is not None:
         refuse(args, ["label_key"], "with --labels")
         if args.labels.suffix.lower() != ".npy":
@@ -88,10 +90,11 @@ def _arrays(args: Namespace, inputs: Sequence[Input]) -> Examples:
 
 
 def _from_archive(
-    args: Namespace, inputs: Sequence[Input]
+    args: Namespace, inputs: Sequence[Input], optional: Sequence[str]
 ) -> tuple[Inputs, HostArray | None, HostArray | None]:
     present = arrays.npz_names(args.data)
-    keys = _input_keys(args.input_key, [each.name for each in inputs], present)
+    fed = [name for name in optional if name in (args.input_key or present)]
+    keys = _input_keys(args.input_key, [*(each.name for each in inputs), *fed], present)
     names = jax.tree.leaves(keys)
     label_key = args.label_key
     if label_key is None and args.labels is None and "y" in present and "y" not in names:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -27,7 +28,20 @@ Range: TypeAlias = tuple[float, float]
 # the range is dynamic, or the input stays in float.
 Ranges: TypeAlias = Mapping[str, Range | None]
 
+# The names under which a dict of inputs usually holds labels.
+LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
+
 _SAMPLED = 32
+
+
+def packed_bytes(count: int, dtype: np.dtype[Any]) -> int:
+    """The size of `count` values, where those narrower than a byte share bytes."""
+    bits = 8 * dtype.itemsize
+    if jnp.issubdtype(dtype, jnp.integer):
+        bits = jnp.iinfo(dtype).bits
+    elif bits == 8 and dtype.kind != "b":
+        bits = jnp.finfo(dtype).bits
+    return int(-(-count * bits // 8))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +51,7 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    has_default: bool = False
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else [str(size or "any") for size in self.shape]
@@ -199,6 +214,11 @@ class Model(abc.ABC):
     def ranges(self) -> Ranges | None:
         """The ranges that this model was quantized with, if metrix quantized it."""
         return None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a report must say about how this model runs on this machine."""
+        return ()
 
     def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:
         """Sentences to print below the table of layers, such as what else stays in float."""

@@ -6,7 +6,7 @@ Equinox and Flax linen modules need nothing, since calling them cannot change th
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,25 +45,19 @@ class Modules:
         """The size of the PyTorch module's tensors. Of several modules, not all may be run."""
         if len(self.of_torch) != 1:
             return None
-        (module,) = self.of_torch
-        # A quantized layer's packed weights are no parameters, and show only in its state dict.
-        held = jax.tree.leaves([*module.state_dict().values(), *module.buffers()])
-        tensors = [part for each in filter(is_tensor, held) for part in _stored_parts(each)]
-        return sum({(it.device, it.data_ptr()): it.nbytes for it in tensors}.values())
+        parts = [part for each in torch_tensors(self.of_torch[0]) for part in _stored_parts(each)]
+        # Tied weights share an address. A tensor whose values are not in memory has none.
+        return sum({(it.device, it.data_ptr() or id(it)): _nbytes(it) for it in parts}.values())
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch every submodule to evaluation mode and gradients off, until the block ends.
-
-        The flags are set one by one, because `train()` could not restore a mixture of modes.
-        """
+        """Switch every submodule to evaluation mode and gradients off, until the block ends."""
         with contextlib.ExitStack() as undo:
             if self._torch and self.of_torch:
                 undo.enter_context(self._torch.no_grad())
-            for module in (each for root in self.of_torch for each in root.modules()):
-                if getattr(module, "training", False):
-                    undo.callback(setattr, module, "training", True)
-                    module.training = False
+            modules = [each for root in self.of_torch for each in root.modules()]
+            undo.callback(_set_modes, [(each, _is_training(each)) for each in modules])
+            _set_modes([(each, False) for each in modules])
             for flags in self._nnx_flags:
                 for name in ("deterministic", "use_running_average"):
                     if flags.get(name, True) is not True:
@@ -72,10 +66,68 @@ class Modules:
             yield
 
 
+def _is_training(module: Any) -> bool:
+    return bool(getattr(module, "training", False))  # A frozen TorchScript module has no mode.
+
+
+def _set_modes(modes: Sequence[tuple[Any, bool]]) -> None:
+    """Put each module in its mode, parents first, by its own methods, which may clear a cache."""
+    for module, is_training in modes:
+        if _is_training(module) != is_training:
+            # What `torch.export` gives runs in the mode that it was exported in, and refuses these.
+            with contextlib.suppress(NotImplementedError):
+                (module.train if is_training else module.eval)()
+
+
+def torch_tensors(module: Any) -> Iterator[Tensor]:
+    """The tensors that a PyTorch module runs on, its parameters first. Some come twice."""
+    # A quantized layer's packed weights are no parameters, and show only in its state dict.
+    held = [*module.parameters(), *module.buffers(), *module.state_dict(keep_vars=True).values()]
+    for each in module.modules():
+        if isinstance(each, sys.modules["torch"].jit.ScriptModule):
+            held += _script_constants(each)
+        elif next(each.parameters(recurse=False), None) is None:
+            # Beside parameters, a plain tensor is made from them, as in pruning or weight norm.
+            held += filter(is_tensor, vars(each).values())
+    return _unpacked(held)
+
+
+def _script_constants(module: Any) -> list[Any]:
+    """Freezing a TorchScript module moves its weights into its code."""
+    try:
+        nodes = module.graph.findAllNodes("prim::Constant")
+    except (AttributeError, RuntimeError):  # A container has no code.
+        return []
+    kinds = ("TensorType", "ListType", "ClassType")
+    return [it.output().toIValue() for it in nodes if it.output().type().kind() in kinds]
+
+
+def _unpacked(held: object) -> Iterator[Tensor]:
+    """The tensors in `held`, and in the opaque objects that quantized layers pack theirs into."""
+    for leaf in jax.tree.leaves(held):
+        if is_tensor(leaf):
+            yield leaf
+        elif isinstance(leaf, sys.modules["torch"].ScriptObject) and leaf._has_method(
+            "__getstate__"
+        ):
+            yield from _unpacked(leaf.__getstate__()[0])
+
+
+def _nbytes(tensor: Tensor) -> int:
+    """Quantized types under 8 bits count a byte for each value, but their storage is packed."""
+    return int(min(tensor.nbytes, tensor.untyped_storage().nbytes()))
+
+
 def _stored_parts(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold a sparse one, or a subclass such as torchao's packed weights."""
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
+    if str(tensor.layout) in ("torch.sparse_csr", "torch.sparse_bsr"):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if str(tensor.layout) in ("torch.sparse_csc", "torch.sparse_bsc"):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()

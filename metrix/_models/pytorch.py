@@ -11,7 +11,7 @@ import numpy as np
 
 from metrix._engine.tensors import is_tensor
 from metrix._models.base import Forward, Inputs, Model, Outputs
-from metrix._models.frameworks import TORCH_ADVICE, Modules
+from metrix._models.frameworks import TORCH_ADVICE, Modules, torch_tensors
 from metrix._util.trees import copied, map_in_order
 from metrix._util.typing import ArrayLike
 
@@ -23,19 +23,18 @@ def is_torch_module(function: Forward) -> bool:
 
 
 class TorchModel(Model):
-    """Gives a module its inputs as they are or, if it refuses the first batch so, as tensors.
+    """Gives a module its inputs as they are or, if it refuses them, as tensors like its weights.
 
     Nothing in a module says which it takes: its `forward` may call `torch.from_numpy` itself.
     """
 
     obstacle = TORCH_ADVICE
-    takes_devices = True
 
     def __init__(self, function: Forward) -> None:
         self._function, self._modules = function, Modules(_owner(function))
         self._signature = _signature(function)
-        weights = [*_owner(function).parameters(), *_owner(function).buffers()]
-        self._weight = next((each for each in weights if each.is_floating_point()), None)
+        floats = (each for each in torch_tensors(_owner(function)) if each.is_floating_point())
+        self._weight = next((each for each in floats if each.ndim and each.itemsize > 1), None)
         self._call: Forward = self._call_first
 
     def __call__(self, inputs: Inputs) -> Outputs:
@@ -43,8 +42,6 @@ class TorchModel(Model):
             return self._call(inputs)
 
     def _call_first(self, inputs: Inputs) -> Outputs:
-        if is_tensor(inputs):
-            return self._function(inputs)
         try:
             # The module may overwrite its inputs before it fails.
             outputs, self._call = self._function(copied(inputs)), self._function
@@ -66,15 +63,19 @@ class TorchModel(Model):
 
     def _as_tensor(self, leaf: ArrayLike) -> ArrayLike:
         """An array as a tensor beside the weights: floats in their type, and indices as int64."""
-        if not isinstance(leaf, np.ndarray | jax.Array) or leaf.dtype.kind in "OSU":
-            return leaf
         torch, weight = sys.modules["torch"], self._weight
-        dtype = torch.int64 if leaf.dtype.kind in "iu" and leaf.dtype.itemsize > 1 else None
-        if jnp.issubdtype(leaf.dtype, jnp.floating):
+        if isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind not in "OSU":
+            is_narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
+            leaf = leaf.astype(np.float32) if is_narrow else leaf
+            leaf = torch.from_numpy(np.require(leaf, requirements=("C", "W", "E")))
+        if not is_tensor(leaf):
+            return leaf
+        dtype = None
+        if leaf.is_floating_point():
             dtype = torch.get_default_dtype() if weight is None else weight.dtype
-            leaf = leaf if leaf.dtype.itemsize >= 4 else leaf.astype(np.float32)
-        tensor = torch.from_numpy(np.require(leaf, requirements=("C", "W", "E")))
-        return tensor.to(device=None if weight is None else weight.device, dtype=dtype)
+        elif leaf.itemsize > 1 and not (leaf.is_complex() or leaf.is_quantized):
+            dtype = torch.int64
+        return leaf.to(device=None if weight is None else weight.device, dtype=dtype)
 
     def _takes_by_name(self, inputs: Mapping[str, ArrayLike]) -> bool:
         return any(name in self._signature.parameters for name in inputs) and self._binds(**inputs)

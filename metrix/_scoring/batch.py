@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from metrix._engine.convert import by_example, from_torch, holds_numbers
 from metrix._models import Inputs
+from metrix._models.base import LABEL_KEYS
 from metrix._scoring.outputs import on_host
 from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import ArrayLike, Shape
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
-_LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 
 
@@ -125,7 +125,7 @@ def overlooked(batch: Batch, judged_shape: Shape) -> Iterator[str]:
     """
     for name, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
         # They can't be used unasked: a language model's "labels" are not yet shifted, for example.
-        if batch.labels is None and name in _LABEL_KEYS:
+        if batch.labels is None and name in LABEL_KEYS:
             yield (
                 f"The batches have no labels, since a dict goes to the model whole. To take "
                 f"metrics on its {name!r}, pass each batch as (batch, batch[{name!r}])."

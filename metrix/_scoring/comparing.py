@@ -211,7 +211,7 @@ class _Candidate:
             examples_per_second=Pair(*(clock.examples_per_second() for clock in clocks)),
             warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
             weight_bytes=Pair(baseline.weight_bytes, self._model.weight_bytes(inputs)),
-            notes=(*baseline.notes, *fidelity.notes),
+            notes=(*baseline.notes, *baseline.model.notes, *self._model.notes, *fidelity.notes),
             kl_median=fidelity.divergence_at(0.5),
             kl_p99=fidelity.divergence_at(0.99),
             cosine=values.get("cosine"),

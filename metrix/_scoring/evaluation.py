@@ -100,7 +100,10 @@ def score(
     source, scorer = as_model(model, provider), Scorer(task_metrics(metrics, task))
     mesh = None if devices is None else _mesh_of(devices)
     if mesh is not None and not source.takes_devices:
-        raise ValueError("devices= is for JAX models; an ONNX file runs where provider= says")
+        raise ValueError(
+            "devices= is for JAX models; a PyTorch module runs where its weights lie, and an "
+            "ONNX file where provider= says"
+        )
     run, num_examples = Stopwatch(source), 0
     notes: dict[str, None] = {}
     for batch in task_batches(batches, task, max_examples):
@@ -114,7 +117,7 @@ def score(
             num_examples += examples
     if not num_examples:
         raise ValueError(f"there are no examples to score: {NO_EXAMPLES}")
-    return Score(scorer.values(), num_examples, run.examples_per_second(), tuple(notes))
+    return Score(scorer.values(), num_examples, run.examples_per_second(), (*notes, *source.notes))
 
 
 def _mesh_of(devices: Devices) -> Mesh:

@@ -49,6 +49,10 @@ class Planned(Model):
         return self._source
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        return self.build()[1].notes
+
+    @property
     def ranges(self) -> Ranges:
         return self.build()[0]._ranges
 

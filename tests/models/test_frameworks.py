@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import metrix
 from metrix import quant
@@ -115,6 +116,12 @@ def test_the_clock_runs_until_a_cuda_model_has_finished(monkeypatch, wrap):
     assert result.examples_per_second <= len(X) / 0.02
 
 
+def identity(dtype):
+    layer = torch.nn.Linear(4, 4, bias=False, dtype=dtype)
+    torch.nn.init.eye_(layer.weight)
+    return layer
+
+
 class Adding(torch.nn.Module):
     def forward(self, x, offset):
         return torch.add(x, offset)
@@ -130,6 +137,8 @@ class Picking(torch.nn.Module):
     [
         (torch.nn.LayerNorm(4), X.astype(np.float64)),
         (torch.nn.LayerNorm(4, dtype=torch.bfloat16), X),
+        (identity(torch.bfloat16), torch.from_numpy(X)),
+        (identity(torch.float32), torch.from_numpy(X).double()),
         (torch.nn.LayerNorm(4), jax.numpy.asarray(X, "bfloat16")),
         (torch.nn.Embedding.from_pretrained(torch.eye(4)), Y.astype(np.uint16)),
         (Adding(), (X, np.ones(1))),
@@ -175,3 +184,48 @@ def test_a_pytorch_modules_size_counts_tied_weights_once_and_packed_ones_too():
     sizes = {name: it.weight_bytes for name, it in metrix.compare(net, candidates, TENSORS).items()}
     # Each quantized layer has 16 codes, a float32 scale and an int64 zero point.
     assert sizes == {"tied": (128, 64), "int8": (128, 2 * (16 + 4 + 8)), "two": (128, None)}
+
+
+def test_a_module_that_caches_in_evaluation_mode_is_scored_as_it_is_after_training():
+    sizes = {"hidden_sizes": [8] * 3, "key_dim": [4] * 3, "num_attention_heads": [1] * 3}
+    config = transformers.LevitConfig(image_size=64, depths=[1] * 3, **sizes)
+    levit = transformers.LevitModel(config).encoder.stages[0].layers[0].module
+    x = torch.randn(4, 16, 8)
+    metrix.score(levit, [x])
+    with torch.no_grad():
+        levit.attention_biases.normal_(std=10)
+    fresh = copy.deepcopy(levit)
+    fresh.attention_bias_cache = {}
+    assert levit.training
+    assert metrix.compare(fresh, levit, [x]).snr_db == np.inf
+
+
+def test_an_exported_module_runs_though_it_has_no_modes():
+    exported = torch.export.export(torch.nn.LayerNorm(4), (TENSORS[0][0],)).module()
+    assert metrix.score(exported, TENSORS).metrics == {"accuracy": 1}
+
+
+def size_of(module, x):
+    return metrix.compare(module, module, [x]).weight_bytes.candidate
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_weights_count_wherever_pytorch_keeps_them():
+    lstm = torch.nn.ModuleDict({"lstm": torch.nn.LSTM(64, 64)})
+    int8 = torch.ao.quantization.quantize_dynamic(lstm)["lstm"]
+    # It has two matrices of codes, and two float biases.
+    assert size_of(int8, torch.ones(2, 3, 64)) == pytest.approx(2 * 256 * (64 + 4), rel=0.01)
+
+    net, x = torch.nn.Sequential(torch.nn.Linear(64, 64)).eval(), torch.ones(2, 64)
+    for module, each in ((net, 4), (torch.ao.quantization.quantize_dynamic(net), 1)):
+        frozen = torch.jit.freeze(torch.jit.trace(module, x))
+        assert size_of(frozen, x) == pytest.approx(64 * (64 * each + 4), rel=0.01)
+
+    plain = Calling(lambda x: x @ plain.weight)
+    plain.weight = torch.eye(64).to_sparse_csr()
+    assert size_of(plain, x) == 65 * 8 + 64 * (8 + 4)
+
+
+def test_devices_are_refused_for_a_pytorch_module(net):
+    with pytest.raises(ValueError, match="runs where its weights lie"):
+        metrix.score(net, TENSORS, devices=2)

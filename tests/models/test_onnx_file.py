@@ -48,7 +48,7 @@ def test_several_inputs_and_outputs(tmp_path):
     outputs = net.add("Sub", "minus", "a", "b"), net.add("Add", "both", "a", "b")
     model = as_model(net.save(tmp_path / "two.onnx", *outputs))
     a, b = np.full((3, 2), 5), np.ones((3, 2))
-    for inputs in [(a, b), [a, b], {"b": b, "unused": a, "a": a}]:
+    for inputs in [(a, b), [a, b], {"b": b, "token_type_ids": a, "a": a}]:
         assert [(name, value[0, 0]) for name, value in model(inputs).items()] == [
             ("minus", 4),
             ("both", 6),
@@ -57,6 +57,8 @@ def test_several_inputs_and_outputs(tmp_path):
         model(a)
     with pytest.raises(ValueError, match="but got the names 'a', 'c'"):
         model({"a": a, "c": b})
+    with pytest.raises(ValueError, match="leave out 'c'"):
+        model({"a": a, "b": b, "c": b})
 
 
 def test_a_wrong_shape_names_both(net):

@@ -11,7 +11,7 @@ import metrix
 from metrix import quant
 from metrix._cli import main
 from metrix._models import as_model
-from metrix._models.onnx import saturation
+from metrix._models.onnx import file, saturation
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -146,6 +146,103 @@ def test_weights_that_are_cut_short_or_outside_the_folder_are_refused(tmp_path):
         (tmp_path / "other.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(ValueError, match="must lie in its own folder"):
             as_model(tmp_path / "other.onnx")
+
+
+@pytest.mark.parametrize("blobs", ["hub/models--a--b/blobs", "hub/blobs/ab"])
+def test_weights_in_either_store_of_hugging_face(tmp_path, blobs):
+    for folder in (blobs, snapshot := "hub/models--a--b/snapshots/main/onnx"):
+        (tmp_path / folder).mkdir(parents=True)
+    path = split_net(tmp_path / snapshot)
+    (expected,), weights = run_plainly(path, image=images(4)), path.with_name("net.onnx_data")
+    weights.symlink_to(weights.rename(tmp_path / blobs / "ab12"))
+    assert_array_equal(as_model(path)(images(4)), expected)
+
+
+@pytest.mark.parametrize("route", ["file", "folder", "blobs", "sparse"])
+def test_a_link_out_of_the_folder_and_its_cache_is_refused(tmp_path, route):
+    (folder := tmp_path / "repository/snapshots/main").mkdir(parents=True)
+    (private := tmp_path / "private").mkdir()
+    path = split_net(folder)
+    secret = (folder / "net.onnx_data").rename(private / "net.onnx_data")
+    model = onnx.load(path, load_external_data=False)
+    if route == "folder":
+        (folder / "data").symlink_to(private)
+        for tensor in model.graph.initializer:
+            tensor.external_data[0].value = "data/net.onnx_data"
+    elif route == "blobs":
+        (blobs := tmp_path / "repository/blobs").symlink_to(private)
+        (folder / secret.name).symlink_to(blobs / secret.name)
+    else:
+        (folder / secret.name).symlink_to(secret)
+    while route == "sparse" and model.graph.initializer:
+        model.graph.sparse_initializer.add(values=model.graph.initializer.pop())
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match=r"is a link to .*private"):
+        quant.quantize_model(path)
+
+
+def test_saving_again_leaves_one_weights_file_as_readable_as_the_model(tmp_path, monkeypatch):
+    x, path = images(1).reshape(3, 64), tmp_path / "int8.onnx"
+    int8 = quant.quantize_model(linear_net(tmp_path / "net.onnx", np.eye(64)))
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "MAX_INLINE_BYTES", 0)
+        int8.save(path)
+        moved = path.rename(tmp_path / "moved.onnx")
+        (kept,) = tmp_path.glob("*.data")
+        assert kept.stat().st_mode == moved.stat().st_mode
+        for _ in range(3):
+            int8.save(path)
+            path.chmod(0o640)
+    (weights,) = set(tmp_path.glob("*.data")) - {kept}
+    assert weights.stat().st_mode == path.stat().st_mode
+    assert_array_equal(run_plainly(path, x=x), run_plainly(moved, x=x))
+    int8.save(path)
+    assert list(tmp_path.glob("*.data")) == [kept]
+
+
+@pytest.mark.parametrize("batch", ["N", 2])
+def test_an_input_with_a_default_takes_what_it_is_fed(tmp_path, monkeypatch, batch):
+    net = Builder(x=[batch, 4], w0=[batch, 4])
+    scaled = net.add("Mul", "scaled", "x", np.ones((1 if batch == "N" else 2, 4), "f4"))
+    path = net.save(tmp_path / "net.onnx", net.add("MatMul", "y", scaled, np.eye(4, dtype="f4")))
+    x = np.eye(4, dtype="f4")
+    feeds = {"x": x, "w0": -x}
+    stats = quant.collect_statistics(path, [feeds, x])
+    assert stats.range("y", "minmax") == (-1, 1)
+    for model in (as_model(path), quant.quantize_model(path, stats)):
+        assert_allclose([model(feeds), model((x, -x)), model(x)], [-x, -x, x], atol=0.01)
+
+    monkeypatch.chdir(tmp_path)
+    np.savez("val.npz", y=np.arange(4), **feeds)
+    assert main(["calibrate", "net.onnx", "--data", "val.npz"]) == 0
+    assert quant.Statistics.load("net_statistics.json").metrics == {"accuracy": 0}
+
+
+@pytest.mark.parametrize(("kind", "size"), [("INT2", 251), ("UINT4", 501), ("FLOAT4E2M1", 501)])
+def test_narrow_weights_count_as_packed(tmp_path, kind, size):
+    if not hasattr(TensorProto, kind):
+        pytest.skip("this onnx is older than the type")
+    net = Builder(x=["N"])
+    net.add("Identity", "y", "x")
+    model = net.model("y")
+    code = getattr(TensorProto, kind)
+    model.graph.initializer.add(name="w", data_type=code, dims=[1001], raw_data=bytes(size))
+    onnx.save(model, tmp_path / "net.onnx")
+    assert as_model(tmp_path / "net.onnx").weight_bytes() == size
+
+
+@pytest.mark.parametrize("place", ["inside", "external", "constant"])
+def test_a_report_says_where_weights_can_overflow(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(saturation, "kernels_saturate", lambda: True)
+    net, codes = Builder(x=["N", 4]), np.full((4, 4), 127, np.int8)
+    if place == "constant":
+        codes = net.add("Constant", "codes", value=onnx.numpy_helper.from_array(codes))
+    product = net.add("MatMulInteger", "sums", net.add("Cast", "u8", "x", to=2), codes)
+    options = {"save_as_external_data": place == "external", "size_threshold": 0}
+    path = net.save(tmp_path / "net.onnx", net.add("Cast", "y", product, to=1), **options)
+    with pytest.warns(RuntimeWarning, match="can overflow"):
+        results = metrix.score(path, [np.eye(4)]), metrix.compare(abs, {"a": path}, [np.eye(4)])
+    assert all("can overflow" in str(result) for result in results)
 
 
 def test_a_ruined_layer_is_named(tmp_path):

@@ -20,6 +20,7 @@ from metrix._models.base import (
     Model,
     Outputs,
     Ranges,
+    packed_bytes,
 )
 from metrix._models.frameworks import TORCH_ADVICE, Modules
 from metrix._models.jax.graph import Seen
@@ -71,7 +72,7 @@ class FunctionModel(Model):
     def weight_bytes(self, inputs: Inputs = None) -> int | None:
         # A NumPy or PyTorch model can fail in any way when it is handed a tracer.
         with contextlib.suppress(Exception):
-            return sum(each.size * int(each.dtype.itemsize) for each in self.program(inputs).stored)
+            return sum(packed_bytes(each.size, each.dtype) for each in self.program(inputs).stored)
         return self._modules.torch_bytes()
 
     def remarks(self, inputs: Inputs = None) -> tuple[str, ...]:

@@ -153,8 +153,9 @@ class Draft:
     def _narrow_float_weights(self) -> None:
         """Store the float matrices of a float16 model in float16 again, where that is exact."""
         graph = self.model.graph
+        fed = {value.name for value in graph.input}
         for tensor in graph.initializer:
-            if tensor.data_type != TensorProto.FLOAT or len(tensor.dims) < 2:
+            if tensor.data_type != TensorProto.FLOAT or len(tensor.dims) < 2 or tensor.name in fed:
                 continue
             values = numpy_helper.to_array(tensor)
             with np.errstate(over="ignore"):
@@ -168,8 +169,8 @@ class Draft:
 
 
 def _read_names(model: ModelProto) -> set[str]:
-    outputs = (value.name for value in model.graph.output)
-    return {*outputs, *(name for node in model.graph.node for name in file.reads(node))}
+    edges = (value.name for value in (*model.graph.input, *model.graph.output))
+    return {*edges, *(name for node in model.graph.node for name in file.reads(node))}
 
 
 def _find_twin(weight: TensorProto, others: list[TensorProto]) -> tuple[str, str] | None:

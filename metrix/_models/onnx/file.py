@@ -5,7 +5,9 @@ import copy
 import json
 import math
 import os
+import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +18,13 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from metrix._models.base import Input, Range, Ranges
+from metrix._models.base import Input, Range, Ranges, packed_bytes
 from metrix._util.extras import MissingExtraError
 from metrix._util.files import replacing, write_atomically
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29
+DEFAULTS_IR_VERSION = 4  # Before it, every weight had to be listed among the inputs.
 _RANGES_KEY = "metrix.ranges.v1"
 
 
@@ -49,25 +52,48 @@ def read(path: Path, *, weights: bool) -> ModelProto:
         if not model.graph.output:
             raise ValueError("it has no graph")
         for tensor in filter(uses_external_data, tensors(model) if weights else ()):
-            _load_weight(tensor, path.parent)
+            load_weight(tensor, path)
     return model
 
 
-def weight_files(model: ModelProto, folder: Path) -> list[Path]:
-    """The external files that a model in `folder` names."""
-    return sorted({_weight_file(it, folder) for it in filter(uses_external_data, tensors(model))})
+def weight_files(model: ModelProto, path: Path) -> list[Path]:
+    """The external files that the model at `path` names."""
+    return sorted({_weight_file(location, path) for location in _locations(model)})
 
 
-def _weight_file(tensor: TensorProto, folder: Path) -> Path:
-    location = Path(os.path.normpath(ExternalDataInfo(tensor).location))
-    if location.anchor or ".." in location.parts:
-        raise ValueError(f"its weights must lie in its own folder, but it names {location}")
-    return folder / location
+def _locations(model: ModelProto) -> set[str]:
+    return {ExternalDataInfo(it).location for it in filter(uses_external_data, tensors(model))}
 
 
-def _load_weight(tensor: TensorProto, folder: Path) -> None:
+def _weight_file(location: str, path: Path) -> Path:
+    """The file at `location`. Were any file allowed, its bytes could end up in a saved model."""
+    relative = Path(os.path.normpath(location))
+    if relative.anchor or ".." in relative.parts:
+        raise ValueError(f"its weights must lie in its own folder, but it names {relative}")
+    real = (path.parent / relative).resolve()
+    if not any(map(real.is_relative_to, _folders_of(path))):
+        raise ValueError(
+            f"its weights must lie in its own folder or its download cache, but {relative} is a "
+            f"link to {real}; if that file does hold them, copy it in place of the link"
+        )
+    return path.parent / relative
+
+
+def _folders_of(path: Path) -> Iterator[Path]:
+    """The folders that may hold the weights of the model at `path`."""
+    folder = path.parent.resolve()
+    yield from (folder, path.resolve().parent)
+    # Hugging Face links a snapshot's files to blobs of its repository or of the whole cache.
+    for each in (folder, *folder.parents):
+        if each.name in ("snapshot", "snapshots"):
+            yield from (each.parent / "blobs", each.parent.parent / "blobs")
+
+
+def load_weight(tensor: TensorProto, model_path: Path) -> None:
+    """Move an external tensor's bytes into it."""
     # onnx's own loader refuses symbolic and hard links, of which download caches are made.
-    where, path = ExternalDataInfo(tensor), _weight_file(tensor, folder)
+    where = ExternalDataInfo(tensor)
+    path = _weight_file(where.location, model_path)
     start, size = where.offset or 0, where.length or _size(tensor)
     if start + size > path.stat().st_size:
         raise ValueError(f"{path} is cut short; copy or download it again")
@@ -79,13 +105,21 @@ def _load_weight(tensor: TensorProto, folder: Path) -> None:
 
 
 def write(model: ModelProto, path: Path) -> None:
-    """Write `model` atomically. A large one gets a weights file under a new name."""
-    if not is_large(model):
+    """Write `model` atomically, and delete the weights file of the one that it replaces."""
+    outdated = _saved_weights(path)
+    if is_large(model):
+        _write_in_two_files(model, path)
+    else:
         write_atomically(path, model.SerializeToString())
-        return
-    with replacing(path) as draft:
-        weights = draft.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-        try:
+    for each in outdated:
+        each.unlink(missing_ok=True)
+
+
+def _write_in_two_files(model: ModelProto, path: Path) -> None:
+    # The weights get a new name, so that the old model stays whole until the new one is in place.
+    weights = path.resolve().with_name(f"{path.name}.{secrets.token_hex(4)}.data")
+    try:
+        with replacing(path) as draft:
             onnx.save_model(
                 copy.deepcopy(model),  # Saving takes the weights out of the model.
                 draft,
@@ -93,22 +127,37 @@ def write(model: ModelProto, path: Path) -> None:
                 save_as_external_data=True,
                 location=weights.name,
             )
-        except BaseException:
-            weights.unlink(missing_ok=True)
-            raise
+            if weights.exists():  # Small tensors stay in the model's own file.
+                with weights.open("rb+") as file:
+                    os.fsync(file.fileno())
+                shutil.copymode(path if path.exists() else draft, weights)
+    except BaseException:
+        weights.unlink(missing_ok=True)
+        raise
+
+
+def _saved_weights(path: Path) -> list[Path]:
+    """The weights file that `write` gave the model now at `path`. Other tools' may be shared."""
+    folder, pattern = path.resolve().parent, re.escape(path.name) + r"\.[0-9a-f]{8}\.data"
+    with contextlib.suppress(OSError, ValueError):
+        if ours := {it.name for it in folder.iterdir() if re.fullmatch(pattern, it.name)}:
+            return [folder / name for name in ours & _locations(read(path, weights=False))]
+    return []
 
 
 def inputs(model: ModelProto, title: str) -> tuple[Input, ...]:
-    """The inputs that a caller must feed. Old exporters list the weights among them too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
+    """The inputs that a caller can feed. One that is also an initializer has that as a default."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
     found = []
-    for value in (value for value in model.graph.input if value.name not in weights):
-        tensor = value.type.tensor_type
+    for value in model.graph.input:
+        tensor, has_default = value.type.tensor_type, value.name in defaults
+        if has_default and model.ir_version < DEFAULTS_IR_VERSION:
+            continue
         if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
             raise ValueError(f"{title}: input {value.name!r} is not a tensor of a known type")
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
         declared = shape if tensor.HasField("shape") else None
-        found.append(Input(value.name, _dtype(tensor.elem_type), declared))
+        found.append(Input(value.name, _dtype(tensor.elem_type), declared, has_default))
     return tuple(found)
 
 
@@ -128,10 +177,15 @@ def nodes(model: ModelProto) -> list[NodeProto]:
     return [node for each in (*graphs(model), *model.functions) for node in each.node]
 
 
-def tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Every initializer and constant."""
-    yield from (tensor for graph in graphs(model) for tensor in graph.initializer)
-    yield from (each.t for node in nodes(model) for each in node.attribute if each.HasField("t"))
+def tensors(part: Any) -> Iterator[TensorProto]:
+    """Every tensor in a model or a part of one: initializers and constants, sparse ones too."""
+    if isinstance(part, TensorProto):
+        yield part
+    elif not isinstance(part, onnx.ValueInfoProto):
+        for field, value in part.ListFields():
+            if field.message_type:
+                for each in [value] if hasattr(value, "ListFields") else value:
+                    yield from tensors(each)
 
 
 def reads(node: NodeProto) -> Iterator[str]:
@@ -148,7 +202,10 @@ def attribute(node: NodeProto, name: str, default: float) -> Any:
 
 
 def weight_bytes(model: ModelProto) -> int:
-    return sum(map(_size, tensors(model)))
+    # Trees and linear models keep their weights in lists, and so may a constant.
+    holders = (it for it in nodes(model) if it.domain == "ai.onnx.ml" or it.op_type == "Constant")
+    listed = (4 * len(each.floats) + 8 * len(each.ints) for it in holders for each in it.attribute)
+    return sum(map(_size, tensors(model))) + sum(listed)
 
 
 def is_large(model: ModelProto) -> bool:
@@ -172,10 +229,9 @@ def noted_ranges(model: ModelProto) -> dict[str, Range] | None:
 
 
 def _size(tensor: TensorProto) -> int:
-    count = math.prod(tensor.dims)
-    if tensor.data_type in (TensorProto.INT4, TensorProto.UINT4):
-        return int(count + 1) // 2
-    return int(count * _dtype(tensor.data_type).itemsize)
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    return packed_bytes(math.prod(tensor.dims), _dtype(tensor.data_type))
 
 
 def _dtype(code: int) -> np.dtype[Any]:

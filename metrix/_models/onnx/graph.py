@@ -43,7 +43,8 @@ class FloatGraph:
             if node.op_type == "Gemm":  # Users know a layer by its name in their own file.
                 node.name = node.name.partition("/MatMulAddFusion")[0]
         _name_nodes(graph)
-        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        fed = {value.name for value in graph.input}
+        self.constants = {it.name: it for it in graph.initializer if it.name not in fed}
         self.nodes = {node.name: node for node in graph.node}
         self.readers = _readers(graph)
         self.layers = self.in_order(filter(None, map(self._layer, graph.node)))
@@ -57,6 +58,20 @@ class FloatGraph:
             if node.op_type == "Gather" and not node.domain and attribute(node, "axis", 0) == 0
             if (table := self.constant(node.input[0])) is not None
             if table.ndim == 2 and table.dtype == np.float32
+        )
+
+    @functools.cached_property
+    def parameters(self) -> tuple[Layer, ...]:
+        """The float constants that are no layer's weight, named by the input that reads them."""
+        weights = {
+            (layer.name, int(layer.kind != "embedding")) for layer in (*self.layers, *self.tables)
+        }
+        return tuple(
+            Layer.of(f"{node.name}:{index}", "parameter", numpy_helper.to_array(tensor))
+            for node in self.nodes.values()
+            for index, name in enumerate(node.input)
+            if (node.name, index) not in weights and (tensor := self.constants.get(name))
+            if tensor.data_type == TensorProto.FLOAT
         )
 
     def in_order(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
@@ -143,15 +158,28 @@ def unused_name(name: str, taken: set[str]) -> str:
 
 def _modernize(model: ModelProto, title: str) -> None:
     """Bring a model from an old exporter up to what per-channel quantization needs."""
-    # A weight that is also listed as an input could be fed, so it would never be folded.
-    weights = {tensor.name for tensor in model.graph.initializer}
-    for value in [value for value in model.graph.input if value.name in weights]:
+    for value in _listed_weights(model):
         model.graph.input.remove(value)
     model.ir_version = max(model.ir_version, _IR_VERSION)
     opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
     if opsets and opsets[0] < _OPSET:
         with explaining(f"{title} can't be converted from opset {opsets[0]} to {_OPSET}"):
             model.CopyFrom(onnx.version_converter.convert_version(model, _OPSET))
+
+
+def _listed_weights(model: ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs with a default that must become constants, and so can't be fed any more.
+
+    An exporter that lists the layers' weights as inputs lists every constant, and none would be
+    folded. A float16 default can't stay one, since it is widened and its input is not.
+    """
+    types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    listed = [value for value in model.graph.input if value.name in types]
+    operands = {name for node in model.graph.node if node.op_type in _KINDS for name in node.input}
+    weights = operands & types.keys()
+    if model.ir_version < file.DEFAULTS_IR_VERSION or weights <= {it.name for it in listed}:
+        return listed
+    return [it for it in listed if it.name in weights or types[it.name] == TensorProto.FLOAT16]
 
 
 def _widen(model: ModelProto) -> bool:

@@ -41,10 +41,11 @@ class OnnxModel(Model):
         self._outputs = [value.name for value in model.graph.output]
         with file.explaining(f"{path} can't be read as an ONNX model"):
             self._weight_bytes = file.weight_bytes(model)
-            self._may_saturate = saturation.has_unsafe_weights(model)
-            weights = file.weight_files(model, self._path.parent)
+            weights = file.weight_files(model, self._path)
         if missing := [each for each in weights if not each.exists()]:
             raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}, which is missing")
+        with file.explaining(f"{path} can't be read as an ONNX model"):
+            self._may_saturate = saturation.has_unsafe_weights(model, self._path)
         self.files = [self._path, *weights]
         self._ranges, self._scheme = file.noted_ranges(model), Scheme()
         self._rounds_inputs = any(
@@ -62,6 +63,18 @@ class OnnxModel(Model):
     @property
     def ranges(self) -> Ranges | None:
         return self._ranges
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if not (self._may_saturate and self.provider == CPU and saturation.kernels_saturate()):
+            return ()
+        return (
+            f"{self._title} has 8-bit weights, which can overflow in onnxruntime on this "
+            "processor, so it may do better on one with VNNI; to run it here, quantize it here.",
+        )
+
+    def parameters(self, inputs: Inputs = None) -> tuple[Layer, ...]:
+        return self._graph.parameters
 
     def layers(self, inputs: Inputs = None) -> tuple[Layer, ...]:
         return schemes.layers(self._graph, self._scheme)
@@ -128,11 +141,8 @@ class OnnxModel(Model):
 
     @functools.cached_property
     def _session(self) -> Session:
-        if self._may_saturate and self.provider == CPU and saturation.kernels_saturate():
-            warn(
-                f"{self._title} has 8-bit weights, which can overflow in onnxruntime on this "
-                "processor, so it may do better on one with VNNI; to run it here, quantize it here"
-            )
+        for note in self.notes:
+            warn(note)
         # onnxruntime reads weights only from the folder that the model's file really lies in.
         folder = self._path.resolve().parent
         if self._proto is None and all(it.resolve().is_relative_to(folder) for it in self.files):
@@ -159,7 +169,8 @@ class OnnxModel(Model):
         try:
             for tensor in dict.fromkeys(name for name in watched if name not in self._outputs):
                 outputs.add(name=tensor)
-            return Session(self._graph.model, self.inputs, self._title, self.provider)
+            inputs = file.inputs(self._graph.model, self._title)
+            return Session(self._graph.model, inputs, self._title, self.provider)
         finally:
             del outputs[len(self._outputs) :]
 

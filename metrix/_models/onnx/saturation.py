@@ -4,13 +4,15 @@ On x86 without VNNI, they add each pair of products in 16 bits, and 2 x 255 x 12
 answers are then wrong, with no error. Weights within 64 of zero are safe everywhere.
 """
 
+import copy
 import functools
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from metrix._models.onnx.file import inputs, reads
+from metrix._models.onnx import file
 from metrix._models.onnx.session import CPU, Session
 
 SAFE_WEIGHT = 64
@@ -24,19 +26,26 @@ def kernels_saturate() -> bool:
         probe (uint8[32, 32] x) => (int32[32, 32] y) { y = MatMulInteger(x, weight) }
     """)
     model.graph.initializer.append(numpy_helper.from_array(np.full((32, 32), 127, "i1"), "weight"))
-    session = Session(model, inputs(model, "a probe"), "a probe of the int8 kernels", CPU)
+    session = Session(model, file.inputs(model, "a probe"), "a probe of the int8 kernels", CPU)
     return bool((session.run(np.full((32, 32), 255), ["y"])["y"] != 32 * 255 * 127).any())
 
 
-def has_unsafe_weights(model: ModelProto) -> bool:
-    """Whether an int8 weight that the model holds in its own file is large enough to overflow."""
+def has_unsafe_weights(model: ModelProto, path: Path) -> bool:
+    """Whether an int8 weight of the model at `path` is large enough to overflow."""
+    nodes = file.nodes(model)
     # Codes that are only looked up, or cast to float, reach no integer kernel.
-    nodes = (node for node in model.graph.node if node.op_type not in ("Cast", "Gather"))
-    multiplied = {name for node in nodes for name in reads(node)}
-    weights = (
-        numpy_helper.to_array(it)
-        for it in model.graph.initializer
-        if it.data_type == TensorProto.INT8 and len(it.dims) > 1 and not it.external_data
-        if it.name in multiplied
+    readers = (node for node in nodes if node.op_type not in ("Cast", "Gather"))
+    multiplied = {name for node in readers for name in node.input}
+    weights = [it for graph in file.graphs(model) for it in graph.initializer]
+    weights = [it for it in weights if it.name in multiplied]
+    weights += [it for node in nodes if multiplied & {*node.output} for it in file.tensors(node)]
+
+    def is_unsafe(weight: TensorProto) -> bool:
+        if weight.external_data:
+            file.load_weight(weight := copy.deepcopy(weight), path)
+        codes = numpy_helper.to_array(weight)
+        return bool(codes.min(initial=0) < -SAFE_WEIGHT or codes.max(initial=0) > SAFE_WEIGHT)
+
+    return any(
+        it.data_type == TensorProto.INT8 and len(it.dims) > 1 and is_unsafe(it) for it in weights
     )
-    return any(w.min(initial=0) < -SAFE_WEIGHT or w.max(initial=0) > SAFE_WEIGHT for w in weights)

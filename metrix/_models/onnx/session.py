@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from metrix._engine.convert import from_torch
-from metrix._models.base import Input, Inputs
+from metrix._models.base import LABEL_KEYS, Input, Inputs
 from metrix._models.onnx import file
 from metrix._models.onnx.file import explaining
 from metrix._util.messages import Message, Option
@@ -21,6 +21,8 @@ Feeds: TypeAlias = dict[str, NDArray[Any]]
 CPU = "CPUExecutionProvider"
 MAX_INNER_BYTES = 2**27
 _SUFFIX = "ExecutionProvider"
+# Tokenizers and loaders put these in a batch whether or not a graph takes them.
+_SPARE_KEYS = {"attention_mask", "position_ids", "token_type_ids", *LABEL_KEYS}
 
 
 def find_provider(name: str) -> str:
@@ -67,8 +69,9 @@ class Session:
         self._session = load(source, title, provider, options)
         self._names = [output.name for output in self._session.get_outputs()]
         self._inputs, self._title = inputs, title
-        first = next((each for each in inputs if each.shape), None)
+        first = next((each for each in inputs if each.shape and not each.has_default), None)
         self._batch_size = first.shape[0] if first and first.shape else None
+        self._first = first.name if first else ""
         self._batched = [
             each.name for each in inputs if (each.shape or ())[:1] == (self._batch_size,)
         ]
@@ -125,18 +128,21 @@ class Session:
         return {name: feeds.get(name, value) for name, value in values}
 
     def _feeds(self, inputs: Inputs) -> Feeds:
+        needed = [each for each in self._inputs if not each.has_default]
         if isinstance(inputs, Mapping):
-            values = [inputs[each.name] for each in self._inputs if each.name in inputs]
+            fed = [each for each in self._inputs if each.name in inputs or not each.has_default]
+            values = [inputs[each.name] for each in fed if each.name in inputs]
             given = f"the names {', '.join(map(repr, inputs))}"
+            unread = inputs.keys() - {each.name for each in fed} - _SPARE_KEYS
         else:
             values = list(inputs) if isinstance(inputs, tuple | list) else [inputs]
-            given = f"{len(values)} array{'s' * (len(values) != 1)}"
-        if len(values) != len(self._inputs):
-            raise ValueError(
-                f"{self._title} takes {', '.join(map(str, self._inputs))}, but got {given}"
-            )
-        pairs = zip(self._inputs, values, strict=True)
-        return {each.name: self._fitted(value, each) for each, value in pairs}
+            fed = list(self._inputs) if len(values) == len(self._inputs) else needed
+            given, unread = f"{len(values)} array{'s' * (len(values) != 1)}", set()
+        if unread or len(values) != len(fed):
+            takes = ", ".join(map(str, fed))
+            remedy = f"; leave out {', '.join(sorted(map(repr, unread)))}" * bool(unread)
+            raise ValueError(f"{self._title} takes {takes}, but got {given}{remedy}")
+        return {each.name: self._fitted(x, each) for each, x in zip(fed, values, strict=True)}
 
     def _fitted(self, value: Any, wanted: Input) -> NDArray[Any]:
         array = np.asarray(from_torch(value))
@@ -153,12 +159,12 @@ class Session:
 
     def _parts(self, feeds: Feeds) -> Iterator[tuple[int | None, Feeds]]:
         """Each run's count of real rows, and its feeds. Padding repeats the last row."""
-        if self._batch_size is None or (rows := len(feeds[self._batched[0]])) == self._batch_size:
+        if self._batch_size is None or (rows := len(feeds[self._first])) == self._batch_size:
             yield self._batch_size, feeds
             return
         if not rows:
             raise ValueError(f"{self._title} takes batches of {self._batch_size}, but got no rows")
-        names = [name for name in self._batched if len(feeds[name]) == rows]
+        names = [name for name in self._batched if len(feeds.get(name, ())) == rows]
         for start in range(0, rows, self._batch_size):
             picked = np.minimum(np.arange(start, start + self._batch_size), rows - 1)
             yield min(self._batch_size, rows - start), feeds | {n: feeds[n][picked] for n in names}
