@@ -98,7 +98,8 @@ class EvalMetric:
             cls._base = cls
         if "__init__" in vars(cls):
             cls.__init__ = arguments.recorded(vars(cls)["__init__"])  # type: ignore[method-assign]
-        for name, wrap in _WRAPPERS.items() if cls._base is EvalMetric else ():
+        wrappers = _WRAPPERS if cls._base is EvalMetric else {"reset": subclassing.noting_cleared}
+        for name, wrap in wrappers.items():
             owner = next(each for each in cls.__mro__ if name in vars(each))
             if owner is cls or not issubclass(owner, EvalMetric):  # A mixin's is not wrapped yet.
                 setattr(cls, name, wrap(vars(owner)[name]))

@@ -7,19 +7,22 @@ window and epoch, or gets an error that says what to change. Here, `metric` is a
 import contextlib
 import copy
 import functools
+import hashlib
+import inspect
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from metrix._core import totals
+from metrix._core import arguments, totals
+from metrix._engine import tensors
 
 Method: TypeAlias = Callable[..., Any]
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
-_BOOKKEEPING = {*totals.ATTRIBUTES, "_arguments", "_lost_counters", "_bypassed_totals"}
+_BOOKKEEPING = {*totals.ATTRIBUTES, *arguments.NOT_SETTINGS, "_arguments", "_after_reset"}
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -114,7 +117,28 @@ def clearing_epoch(reset: Method) -> Method:
             vars(metric).pop(name, None)
         return result
 
-    return all_or_nothing(wrapper)
+    return all_or_nothing(noting_cleared(wrapper))
+
+
+def noting_cleared(reset: Method) -> Method:
+    """Make a `reset` note how it leaves the attributes that it sets or names.
+
+    `own_state` compares with that. Calling `reset` to find out, even on a copy, would also clear
+    whatever the metric shares with others, such as a list of its class.
+    """
+
+    @functools.wraps(reset)
+    def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        before = dict(vars(metric))
+        result = reset(metric, *args, **kwargs)
+        if not (arguments.is_built_in(metric) or metric._opens(True)):
+            names = {k for k, v in vars(metric).items() if k not in before or v is not before[k]}
+            names |= {*dict(before.get("_after_reset", ())), *_names_in(metric, "reset")}
+            found = _attributes(metric, names).items()
+            vars(metric)["_after_reset"] = tuple((name, _digest(value)) for name, value in found)
+        return result
+
+    return wrapper
 
 
 def closing_window(reset_local: Method) -> Method:
@@ -163,31 +187,63 @@ def check_epoch(metric: Any) -> None:
 
 
 def own_state(metric: Any) -> list[str]:
-    """The attributes beside the totals that hold something which `reset()` would clear."""
-    if not overrides(metric, "reset") or "_is_trial" in vars(metric):
-        return []
-    trial = _trial_copy(metric)
-    before = {k: _pickled(v) for k, v in trial._settings().items() if k not in _BOOKKEEPING}
-    trial.reset()
-    return sorted(name for name in before if before[name] != _pickled(vars(trial).get(name)))
+    """The attributes beside the totals that hold something which `reset()` would clear.
+
+    One that belongs to the class is no part of this metric, unless its value is read from it.
+    """
+    cleared = dict(vars(metric).get("_after_reset", ()))
+    names = {*cleared, *_names_in(metric, "reset")}
+    names &= {*vars(metric), *_names_in(metric, "get", "get_name_value")}
+    changed = [
+        name
+        for name, value in _attributes(metric, names).items()
+        # An attribute that was made after the last `reset` is a setting, unless it can be filled.
+        if (_digest(value) != cleared[name] if name in cleared else not isinstance(value, Hashable))
+    ]
+    return changed or (["counters of its own"] if _reads_without_totals(metric) else [])
+
+
+def _names_in(metric: Any, *methods: str) -> set[str]:
+    """The names in the subclass's own code for these methods, and in the functions it calls."""
+    classes = [cls for cls in type(metric).__mro__ if cls not in metric._base.__mro__]
+    scopes = [vars(cls) for cls in classes if "_is_built_in" not in vars(cls)]
+    pending, seen = [scope.get(name) for scope in scopes for name in methods], set()
+    while pending:
+        function = inspect.unwrap(found) if inspect.isroutine(found := pending.pop()) else None
+        if inspect.isfunction(function) and function not in seen:
+            seen.add(function)
+            names = function.__code__.co_names
+            pending += [scope.get(n) for scope in (*scopes, function.__globals__) for n in names]
+            with contextlib.suppress(ValueError):  # A variable of the closure may be unset.
+                pending += [cell.cell_contents for cell in function.__closure__ or ()]
+    return {name for function in seen for name in function.__code__.co_names}
+
+
+def _attributes(metric: Any, names: set[str]) -> dict[str, object]:
+    """Those of these names that stand for data of the metric or of its class."""
+    wanted = sorted(names.difference(_BOOKKEEPING, metric._not_copied))
+    found = {name: inspect.getattr_static(metric, name, NotImplemented) for name in wanted}
+    data = {k: v for k, v in found.items() if v is not NotImplemented and not hasattr(v, "__get__")}
+    return without_locks(data)
+
+
+def _digest(value: object) -> str:
+    """Equal for a value and its copy. A tensor's own pickle holds its address."""
+    value = tensors.on_host(value) if tensors.is_tensor(value) else value
+    try:
+        return hashlib.sha256(pickle.dumps(value)).hexdigest()
+    except (TypeError, AttributeError, pickle.PicklingError):
+        return repr(value)
 
 
 def _trial_copy(metric: Any) -> Any:
-    """A copy on which the subclass's methods can be tried, even while it holds its own locks."""
+    """A copy whose value can be read, even while the subclass holds its own locks."""
     trial = metric._shallow_copy()
     for name, value in with_new_locks(without_locks(metric._settings())).items():
         vars(trial)[name] = value
         with contextlib.suppress(TypeError):  # What cannot be copied is no counter.
             vars(trial)[name] = copy.deepcopy(value)
-    vars(trial)["_is_trial"] = True  # Its `reset` may call `reset_local`, which must try nothing.
     return trial
-
-
-def _pickled(value: object) -> object:
-    try:
-        return pickle.dumps(value)
-    except (TypeError, AttributeError, pickle.PicklingError):
-        return repr(value)
 
 
 def _reads_without_totals(metric: Any) -> bool:
@@ -207,7 +263,7 @@ def _value_depends_on(metric: Any, names: list[str]) -> bool:
     """Whether reading the metric needs any of these attributes."""
     trial = _trial_copy(metric)
     for name in names:
-        del vars(trial)[name]
+        vars(trial).pop(name, None)
     try:
         trial.get_name_value()
     except AttributeError:

@@ -202,6 +202,58 @@ def test_a_new_window_does_not_call_reset():
     assert resets == ["noisy"]
 
 
+@pytest.mark.parametrize(
+    "use", [metrix.sync, lambda m: metrix.merge([m, m]), lambda m: m.reset_local()]
+)
+@pytest.mark.parametrize("base", [metrix.EvalMetric, metrix.Mean])
+def test_what_reset_clears_outside_the_metric_is_left_alone(use, base):
+    outside = []
+
+    class Sharing(base):
+        seen = []  # noqa: RUF012
+
+        def reset(self):
+            super().reset()
+            self.seen.clear()
+            outside.clear()
+            Sharing.count = 0
+
+        def get(self):
+            return super().get()
+
+    metric = Sharing("sharing")
+    Sharing.seen.append(1)
+    outside.append(2)
+    Sharing.count = 3
+    use(metric)
+    assert (Sharing.seen, outside, Sharing.count) == ([1], [2], 3)
+
+
+@pytest.mark.parametrize(
+    "clear", [lambda m: setattr(m, "kept", []), lambda m: m.forget(), lambda m: m.kept.clear()]
+)
+@pytest.mark.parametrize("base", [metrix.EvalMetric, metrix.Mean])
+def test_own_state_is_found_however_reset_clears_it(clear, base):
+    class Keeping(base):
+        def __init__(self):
+            self.kept, self.thresholds = [], [0.5]
+            super().__init__("keeping")
+
+        def reset(self):
+            super().reset()
+            assert self.thresholds
+            clear(self)
+
+        def forget(self):
+            del self.kept[:]
+
+    metric = Keeping()
+    metrix.merge([metric, metric])
+    metric.kept.append(1)
+    with pytest.raises(TypeError, match="also keeps kept"):
+        metrix.merge([metric, metric])
+
+
 def test_own_counters_that_only_get_name_value_reads():
     class Pairs(Counters):
         get = metrix.EvalMetric.get
