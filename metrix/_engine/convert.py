@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._engine import tensors
+from metrix._util.processes import share_gpus_with_torch
 from metrix._util.trees import is_array
 from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
 from metrix.inputs._linear_head import is_head
@@ -24,7 +25,7 @@ def as_batches(
     `paired` gives the positions of the labels and the predictions among the inputs. A PyTorch
     tensor on one of JAX's GPUs stays there, as a `DeviceTensor`.
     """
-    tensors.warn_of_preallocation()
+    share_gpus_with_torch()
     listed = pair_up(inputs, names, paired)
     batches = [list(map(_as_input, each, names)) for each in listed]
     has_rows = [

@@ -19,6 +19,7 @@ from metrix._engine import state
 from metrix._engine.placement import in_one_place, varying_as
 from metrix._engine.state import MetricSpec, Packed
 from metrix._kernels import limbs
+from metrix._util.processes import share_gpus_with_torch
 from metrix._util.typing import AnyArray
 from metrix.accumulators import Count
 
@@ -39,6 +40,7 @@ class StateFormat:
         self._empty = state.join([spec.pack(spec.empty) for spec in specs])
 
     def init(self) -> PureState:
+        share_gpus_with_torch()
         with jax.transfer_guard_host_to_device("allow"):
             return self.wrap(jax.tree.map(jnp.array, self._empty))
 

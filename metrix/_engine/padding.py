@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from metrix._engine.convert import from_torch
 from metrix._util import checks
+from metrix._util.processes import share_gpus_with_torch
 from metrix._util.trees import map_in_order
 from metrix._util.typing import AnyArray
 
@@ -34,6 +35,7 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
     Raises:
         ValueError: if the arrays differ in their number of rows.
     """
+    share_gpus_with_torch()
     multiple = jax.local_device_count() if multiple is None else multiple
     checks.whole("multiple", multiple, least=1)
     sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}

@@ -17,6 +17,7 @@ import numpy as np
 from metrix._engine import programs
 from metrix._engine.placement import Placement, call
 from metrix._engine.state import MetricSpec, Packed, State
+from metrix._util.processes import jax_process_count
 from metrix._util.typing import AnyArray
 
 T = TypeVar("T")
@@ -223,7 +224,7 @@ class StateStore:
             changes[states.window], states.follows_caller = _concrete(merged), merged.sums
 
     def _is_everyones(self, packed: Packed) -> bool:
-        if jax.process_count() == 1:
+        if jax_process_count() == 1:
             return False
         *rows, shared = self.spec.unpack(on_host(packed)).tally.value.tolist()
         if 0 < shared < sum(rows):

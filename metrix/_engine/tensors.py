@@ -5,11 +5,8 @@ program that reads it, which the host need not do.
 """
 
 import contextlib
-import functools
-import importlib.metadata
-import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -19,7 +16,6 @@ import numpy as np
 from metrix._engine.host_memory import ALIGNMENT
 from metrix._engine.placement import Placement
 from metrix._kernels import wide
-from metrix._util.messages import warn
 from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
 
 # PyTorch is never imported here, so its types have only names.
@@ -28,14 +24,6 @@ TorchDevice: TypeAlias = Any
 
 # JAX's name for each kind of PyTorch device whose tensors are read in place.
 _PLATFORMS = {"cuda": "gpu"}
-_GPUS = ("cuda", "rocm")
-# Whoever has set one of these has chosen how much JAX reserves.
-_MEMORY_SETTINGS = (
-    "XLA_PYTHON_CLIENT_PREALLOCATE",
-    "XLA_PYTHON_CLIENT_ALLOCATOR",
-    "XLA_PYTHON_CLIENT_MEM_FRACTION",
-    "XLA_CLIENT_MEM_FRACTION",
-)
 
 
 class DeviceTensor:
@@ -104,6 +92,12 @@ def on_host(tensor: Tensor) -> HostArray:
 
 def _dense(tensor: Tensor) -> Tensor:
     """A tensor's plain values, without gradients."""
+    if isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())):
+        raise TypeError(
+            "a DTensor lies in several processes, and a metric holds the rows of one; pass its "
+            ".to_local() if only its rows are split, or else its .full_tensor(). Then give "
+            "metrix.sync the group of the ranks that passed different rows"
+        )
     return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
 
 
@@ -118,24 +112,3 @@ def _placement(device: TorchDevice) -> Placement | None:
         if (own.platform, own.local_hardware_id or 0) == (platform, device.index or 0):
             return Placement.on(own)
     return None
-
-
-def warn_of_preallocation() -> None:
-    """Warn, once, if PyTorch uses a GPU of which JAX will reserve most. It starts no backend."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is not None and cuda.is_initialized() and (message := next(_unsaid(), None)):
-        warn(message)
-
-
-@functools.cache
-def _unsaid() -> Iterator[str]:
-    """The warning if it applies, in an iterator that gives it once."""
-    plugins = " ".join(importlib.metadata.entry_points(group="jax_plugins").names)
-    allowed = jax.config.jax_platforms or "gpu"  # type: ignore[attr-defined]
-    uses_gpu = any(kind in plugins and (kind in allowed or "gpu" in allowed) for kind in _GPUS)
-    if uses_gpu and not any(name in os.environ for name in _MEMORY_SETTINGS):
-        yield (
-            "PyTorch is using a GPU, and JAX, which metrix runs on, reserves three quarters of a "
-            "GPU's memory when it first uses it; start Python with "
-            "XLA_PYTHON_CLIENT_PREALLOCATE=false, and it takes only what it needs"
-        )

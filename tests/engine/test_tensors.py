@@ -1,7 +1,6 @@
 """PyTorch tensors that JAX reads in place. Without a GPU, the CPU's tensors are sent that way."""
 
-import importlib.metadata
-import warnings
+import os
 
 import jax
 import numpy as np
@@ -90,27 +89,52 @@ def test_models_still_get_numpy(monkeypatch):
     assert type(convert.from_torch(torch.ones(2, device=DEVICE))) is np.ndarray
 
 
+@pytest.fixture
+def settings(monkeypatch):
+    """Stands in for PyTorch on four GPUs. Calling it gives what JAX would read as it starts."""
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    option = "jax_cuda_visible_devices"
+    yield lambda: (os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"), jax.config.values[option])
+    jax.config.update(option, "all")
+
+
 @pytest.mark.parametrize(
-    ("plugin", "platforms", "setting", "count"),
+    ("environment", "current", "expected"),
     [
-        ("xla_cuda12", None, None, 1),
-        ("xla_cuda12", "cuda,cpu", None, 1),
-        ("xla_cuda12", "cpu", None, 0),
-        ("xla_cuda12", None, "XLA_PYTHON_CLIENT_MEM_FRACTION", 0),
-        ("libtpu", None, None, 0),
+        ({}, 1, ("false", "all")),
+        ({"WORLD_SIZE": "8", "RANK": "5", "LOCAL_RANK": "1"}, 3, ("false", "3")),
+        ({"WORLD_SIZE": "8", "RANK": "5", "LOCAL_RANK": "2"}, 0, ("false", "2")),
+        ({"WORLD_SIZE": "8", "RANK": "5"}, 0, ("false", "1")),
+        ({"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, 0, ("true", "all")),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.1"}, 0, (None, "all")),
     ],
 )
-def test_one_warning_of_preallocation(monkeypatch, request, plugin, platforms, setting, count):
-    found = importlib.metadata.EntryPoints([importlib.metadata.EntryPoint(plugin, "", "")])
-    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: found)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(type(jax.config), "jax_platforms", platforms)
-    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
-    if setting:
-        monkeypatch.setenv(setting, "0.1")
-    tensors._unsaid.cache_clear()
-    request.addfinalizer(tensors._unsaid.cache_clear)
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        for _ in range(2):
-            metrix.MAE().update([1.0], [2.0])
-    assert ["PREALLOCATE=false" in str(each.message) for each in seen] == [True] * count
+def test_jax_leaves_pytorch_its_gpus(monkeypatch, settings, environment, current, expected):
+    os.environ.update(environment)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    metrix.MAE().update([1.0], [2.0])
+    assert settings() == expected
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda: metrix.MAE().init(),
+        lambda: metrix.sync(metrix.MAE()),
+        lambda: metrix.pad_batch(np.ones(1)),
+    ],
+)
+def test_so_does_whatever_else_may_start_jax(settings, start):
+    start()
+    assert settings() == ("false", "all")
+
+
+def test_without_pytorch_on_a_gpu_nothing_is_set(monkeypatch, settings):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    os.environ.update(WORLD_SIZE="2", RANK="1")
+    metrix.MAE().update([1.0], [2.0])
+    assert settings() == (None, "all")
