@@ -4,7 +4,7 @@ import copy
 import functools
 import pickle
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from metrix._core import arguments, subclassing, totals
 from metrix._core.base import EvalMetric, leaves
 from metrix._core.metric import Metric
 from metrix._core.totals import Total, WideTotal
-from metrix._engine.gather import all_gather
+from metrix._engine.gather import ProcessGroup, all_gather
 from metrix._engine.state import Packed, State
 from metrix._engine.store import Holdings, Slot
 
@@ -29,7 +29,7 @@ class _Sent(NamedTuple):
     held: list[bytes]
 
 
-def sync(metric: M) -> M:
+def sync(metric: M, group: ProcessGroup = None) -> M:
     """Merge a metric over all processes of `jax.distributed` or `torch.distributed`.
 
     Every process must call it, with the same kind of metric. Rows that all processes already hold
@@ -43,6 +43,8 @@ def sync(metric: M) -> M:
 
     Args:
         metric: this process's metric, which is not changed.
+        group: a process group of `torch.distributed`, to merge over its members alone. Where
+            ranks share their rows, as under tensor parallelism, pass the data-parallel group.
 
     Returns:
         A new metric with the window and the epoch of all processes.
@@ -50,18 +52,24 @@ def sync(metric: M) -> M:
     Raises:
         ValueError: in every process, if they pass different metrics or disagree about the rows
             that they all hold.
-        TypeError: in every process, if a metric in MXNet's style keeps more than its totals.
+        TypeError: in every process, if a metric in MXNet's style keeps more than its totals,
+            or if `group` is no process group that this process belongs to.
         RuntimeError: if a launcher started several processes, but they are not connected.
     """
-    leaves(metric)
+    return sync_by(metric, functools.partial(all_gather, group=group))
+
+
+def sync_by(metric: M, gather: Callable[[bytes], list[bytes]]) -> M:
+    """Merge a metric over the processes whose messages `gather` returns for this one's."""
+    originals = leaves(metric)
     total = copy.deepcopy(metric)
     members = leaves(total)
     own = _Sent(
         ", ".join(f"{arguments.describe(m)} named {m.name!r}" for m in members),
-        [name for member in members for name in subclassing.own_state(member)],
+        [name for member in originals for name in subclassing.own_state(member)],
         [zlib.compress(pickle.dumps(_held_by(member)), 1) for member in members],
     )
-    everyone: list[_Sent] = list(map(pickle.loads, all_gather(pickle.dumps(own))))
+    everyone: list[_Sent] = list(map(pickle.loads, gather(pickle.dumps(own))))
     # All processes see the same messages, so all raise or none does, and none is left waiting.
     if others := [index for index, sent in enumerate(everyone) if sent.kind != own.kind]:
         raise ValueError(

@@ -1,22 +1,35 @@
 """Exchanges messages among the processes of `jax.distributed` or `torch.distributed`."""
 
 import os
+from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 
 from metrix._engine.placement import call
-from metrix._util.processes import torch_distributed
+from metrix._util.processes import jax_process_count, torch_distributed
+
+# PyTorch is never imported here, so its type has only a name. None stands for all processes.
+ProcessGroup: TypeAlias = Any
 
 
-def all_gather(message: bytes) -> list[bytes]:
+def are_connected() -> bool:
+    """Whether this process has others to exchange messages with."""
+    return bool(torch_distributed()) or jax_process_count() > 1
+
+
+def all_gather(message: bytes, group: ProcessGroup = None) -> list[bytes]:
     """Every process's message, in the order of their ranks."""
     distributed = torch_distributed()
-    if distributed and distributed.get_world_size() > jax.process_count():
-        messages = [b""] * distributed.get_world_size()
-        distributed.all_gather_object(messages, message)
+    if group is not None and not (distributed and isinstance(group, distributed.ProcessGroup)):
+        raise TypeError(
+            "expected a process group of torch.distributed that this process belongs to, as from "
+            f'new_group() or mesh.get_group("dp"); got {group!r}'
+        )
+    if distributed and (group is not None or distributed.get_world_size() > jax_process_count()):
+        messages = [b""] * distributed.get_world_size(group)
+        distributed.all_gather_object(messages, message, group)
         return messages
-    if jax.process_count() > 1:
+    if jax_process_count() > 1:
         from jax.experimental.multihost_utils import process_allgather
 
         lengths = call(process_allgather, np.array(len(message), np.uint32)).tolist()

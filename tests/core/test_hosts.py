@@ -85,6 +85,11 @@ def test_torch_distributed(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    for each in (json.loads(output.splitlines()[-1]) for output in outputs):
+    for rank, each in enumerate(json.loads(output.splitlines()[-1]) for output in outputs):
         assert (each["values"], each["rows"]) == ([0.5, 0.5], [8, 8])
         assert "init_process_group" in each["unconnected"]
+        assert each["sums"] == [4, 8]
+        assert "that this process belongs to" in each["other group"]
+        assert "full_tensor()" in each["DTensor"] == each["DTensor mask"]
+        assert each["noting"] == [0.5, [rank]]
+        assert "also keeps ['seen']" in each["class state"]
