@@ -4,15 +4,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Literal, TypeAlias
 
-import jax
 import numpy as np
 
 from metrix._core.base import EvalMetric, leaves
-from metrix._core.sync import sync
 from metrix._scoring.mxnet_style import inherited_value
 from metrix._scoring.scorer import names_of
 from metrix._util import checks
-from metrix._util.processes import torch_distributed
 from metrix.callbacks._values import BatchEndParam, one_value
 
 Split: TypeAlias = Literal["train", "validation"]
@@ -98,9 +95,9 @@ class BestSoFar:
             self._read(param.eval_metric)
 
     def epoch_end(self, param: BatchEndParam, split: str = "train") -> None:
-        """`fit` calls this. It updates with the rows of all processes, so that all decide alike."""
-        if split == self._split and (metric := param.eval_metric) is not None:
-            self.update(sync(metric) if torch_distributed() or jax.process_count() > 1 else metric)
+        """`fit` calls this with the rows of all processes, so that all decide alike."""
+        if split == self._split and param.eval_metric is not None:
+            self.update(param.eval_metric)
 
     def state_dict(self) -> dict[str, float]:
         """What it has seen, as plain numbers to keep in a checkpoint."""
@@ -117,7 +114,7 @@ class BestSoFar:
         """The value, and 1 if higher is better or else -1."""
         leaves(metric)
         name, value = one_value(metric, "monitor", self._monitor)
-        direction = _direction(metric, name) if self._direction is None else self._direction
+        direction = direction_of(metric, name) if self._direction is None else self._direction
         if direction is None:
             raise ValueError(
                 f"it is not known whether a higher {name} is better; give "
@@ -174,8 +171,8 @@ class EarlyStopping(BestSoFar):
         return self._epochs - (0 if self.epoch is None else self.epoch + 1) >= self._patience
 
 
-def _direction(metric: EvalMetric, name: str) -> bool | None:
-    """That of the member which reports this value, or the array that it is an element of."""
+def direction_of(metric: EvalMetric, name: str) -> bool | None:
+    """Whether higher is better, by the member that reports this value or the array it is in."""
     members = metric._leaf_metrics(opens_subclasses=False)
     owners = {own: each for each in members for own in names_of(each)}
     while name and name not in owners:

@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 from metrix._core.base import EvalMetric
 from metrix._core.registry import MetricLike, create
+from metrix._core.sync import sync
 from metrix._engine.convert import is_array_list
+from metrix._engine.gather import ProcessGroup, all_gather, are_connected
 from metrix._scoring.batch import is_iterable
 from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix._util import checks
@@ -32,8 +34,11 @@ def fit(
     callbacks: Callback | Iterable[Callback] = (),
     eval_step: Step | None = None,
     eval_batches: Batches | None = None,
+    process_group: ProcessGroup = None,
 ) -> list[dict[str, Values]]:
     """Run `step` on every batch, keep `metric` up to date, and log each epoch.
+
+    In a distributed job, every process must call it, and an epoch's values cover the rows of all.
 
     Args:
         step: trains on one batch and returns `(labels, preds)`. A mask, weights and group ids may
@@ -48,6 +53,8 @@ def fit(
             An `EarlyStopping` can end the run.
         eval_step: as `step`, without training.
         eval_batches: as `batches`, for validation after each epoch.
+        process_group: the processes that call it with different rows, if they are not all. See
+            `metrix.sync`.
 
     Returns:
         A dict for each epoch, with the values by name under "train", and under "validation" if
@@ -79,12 +86,12 @@ def fit(
     try:
         for epoch in range(epochs):
             start = perf_counter()
-            last = _run_pass(step, batches, metric, epoch, listed, "batches")
-            history.append({"train": _finish_pass(last, "train", listed)})
+            last = _run_pass(step, batches, metric, epoch, listed)
+            history.append({"train": _finish_pass(last, "train", listed, process_group)})
             log("Epoch[%d] Time cost=%.3f", epoch, perf_counter() - start)
             if eval_step is not None and eval_batches is not None:
-                last = _run_pass(eval_step, eval_batches, metric, epoch, (), "eval_batches")
-                history[-1]["validation"] = _finish_pass(last, "validation", listed)
+                last = _run_pass(eval_step, eval_batches, metric, epoch, ())
+                history[-1]["validation"] = _finish_pass(last, "validation", listed, process_group)
             if any(isinstance(each, EarlyStopping) and each.should_stop for each in listed):
                 log("Epoch[%d] Stopping early", epoch)
                 break
@@ -119,15 +126,11 @@ def _listed(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
 
 
 def _run_pass(
-    step: Step,
-    batches: Any,
-    metric: EvalMetric,
-    epoch: int,
-    callbacks: Sequence[Callback],
-    argument: str,
+    step: Step, batches: Any, metric: EvalMetric, epoch: int, callbacks: Sequence[Callback]
 ) -> BatchEndParam:
+    """Returns the last batch's parameters, whose `nbatch` is -1 if there was none."""
     metric.reset()
-    param, takes_lists = None, False
+    param, takes_lists = BatchEndParam(epoch, -1, metric), False
     for nbatch, batch in enumerate(batches if is_iterable(batches) else batches()):
         result = step(batch)
         if isinstance(result, Mapping):
@@ -144,9 +147,6 @@ def _run_pass(
         param = BatchEndParam(epoch, nbatch, metric, seen, _num_examples(seen["labels"]))
         for callback in callbacks:
             callback(param)
-    if param is None:
-        remedy = "; pass a list, or a function that returns a new iterator" if epoch else ""
-        raise ValueError(f"{argument} gave no batch in epoch {epoch}{remedy}")
     return param
 
 
@@ -173,7 +173,18 @@ def _num_examples(labels: ArrayLike) -> int | None:
     return len(labels) if isinstance(labels, list | tuple) else None
 
 
-def _finish_pass(last: BatchEndParam, split: str, callbacks: Sequence[Callback]) -> Values:
+def _finish_pass(
+    last: BatchEndParam, split: str, callbacks: Sequence[Callback], group: ProcessGroup
+) -> Values:
+    has_batches = last.nbatch >= 0
+    if last.eval_metric is not None and (group is not None or are_connected()):
+        # One process's share of the data may be empty.
+        has_batches = bytes([True]) in all_gather(bytes([has_batches]), group)
+        last = last._replace(eval_metric=sync(last.eval_metric, group))
+    if not has_batches:
+        argument = "batches" if split == "train" else "eval_batches"
+        remedy = "; pass a list, or a function that returns a new iterator" if last.epoch else ""
+        raise ValueError(f"{argument} gave no batch in epoch {last.epoch}{remedy}")
     values = epoch_values(last)
     for callback in callbacks:
         if hasattr(callback, "epoch_end"):

@@ -1,11 +1,13 @@
 """Callbacks that hand values to a file or a function, on the first process only."""
 
 import abc
+import collections
 import json
 import os
 import re
 import sys
 import time
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,19 +17,12 @@ from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix._util.processes import is_first_process
 from metrix._util.typing import Value
-from metrix.callbacks._values import (
-    BatchEndParam,
-    Values,
-    by_class_name,
-    epoch_values,
-    scalars,
-    window_values,
-)
+from metrix.callbacks._values import BatchEndParam, Values, epoch_values, scalars, window_values
 
 _FORMAT_VERSION = 1
 # MLflow has the strictest rules for names. It takes 250 characters, and on Windows no colon.
 _REFUSED = r"[^\w.\- ]+" if os.name == "nt" else r"[^\w.\- :]+"
-_MAX_NAME_LENGTH = 220  # This leaves room for the scope and for an element's indices.
+_MAX_NAME_LENGTH = 238  # This leaves room for the scope.
 
 
 class Writer(abc.ABC):
@@ -108,6 +103,7 @@ class LogTo(Writer):
     `values` maps names such as "window/accuracy", "train/accuracy" and "validation/f1/3" to floats,
     one for each element of an array. `step` counts the training batches of all epochs so far.
     Characters that MLflow refuses in a name are replaced: "custom(<lambda>)" is "custom_lambda".
+    Where that would make names alike, they are spelled out: ">50K" is "greater-than_sign_50K".
 
     Args:
         function: `wandb.log`, `mlflow.log_metrics`, or any other.
@@ -151,27 +147,42 @@ class LogTo(Writer):
         super().__call__(param)
 
     def _write(self, param: BatchEndParam, scope: str, values: Values) -> None:
-        values = by_class_name(param.eval_metric, values)
-        named = (scalars(f"{scope}/{name}", value) for name, value in _renamed(values).items())
-        self.function({key: number for each in named for key, number in each}, self._step)
+        numbers = _renamed(scalars(param.eval_metric, values))
+        self.function({f"{scope}/{name}": x for name, x in numbers.items()}, self._step)
 
 
 def _log_to_wandb(values: dict[str, float], step: int) -> None:
     sys.modules["wandb"].log(values, step)
 
 
-def _renamed(values: Values) -> Values:
-    """The values under distinct names that MLflow takes. Those that it takes already are kept."""
-    renamed: Values = {}
-    for name, value in values.items():
-        parts = (re.split(_REFUSED, part) for part in name[:_MAX_NAME_LENGTH].split("/"))
-        joined = ("_".join(filter(None, words)) for words in parts)
-        # A name is also a path, so no part of it may be empty, "." or "..".
-        key = "/".join(part if part.strip(". ") else "_" for part in joined)
-        while key != name and (key in values or key in renamed):
-            key += "_"
-        renamed[key] = value
-    return renamed
+def _renamed(numbers: dict[str, float]) -> dict[str, float]:
+    """The numbers under distinct names that MLflow takes. Those that it takes already are kept."""
+    cleaned = {name: _cleaned(name) for name in numbers}
+    counts = collections.Counter(cleaned.values())
+    old_names: dict[str, str] = {}
+    for name, key in cleaned.items():
+        if key != name and counts[key] > 1:
+            key = _cleaned(re.sub(r"[^\w/-]", _spelled_out, name))
+        if key in old_names:
+            raise ValueError(
+                f"{old_names[key]!r} and {name!r} would both be logged as {key!r}; rename one"
+            )
+        old_names[key] = name
+    return {key: numbers[name] for key, name in old_names.items()}
+
+
+def _cleaned(name: str) -> str:
+    if len(name) > _MAX_NAME_LENGTH:  # The end tells an array's elements apart.
+        name = name[: _MAX_NAME_LENGTH // 2] + name[-_MAX_NAME_LENGTH // 2 :]
+    parts = ("_".join(filter(None, re.split(_REFUSED, part))) for part in name.split("/"))
+    # A name is also a path, so no part of it may be empty, "." or "..".
+    return "/".join(part if part.strip(". ") else "_" for part in parts)
+
+
+def _spelled_out(character: re.Match[str]) -> str:
+    """Its name in Unicode, in brackets that `_cleaned` turns into separators."""
+    words = unicodedata.name(character[0], f"u{ord(character[0]):04x}")
+    return f"({words.lower().replace(' ', '_')})"
 
 
 def _finite_or_none(value: Value) -> object:

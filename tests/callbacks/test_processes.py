@@ -1,4 +1,4 @@
-"""Only the first of several real processes writes. Run as a script, this file forks into two."""
+"""`fit` in real processes. Run as a script, this file forks into two."""
 
 import json
 import logging
@@ -12,7 +12,8 @@ from pathlib import Path
 import metrix
 from metrix import callbacks
 
-STAGES = ["torchrun", "torch.distributed", "jax.distributed"]
+# Each process's value is its rank. Under a bare launcher, they are not connected.
+STAGES = {"torchrun": 0, "torch.distributed": 0.5, "jax.distributed": 0.5}
 
 
 def main(port, folder):
@@ -30,12 +31,17 @@ def main(port, folder):
 
     def train(stage):
         metric = metrix.CustomMetric(lambda labels, preds: rank, name=stage)
-        callbacks.fit(tuple, [([0], [0])], metric, callbacks=every)
+        history = callbacks.fit(tuple, [([0], [0])], metric, callbacks=every)
+        assert history == [{"train": {stage: STAGES[stage] or rank}}]
 
     train("torchrun")
     del os.environ["RANK"], os.environ["WORLD_SIZE"]
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     train("torch.distributed")
+    rows = [(None, [1.0])]
+    assert callbacks.fit(tuple, rows * rank, "sum") == [{"train": {"sum": 1}}]
+    own, _ = torch.distributed.new_subgroups(1)
+    assert callbacks.fit(tuple, rows, "sum", process_group=own) == [{"train": {"sum": 1}}]
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
     jax.extend.backend.clear_backends()
@@ -47,7 +53,7 @@ def main(port, folder):
     os._exit(os.waitstatus_to_exitcode(os.wait()[1]) if child else 0)
 
 
-def test_only_the_first_process_writes(tmp_path):
+def test_the_first_process_writes_the_values_of_all(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     loopback = socket.if_indextoname(1)
@@ -56,10 +62,10 @@ def test_only_the_first_process_writes(tmp_path):
     first, second = ((tmp_path / f"output{rank}").read_text("utf-8") for rank in (0, 1))
     assert done.returncode == 0, first + second
     lines = (tmp_path / "log.jsonl").read_text().splitlines()
-    assert [json.loads(line)["values"] for line in lines] == [{stage: 0} for stage in STAGES]
-    for stage in STAGES:
-        assert f"Train-{stage}=0" in first
-        assert f"'train/{stage}'" in first
+    assert [json.loads(line)["values"] for line in lines] == [dict([x]) for x in STAGES.items()]
+    for stage, value in STAGES.items():
+        assert f"Train-{stage}={value:f}" in first
+        assert f"'train/{stage}': {value}" in first
     assert not any(sign in second for sign in ("Epoch[", "train/"))
 
 

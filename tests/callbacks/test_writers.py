@@ -134,6 +134,31 @@ def test_logged_names_are_distinct_and_keep_mlflows_rules():
     assert kept.items() <= logged.items()
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_names_that_differ_only_in_refused_characters_are_spelled_out(order):
+    rows, calls = (["<=50K", ">50K", "C++", "C"], ["<=50K", "C", "C", "C"]), []
+    metric = metrix.Recall(class_names=rows[0][::order], average=None, name="r")
+    fit(tuple, [rows], metric, callbacks=LogTo(lambda values, _: calls.append(values)))
+    assert calls[0] == {
+        "train/r/less-than_sign_equals_sign_50K": 1,
+        "train/r/greater-than_sign_50K": 0,
+        "train/r/C_plus_sign_plus_sign": 0,
+        "train/r/C": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("names", "values", "message"),
+    [
+        (["a/0", "a"], [1, np.ones(2)], "two values are named 'a/0'"),
+        (["a/", "a/_"], [1, 2], "both"),
+    ],
+)
+def test_names_that_cannot_be_told_apart_are_refused(names, values, message):
+    with pytest.raises(ValueError, match=message):
+        train(LogTo(print), metric=list(map(Constant, names, values)))
+
+
 def test_wandbs_log_reaches_the_run_that_is_started_later(monkeypatch):
     wandb = types.SimpleNamespace(log=lambda *_: pytest.fail("call wandb.init() first"))
     monkeypatch.setitem(sys.modules, "wandb", wandb)
