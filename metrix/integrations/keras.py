@@ -1,16 +1,22 @@
 """A metric for Keras 3's `model.compile`, on the JAX backend."""
 
+import functools
+import itertools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from keras.src.trainers.compile_utils import CompileMetrics
 
 from metrix._core import results
 from metrix._core.registry import MetricLike, create
 from metrix._engine.functional import PureState
 from metrix._util.typing import AnyArray, ArrayLike
+from metrix.callbacks._best import direction_of
 from metrix.inputs._causes import InvalidInputError
 
 __all__ = ["KerasMetric"]
@@ -26,13 +32,14 @@ class _Mask(keras.losses.Loss):  # type: ignore[misc]
 class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
     """Any metric that has a state, as a Keras one whose values appear in the logs.
 
+    In `compile`, each value is named, ordered and monitored as a metric of Keras's own would be.
     The state lies in Keras variables and is updated inside Keras's compiled step. Keras asks for
     the values after every step, which sends the state to the host. After bad input, a step's
     values read NaN, and the end of the epoch raises `InvalidInputError`.
 
     Args:
         metric: anything that `metrix.create` takes. It is only a recipe, and never updated itself.
-        prefix: put before each value's name, to tell apart the metrics of several outputs.
+        prefix: put before each value's name, in place of the output's name if there are several.
 
     Raises:
         RuntimeError: if Keras runs on another backend.
@@ -56,8 +63,10 @@ class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
             empty = self._metric.init()
             self._names = tuple(self._values(empty))
         leaves, self._structure = jax.tree.flatten(empty)
-        self._leaves = [self.add_variable(x.shape, "zeros", x.dtype.name) for x in leaves]
-        self.reset_state()
+        self._leaves = [
+            self.add_variable(x.shape, lambda *_, x=x, **__: np.array(x), x.dtype.name)
+            for x in leaves
+        ]
 
     def reset_state(self) -> None:
         """Forget all rows."""
@@ -106,4 +115,97 @@ class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
             variable.assign(leaf)
 
 
+class _Shared:
+    """A `KerasMetric` in one place of a model, which is read once for all of its values."""
+
+    def __init__(self, metric: KerasMetric) -> None:
+        self.metric = metric
+        self._state: list[AnyArray] = []
+        self._values: dict[str, AnyArray] = {}
+
+    def read(self, name: str) -> AnyArray:
+        state = [variable.value for variable in self.metric.variables]
+        if not (self._state and all(map(operator.is_, state, self._state))):
+            self._values, self._state = self.metric.result(), state
+        return self._values[name]
+
+
+class _Value(keras.metrics.Metric):  # type: ignore[misc]
+    """One value of a `KerasMetric`, logged under `key`. The first one updates the state of all."""
+
+    def __init__(self, shared: _Shared, value: str, key: str, *, name: str) -> None:
+        super().__init__(name=name)
+        metric = shared.metric
+        self._shared, self._value, self._key = shared, value, key
+        self._owned = [metric] if value == metric._names[0] else []
+        is_higher = direction_of(metric._metric, value.removeprefix(metric._prefix))
+        if is_higher is not None:
+            self._direction = "up" if is_higher else "down"  # Keras's callbacks look for this.
+
+    def reset_state(self) -> None:
+        for metric in self._owned:
+            metric.reset_state()
+
+    def update_state(self, *batch: ArrayLike, **options: ArrayLike) -> None:
+        for metric in self._owned:
+            metric.update_state(*batch, **options)
+
+    def result(self) -> dict[str, AnyArray]:
+        return {self._key: self._shared.read(self._value)}
+
+
+def _with_values_apart(build: Callable[..., None]) -> Callable[..., None]:
+    """Make Keras replace each `KerasMetric` in a model that it builds by one metric for each value.
+
+    Keras orders, names and monitors values by the metric that gives them, one value for each. It
+    has no hook through which a metric could stand for several, or learn where it was put.
+    """
+
+    @functools.wraps(build)
+    def wrapper(compiled: CompileMetrics, *args: object, **kwargs: object) -> None:
+        build(compiled, *args, **kwargs)
+        if not any(isinstance(metric, KerasMetric) for metric in compiled.metrics):
+            return
+        weighted = list(filter(None, compiled._flat_weighted_metrics))
+        given = {
+            each: list(each.metrics) for each in filter(None, compiled._flat_metrics + weighted)
+        }
+        for place, metrics in given.items():
+            place.metrics = [metric for metric in metrics if not isinstance(metric, KerasMetric)]
+        taken = {"loss", *(f"{place.output_name}_loss" for place in given), *compiled.result()}
+        used: set[KerasMetric] = set()
+        for place, metrics in given.items():
+            place.metrics = []
+            for metric in metrics:
+                if not isinstance(metric, KerasMetric):
+                    place.metrics.append(metric)
+                    continue
+                # Each place has rows of its own, so a metric that is in several is copied.
+                own = (
+                    KerasMetric(metric._metric, prefix=metric._prefix) if metric in used else metric
+                )
+                used.add(metric)
+                place.metrics += _split(own, place.output_name, place in weighted, taken)
+
+    return wrapper
+
+
+def _split(
+    metric: KerasMetric, output: str | None, is_weighted: bool, taken: set[str]
+) -> list[_Value]:
+    """Its values, under the names that Keras would give them. Those are added to `taken`."""
+    shared, values = _Shared(metric), []
+    prefix = metric._prefix or (f"{output}_" if output else "")
+    for value in metric._names:
+        bare = value.removeprefix(metric._prefix)
+        key = prefix + (f"weighted_{bare}" if is_weighted and prefix + bare in taken else bare)
+        numbered = (f"{key}_{number}" for number in itertools.count(1))
+        key = next(each for each in itertools.chain([key], numbered) if each not in taken)
+        taken.add(key)
+        # With several outputs, `evaluate` lists the losses first only if no metric has its key.
+        values.append(_Value(shared, value, key, name=metric.name if output else key))
+    return values
+
+
+CompileMetrics.build = _with_values_apart(CompileMetrics.build)
 keras.saving.register_keras_serializable("metrix")(KerasMetric)
