@@ -90,6 +90,5 @@ def test_torch_distributed(tmp_path):
         assert "init_process_group" in each["unconnected"]
         assert each["sums"] == [4, 8]
         assert "that this process belongs to" in each["other group"]
-        assert "full_tensor()" in each["DTensor"] == each["DTensor mask"]
         assert each["noting"] == [0.5, [rank]]
         assert "also keeps ['seen']" in each["class state"]

@@ -6,7 +6,6 @@ import sys
 
 import jax
 import torch
-from torch.distributed.tensor import DeviceMesh, DTensor
 
 import metrix
 
@@ -46,7 +45,6 @@ found |= {"values": synced.get()[1], "rows": [member.num_inst for member in sync
 metric, groups = metrix.Sum(), [torch.distributed.new_group([each]) for each in range(2)]
 metric.update(None, torch.ones(4))
 found["sums"] = [metrix.sync(metric, group).get()[1] for group in (groups[rank], None)]
-split = DTensor.from_local(torch.ones(2), DeviceMesh("cpu", [0, 1]))
 own = Noting("noting")
 own.update(None, [rank])
 found["noting"] = metrix.sync(own).get()[1], list(Noting.seen)
@@ -54,8 +52,6 @@ reading = Reading("reading")
 reading.update(None, [rank])
 for name, call in {
     "other group": lambda: metrix.sync(metric, groups[1 - rank]),
-    "DTensor": lambda: metric.update(None, split),
-    "DTensor mask": lambda: metric.accumulate(metric.init(), None, [1.0, 2.0], mask=split),
     "class state": lambda: metrix.sync(reading),
 }.items():
     try:

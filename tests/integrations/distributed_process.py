@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.tensor import DTensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import metrix
@@ -138,6 +139,10 @@ def run(rank, folder):
     found["test"] = two_ranks().test(Summing(), powers_of_ten()[2], verbose=False)
     split = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
     found["tensor parallel"] = two_ranks(split).test(Summing(), powers_of_ten()[2], verbose=False)
+    try:
+        metrix.Sum().update(None, DTensor.from_local(torch.ones(2), split.device_mesh))
+    except TypeError as error:
+        found["DTensor"] = str(error)
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     found["Trainer"] = [regression(folder, streams) for streams in (False, True)]
     if rank == 0:

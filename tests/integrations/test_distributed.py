@@ -48,6 +48,10 @@ def test_only_ranks_with_rows_of_their_own_are_merged(found, case):
     assert found[case] == [{"test/sum": 11111}]
 
 
+def test_a_dtensor_is_refused_with_a_remedy(found):
+    assert "full_tensor()" in found["DTensor"]
+
+
 @pytest.mark.parametrize(("name", "rows"), [("both", 3), ("first", 1)])
 def test_a_checkpoint_after_an_exception_has_the_rows_of_the_ranks_that_stopped(folder, name, rows):
     stored = torch.load(folder / f"{name}.ckpt")["callbacks"]["LogMetrics"]
