@@ -126,17 +126,19 @@ def call(function: Callable[..., T], *operands: PyTree) -> T:
             return function(*operands)
 
 
-def partitioned_by_compiler(function: Callable[..., T], *operands: PyTree) -> T:
+def partitioned_by_compiler(
+    function: Callable[..., T], *operands: PyTree, like: NamedSharding | None = None
+) -> T:
     """Call a traced function that says nothing of sharding, which explicit mesh axes would need.
 
-    Its results are replicated.
+    Its results are replicated, unless they are to be sharded `like` another traced array.
     """
-    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    shardings = like, *(jax.typeof(leaf).sharding for leaf in jax.tree.leaves(operands))
+    mesh = next((each.mesh for each in shardings if each and each.mesh.explicit_axes), None)
     if mesh is None:
         return function(*operands)
     automatic = jax.sharding.auto_axes(
-        function, axes=mesh.explicit_axes, out_sharding=PartitionSpec()
+        function, axes=mesh.explicit_axes, out_sharding=like.spec if like else PartitionSpec()
     )
     with jax.sharding.use_abstract_mesh(mesh):
         result: T = automatic(*operands)
