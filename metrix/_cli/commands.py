@@ -76,7 +76,8 @@ def quantize(args: Namespace) -> Outcome:
     report = None
     with naming_files(args, source):
         if stats is None and batches is not None:
-            stats = quant.collect_statistics(opened.model, task_batches(batches, args.task))
+            texts = task_batches(batches, args.task, lambda batch: opened.model(batch.inputs))
+            stats = quant.collect_statistics(opened.model, texts if args.task else batches)
         if stats is not None and batches is not None and args.max_drop is not None:
             aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}
             result, report = quant.tune(opened.model, stats, batches, metrics, ignore=ignore, **aim)

@@ -100,14 +100,6 @@ def _from_archive(
     if label_key is None and args.labels is None and "y" in present and "y" not in names:
         label_key = "y"
     found = arrays.read_npz(args.data, jax.tree.leaves([names, label_key, args.mask_key]))
-    masks = [name for name in names if "mask" in name.lower() and not found[name].all()]
-    if args.task is not None:  # A task leaves that padding out by itself.
-        masks = [name for name in masks if name != "attention_mask"]
-    if masks and args.mask_key is None:
-        note(
-            f"{args.data}: {masks[0]} has zeros. If they mark padding, it counts as data in every "
-            f"figure that is taken over tokens; to leave it out, add --mask-key {masks[0]}"
-        )
     return jax.tree.map(found.__getitem__, keys), found.get(label_key), found.get(args.mask_key)
 
 

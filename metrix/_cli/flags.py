@@ -106,7 +106,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
     _quantize_flags(quantize)
     _verdict_flags(compare, "give a verdict: is the first metric at most DROP worse?")
-    summary = "for the KL divergence: the outputs are probabilities, not logits"
+    summary = "the outputs must be probabilities, as a softmax gives; perplexity then reads them so"
     compare.add_argument("--probabilities", action="store_true", help=summary)
     for each in (score, calibrate, quantize, compare):
         _data_flags(each)
@@ -182,7 +182,7 @@ def _data_flags(parser: argparse.ArgumentParser) -> None:
     keys = "the .npz array of inputs (default: x); repeat it for several inputs"
     _flag(group, "--input-key", "[INPUT=]KEY", str, keys, action="append")
     _flag(group, "--label-key", "KEY", str, "the .npz array of labels (default: y)")
-    masks = "the .npz array that is 0 at padding, such as attention_mask (default: none)"
+    masks = "the .npz array that is 0 at padding (default: an input named attention_mask)"
     _flag(group, "--mask-key", "KEY", str, masks)
     _file(group, "--class-names", "the names that pictures' labels use, in the model's order")
     offset = "add N to each label; 1 suits a model whose class 0 is the background"

@@ -38,8 +38,8 @@ class Activations(Accumulator):
     def of(cls, x: ArrayLike, channel_axis: int, mask: Mask = None) -> "Activations":
         """Summarize `x` in one compiled call.
 
-        `mask` leaves positions out, such as padding tokens. It applies only where it has the
-        shape of `x` less the channel axis.
+        `mask` leaves positions out, such as padding tokens. It applies where it can be `fitted` to
+        the shape of `x` less the channel axis.
         """
         summary: Activations = _summarize(x, channel_axis % np.ndim(x), mask)
         return summary
@@ -54,14 +54,28 @@ class Activations(Accumulator):
         return np.asarray(self.histogram.value, np.int64)
 
 
+def fitted(mask: Array | Mask, positions: tuple[int, ...]) -> Array | None:
+    """The mask for these positions, if they are its own: flattened, time first, or by heads too."""
+    if mask is None:
+        return None
+    keep = jnp.asarray(mask, bool)
+    if len(positions) == 1 and positions[0] % keep.size == 0:
+        return keep.ravel().repeat(positions[0] // keep.size)
+    for each in (keep, keep.T):
+        if positions[: each.ndim] == each.shape:
+            heads = (1,) * (len(positions) - each.ndim)
+            return jnp.broadcast_to(each.reshape(each.shape + heads), positions)
+    return None
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     x = x.astype(jnp.float32).reshape(math.prod(before), x.shape[axis], math.prod(after))
     good = jnp.isfinite(x)
     cell = jnp.where(good, jnp.where(x == 0, ZEROS, bins.float_bin(x, MANTISSA_BITS)), NON_FINITE)
-    if mask is not None and mask.shape == before + after:
-        keep = mask.astype(bool).reshape(x.shape[0], 1, x.shape[2])
+    if (keep := fitted(mask, before + after)) is not None:
+        keep = keep.reshape(x.shape[0], 1, x.shape[2])
         good, cell = good & keep, jnp.where(keep, cell, -1)
     low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
     for along in (0, 1):

@@ -1,21 +1,24 @@
 """A batch of examples, and how users' iterables of them are read."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 from numpy.typing import NDArray
 
 from metrix._engine.convert import by_example, from_torch, holds_numbers
+from metrix._engine.padding import pad_batch
 from metrix._models import Inputs
 from metrix._models.base import LABEL_KEYS
 from metrix._scoring.outputs import on_host
-from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order, ordered
-from metrix._util.typing import ArrayLike, Shape
+from metrix._util.typing import ArrayLike
+from metrix.inputs._layout import narrowed
 
 NO_EXAMPLES = "batches is empty, wholly masked, or an iterator that was already used up"
 _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
@@ -50,21 +53,22 @@ class Batch:
 BatchLike: TypeAlias = Batch | tuple[Inputs, ArrayLike] | Inputs
 
 
-def read_batches(batches: Iterable[BatchLike], max_examples: int | None = None) -> Iterator[Batch]:
-    """Each batch that has rows, as a `Batch`, until `max_examples` unmasked ones have been given.
-
-    No batch is drawn from `batches` beyond the last that is needed.
-    """
+def read_batches(batches: Iterable[BatchLike]) -> Iterator[Batch]:
+    """Each batch that has rows, as a `Batch`."""
     if isinstance(batches, str | Mapping) or is_array(batches) or not is_iterable(batches):
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; {_ONE_BATCH}"
         )
-    if max_examples is not None and not (
-        isinstance(max_examples, numbers.Integral) and max_examples > 0
-    ):
+    return (batch for batch in map(_as_batch, batches) if num_rows(batch))
+
+
+def first_examples(batches: Iterator[Batch], max_examples: int | None) -> Iterator[Batch]:
+    """The batches until `max_examples` unmasked rows have been given. No more are drawn."""
+    if max_examples is None:
+        return batches
+    if not (isinstance(max_examples, numbers.Integral) and max_examples > 0):
         raise ValueError(f"max_examples must be a positive integer or None; got {max_examples!r}")
-    normalised = (batch for batch in map(_as_batch, batches) if num_rows(batch))
-    return normalised if max_examples is None else _first_examples(normalised, max_examples)
+    return _cut_short(batches, max_examples)
 
 
 def num_rows(batch: Batch) -> int:
@@ -96,12 +100,12 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     total = num_rows(batch)
 
     def take(leaf: ArrayLike) -> ArrayLike:
-        return leaf[rows] if _has_rows(leaf) and leaf.shape[0] == total else leaf
+        return picked(leaf, rows) if _has_rows(leaf) and leaf.shape[0] == total else leaf
 
     def take_tokens(leaf: ArrayLike) -> ArrayLike:
         if not (_has_rows(leaf) and len(leaf) > total and len(leaf) % total == 0):
             return take(leaf)
-        return leaf[np.arange(len(leaf)).reshape(total, -1)[rows].ravel()]
+        return picked(leaf, np.arange(len(leaf)).reshape(total, -1)[rows].ravel())
 
     # Labels may be flattened, with the tokens of one row after those of another.
     labels = map_in_order(take_tokens, _with_columns(batch.labels))
@@ -111,6 +115,33 @@ def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     return Batch(**taken)
 
 
+def even_rows(batch: Batch, rows: NDArray[np.intp], shares: int | None = None) -> Batch:
+    """`take_rows`, with masked copies of the last row until the rows divide into `shares`.
+
+    By default those are the inputs' own on a mesh with explicit axes, which a model may insist on.
+    """
+    if shares is None:
+        split = (x for x in jax.tree.leaves(batch.inputs) if _is_split_explicitly(x))
+        shares = math.lcm(*(len(x) // x.sharding.shard_shape(x.shape)[0] for x in split))
+    rows, is_real = pad_batch(rows, shares)
+    batch = take_rows(batch, rows)
+    if is_real.all():
+        return batch
+    mask = None if batch.mask is None else on_host(batch.mask)
+    return dataclasses.replace(batch, mask=narrowed(mask, is_real, np))
+
+
+def picked(array: ArrayLike, index: object) -> ArrayLike:
+    """`array[index]`, also on a mesh with explicit axes, where JAX won't choose a sharding."""
+    if not _is_split_explicitly(array):
+        return array[index]
+    part, own = np.asarray(array)[index], array.sharding  # type: ignore[call-overload]
+    try:
+        return jax.device_put(part, own)
+    except ValueError:  # These rows don't divide among the devices.
+        return jax.device_put(part, own.update(spec=PartitionSpec()))
+
+
 def with_host_labels(batch: Batch) -> Batch:
     """The batch with NumPy copies of everything but its inputs."""
     labels = _with_columns(batch.labels)
@@ -118,32 +149,21 @@ def with_host_labels(batch: Batch) -> Batch:
     return Batch(**rest | {"inputs": batch.inputs})
 
 
-def overlooked(batch: Batch, judged_shape: Shape) -> Iterator[str]:
-    """Notes on entries of a dict of inputs that the caller may expect to be used, but are not.
-
-    `judged_shape` is the shape of the array whose positions count as data.
-    """
-    for name, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
+def overlooked(batch: Batch) -> Iterator[str]:
+    """Notes on labels in a dict of inputs, which the caller may expect the metrics to get."""
+    for name in batch.inputs if isinstance(batch.inputs, Mapping) else ():
         # They can't be used unasked: a language model's "labels" are not yet shifted, for example.
         if batch.labels is None and name in LABEL_KEYS:
             yield (
                 f"The batches have no labels, since a dict goes to the model whole. To take "
                 f"metrics on its {name!r}, pass each batch as (batch, batch[{name!r}])."
             )
-        is_mask = "mask" in str(name).lower() and is_array(value) and len(value.shape) == 2
-        has_tokens = is_mask and tuple(value.shape) == judged_shape[:2]
-        if batch.mask is None and has_tokens and not bool(value.all()):
-            yield Message(
-                f"Positions where {name} is 0 count as data. If they are padding, give it as ",
-                Option("mask"),
-                " to leave them out.",
-            )
 
 
-def _first_examples(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
+def _cut_short(batches: Iterator[Batch], wanted: int) -> Iterator[Batch]:
     for batch in batches:
         kept = np.flatnonzero(kept_rows(batch))
-        yield take_rows(batch, slice(kept[wanted - 1] + 1)) if len(kept) > wanted else batch
+        yield even_rows(batch, np.arange(kept[wanted - 1] + 1)) if len(kept) > wanted else batch
         wanted -= len(kept)
         if wanted <= 0:
             return
@@ -202,6 +222,10 @@ def _lists_examples(batch: Batch) -> bool:
 
 def is_iterable(value: object) -> bool:
     return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+def _is_split_explicitly(leaf: ArrayLike) -> bool:
+    return isinstance(leaf, jax.Array) and any(jax.typeof(leaf).sharding.spec)
 
 
 def _has_rows(value: ArrayLike) -> bool:

@@ -21,7 +21,7 @@ from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import LayerProbe, Sample
 from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.report import Pair, Report
-from metrix._scoring.scorer import are_its_boxes
+from metrix._scoring.scorer import are_its_boxes, check_read
 from metrix._scoring.stopwatch import PairedTimes, Stopwatch
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._scoring.verdict import candidate_interval
@@ -78,8 +78,8 @@ def compare(
         batches: as for `score`. Without labels, the report is about outputs, size and speed.
         metrics: as for `score`.
         max_examples: stop after exactly this many unmasked rows.
-        from_logits: whether the outputs are logits, for the KL divergence. By default they are,
-            unless one of `metrics` reads them as probabilities.
+        from_logits: whether the baseline's outputs are logits, for the KL divergence. By default
+            a model's outputs are probabilities if every row is a distribution, and else logits.
         provider: the execution provider on which ONNX models run, such as "cuda".
         task: "next_token" for a language model, as for `score`, or "embedding" for a model that
             is judged by the cosine of its outputs, which are averaged over each text's tokens.
@@ -91,7 +91,8 @@ def compare(
 
     Raises:
         TypeError: as for `score`.
-        ValueError: as for `score`, and if the two models' outputs differ in shape.
+        ValueError: as for `score`, if the two models' outputs differ in shape, or if they
+            contradict `from_logits`.
 
     >>> import numpy as np
     >>> batches = [(np.eye(4), np.arange(4))] * 25
@@ -103,7 +104,7 @@ def compare(
     models = as_models(baseline, *named.values(), provider=provider)
     first = _Baseline(models, task_metrics(metrics, task, from_logits), from_logits, task)
     others = {name: _Candidate(name, it, first) for name, it in zip(named, models[1:], strict=True)}
-    for turn, batch in enumerate(task_batches(batches, task, max_examples)):
+    for turn, batch in enumerate(task_batches(batches, task, first.peek, max_examples)):
         if not kept_rows(batch).any():
             continue
         batch, waiting = with_host_labels(batch), list(others.values())
@@ -164,10 +165,15 @@ class _Baseline:
         outputs = clock(copied(batch.inputs), int(kept_rows(batch).sum()))
         return _needed(outputs, self.scored.scorer.members)
 
+    def peek(self, batch: Batch) -> Outputs:
+        """Its outputs for a batch that is not yet scored."""
+        return self.clock.untimed(copied(batch.inputs))
+
     def add(self, batch: Batch, outputs: Outputs) -> None:
         self.sample.offer(batch)
         self.scored.update(batch, outputs)
-        self.notes |= dict.fromkeys(overlooked(batch, main_output(outputs).shape))
+        check_read(batch, self.scored.scorer.members, has_figures=True)
+        self.notes |= dict.fromkeys(overlooked(batch))
         self.num_examples += int(kept_rows(batch).sum())
 
     @functools.cached_property

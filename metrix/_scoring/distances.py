@@ -2,12 +2,22 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 
+from metrix._util.messages import Message, Wording
 from metrix._util.typing import Floats, HostArray
 
 _CHUNK = 2**16  # This many values are widened at a time, so that float64 copies stay small.
+_ROUNDING = 0.02  # A softmax in bfloat16 sums to within this of 1.
 _RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
+
+NO_DIVERGENCE = Message(
+    "There is no KL divergence, since the baseline's outputs look like neither logits nor "
+    "probabilities that sum to 1. If they are logits, give ",
+    Wording("from_logits=True", "--metrics ce:from_logits=true"),
+    ".",
+)
 
 
 class Noise:
@@ -39,18 +49,52 @@ class Noise:
             return float(10 * np.log10(self._signal / self._noise))
 
 
+class ScoreKind:
+    """What a stream of rows of class scores can be. Rows with a NaN say nothing.
+
+    Attributes:
+        is_bounded: whether all scores so far lie from 0 to 1.
+        is_distribution: whether each row also sums to 1.
+        has_negatives: whether any score is below 0.
+    """
+
+    def __init__(self) -> None:
+        self.is_bounded = self.is_distribution = True
+        self.has_negatives = self._has_fractions = False
+
+    @np.errstate(all="ignore")
+    def add(self, rows: HostArray) -> None:
+        if self.has_negatives or not rows.size:
+            return
+        rows = rows.astype(np.float32, copy=False)
+        self.has_negatives = bool((rows < 0).any())
+        self.is_bounded &= not (self.has_negatives or (rows > 1 + _ROUNDING).any())
+        self.is_distribution &= self.is_bounded and not (abs(rows.sum(-1) - 1) > _ROUNDING).any()
+        if self.is_distribution and not self._has_fractions:
+            self._has_fractions = bool(((rows > 0) & (rows < 1)).any())
+
+    @property
+    def is_softmax(self) -> bool:
+        """Whether they can't be logits. One-hot rows are distributions, but serve as either."""
+        return self.is_distribution and self._has_fractions
+
+
 @np.errstate(all="ignore")
-def divergences(a: Floats, b: Floats, *, from_logits: bool) -> Floats:
-    """KL(a || b) in nats for each row of scores."""
-    if from_logits:
-        a, b = a - a.max(axis=1, keepdims=True), b - b.max(axis=1, keepdims=True)
-        odds, gaps = np.exp(a), a - b
-        total, other_total = odds.sum(axis=1), np.exp(b).sum(axis=1)
-        gaps[a == -np.inf] = 0
-        found = _dots(odds, gaps) / total + np.log(other_total / total)
-    else:
-        found = _dots(a, np.where(a == 0, 0, np.log(a) - np.log(b)))
-    return np.asarray(np.maximum(found, 0))
+def log_probabilities(probabilities: HostArray) -> Floats:
+    """Their logarithms. A 0 may have been rounded down, so it counts as its type's least value."""
+    is_float = jnp.issubdtype(probabilities.dtype, jnp.floating)
+    least = float(jnp.finfo(probabilities.dtype).smallest_subnormal) if is_float else 0
+    return np.asarray(np.log(np.maximum(probabilities.astype(np.float64), least)))
+
+
+@np.errstate(all="ignore")
+def divergences(a: Floats, b: Floats) -> Floats:
+    """KL(a || b) in nats for each row of logits."""
+    a, b = a - a.max(axis=1, keepdims=True), b - b.max(axis=1, keepdims=True)
+    odds, gaps = np.exp(a), a - b
+    total, other_total = odds.sum(axis=1), np.exp(b).sum(axis=1)
+    gaps[a == -np.inf] = 0
+    return np.asarray(np.maximum(_dots(odds, gaps) / total + np.log(other_total / total), 0))
 
 
 @np.errstate(all="ignore")

@@ -11,25 +11,23 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metrix._core.registry import MetricLike
 from metrix._engine.convert import from_torch
-from metrix._engine.padding import pad_batch
-from metrix._models import ModelLike, as_model
+from metrix._models import ModelLike, Outputs, as_model
 from metrix._scoring.batch import (
     NO_EXAMPLES,
     Batch,
     BatchLike,
+    even_rows,
     kept_rows,
     num_rows,
     overlooked,
-    take_rows,
     with_host_labels,
 )
-from metrix._scoring.scorer import Scorer
+from metrix._scoring.scorer import Scorer, check_read
 from metrix._scoring.stopwatch import Stopwatch
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._util.text import number, printable, rate, table
-from metrix._util.trees import is_array, map_in_order
+from metrix._util.trees import copied, is_array, map_in_order
 from metrix._util.typing import ArrayLike, Value
-from metrix.inputs._layout import narrowed
 
 Devices: TypeAlias = int | Sequence[jax.Device]
 
@@ -42,7 +40,7 @@ class Score:
         metrics: `{name: value}`; empty without labels.
         num_examples: the rows that were scored. Masked ones don't count.
         examples_per_second: of the model alone, less compilation and data loading.
-        notes: what else a reader should know, such as that padding was counted.
+        notes: what else a reader should know, such as that int8 can overflow on this processor.
 
     >>> score(lambda x: x, [(np.eye(2), np.array([0, 0]))]).metrics["accuracy"]
     0.5
@@ -76,15 +74,15 @@ def score(
     Args:
         model: a callable from one batch of inputs to outputs, a PyTorch module, or the path of an
             ONNX file. Of several outputs, "logits" or else the first is scored.
-        batches: each `(inputs, labels)`, a `Batch`, or inputs alone.
+        batches: each `(inputs, labels)`, a `Batch`, or inputs alone. If the outputs are by token,
+            the padding that an `attention_mask` among the inputs marks is left out.
         metrics: anything that `create` takes; instances are copied, and left as they are. By
             default top-1 and, with more than five classes, top-5.
         max_examples: stop after exactly this many unmasked rows.
         devices: split each batch's rows over these devices, or over this many local ones.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
         task: "next_token" scores a language model: each position's label is the token after it,
-            and the default metric is perplexity. With this or "embedding", an `attention_mask`
-            among the inputs marks the padding.
+            and the default metric is perplexity. With "embedding" there is no default metric.
 
     Returns:
         A `Score` with each metric's value, the number of examples and the model's speed.
@@ -106,14 +104,19 @@ def score(
         )
     run, num_examples = Stopwatch(source), 0
     notes: dict[str, None] = {}
-    for batch in task_batches(batches, task, max_examples):
+
+    def placed(batch: Batch) -> Batch:
+        return batch if mesh is None else _spread(batch, mesh)
+
+    def peek(batch: Batch) -> Outputs:
+        return run.untimed(copied(placed(batch).inputs))
+
+    for batch in task_batches(batches, task, peek, max_examples):
         if examples := int(kept_rows(batch).sum()):
-            placed = batch if mesh is None else _spread(batch, mesh)
-            scorer.update(placed, run(placed.inputs, examples))
-            # A metric that ignores a label leaves padding out by itself.
-            counts_all = all(getattr(x, "ignore_label", None) is None for x in scorer.members)
-            judged_shape = tuple(getattr(batch.labels, "shape", ())) if counts_all else ()
-            notes |= dict.fromkeys(overlooked(batch, judged_shape))
+            batch = placed(batch)
+            scorer.update(batch, run(batch.inputs, examples))
+            check_read(batch, scorer.members)
+            notes |= dict.fromkeys(overlooked(batch))
             num_examples += examples
     if not num_examples:
         raise ValueError(f"there are no examples to score: {NO_EXAMPLES}")
@@ -139,15 +142,14 @@ def _mesh_of(devices: Devices) -> Mesh:
 
 def _spread(batch: Batch, mesh: Mesh) -> Batch:
     """The batch with its inputs split by rows, after masked rows have evened out the shares."""
-    rows, is_real = pad_batch(np.arange(num_rows(batch)), mesh.size)
-    if not is_real.all():
-        batch = take_rows(batch, rows)
-        batch = dataclasses.replace(batch, mask=narrowed(batch.mask, is_real, np))
+    if num_rows(batch) % mesh.size:
+        batch = even_rows(batch, np.arange(num_rows(batch)), mesh.size)
+    rows = num_rows(batch)
 
     def place(leaf: ArrayLike) -> ArrayLike:
         if not is_array(leaf):
             return leaf
-        split = PartitionSpec("rows") if leaf.shape[:1] == rows.shape else PartitionSpec()
+        split = PartitionSpec("rows") if leaf.shape[:1] == (rows,) else PartitionSpec()
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(from_torch(leaf))
         return jax.device_put(array, NamedSharding(mesh, split))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,14 +10,16 @@ from numpy.typing import NDArray
 from metrix._core.base import EvalMetric
 from metrix._engine.convert import holds_numbers
 from metrix._scoring.batch import Batch, num_rows
-from metrix._scoring.distances import Noise, centred, cosines, divergences
-from metrix._scoring.outputs import kept_positions
-from metrix._scoring.summaries import FoldedMean, Quantiles
+from metrix._scoring.distances import NO_DIVERGENCE, Noise, centred, cosines
+from metrix._scoring.divergence import Divergence
+from metrix._scoring.outputs import kept_positions, on_host
+from metrix._scoring.summaries import FoldedMean
 from metrix._scoring.tasks import Task
 from metrix._scoring.verdict import Difference
-from metrix._util.messages import Message, Option
+from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import ArrayLike, Floats, HostArray, Shape
 from metrix.inputs import Classes
+from metrix.inputs._layout import fits_rows
 
 FIGURES = ("agreement", "kl_divergence", "cosine")
 
@@ -31,11 +34,22 @@ _ASSUMED = Message(
 )
 
 
+class Positions(NamedTuple):
+    """Flat indices into a batch's outputs, with the example and the weight of each."""
+
+    indices: NDArray[np.intp]
+    examples: NDArray[np.intp]
+    weights: Floats | None
+
+
 class Fidelity:
     """Measures the noise in outputs that are numbers, and the `FIGURES` that suit them.
 
     The task and the metrics tell whether outputs are a classifier's, and along which axis. Without
     either, outputs with several axes are measured both as class scores and as embeddings.
+
+    Attributes:
+        num_positions: how many rows of class scores were compared: one for each example or token.
     """
 
     def __init__(
@@ -48,23 +62,32 @@ class Fidelity:
             has_classes or any(kinds) or from_logits is not None
         )
         self._may_classify = task != "embedding" and (has_classes or not any(kinds))
-        if from_logits is None:
-            from_logits = not any(each._takes_probabilities for each in classes)
+        said = (it.from_logits for it in classes if it.from_logits or it._takes_probabilities)
+        declared = next(said, True if task == "next_token" else None)
+        ignored = {getattr(each, "ignore_label", None) for each in members if not each._is_derived}
+        self._ignore_label = ignored.pop() if len(ignored) == 1 else None
         self._classes = classes[0] if classes and self._may_classify else None
         self._from_logits = from_logits
+        self.num_positions = 0
         self._noise, self._logit_noise = Noise(), Noise()
         self._agreement = FoldedMean(1.0, is_share=True)
-        self._divergence, self._cosine = FoldedMean(0.0), FoldedMean(1.0)
-        self._divergences = Quantiles()
+        self._divergence, self._cosine = Divergence(from_logits, declared), FoldedMean(1.0)
 
     def add(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
-        if not (holds_numbers(baseline) and holds_numbers(candidate)):
+        are_numbers = holds_numbers(baseline) and holds_numbers(candidate)
+        axis = self._class_axis(baseline, batch.labels) if are_numbers else None
+        if axis is None and self._from_logits is not None:
+            fault = " is for the KL divergence of class scores, which these outputs are not"
+            raise ValueError(
+                Message(Wording("from_logits=", "--probabilities"), fault, "; drop it")
+            )
+        if not are_numbers:
             if self._classes:  # The outputs are the names of classes.
                 self._add_answers(baseline == candidate, batch)
             return
         if self._may_embed and baseline.ndim > 1 and baseline[:1].size > 1:
             self._add_embeddings(baseline, candidate, batch)
-        if (axis := self._class_axis(baseline, batch.labels)) is not None:
+        if axis is not None:
             self._add_scores(
                 np.moveaxis(baseline, axis, -1), np.moveaxis(candidate, axis, -1), batch
             )
@@ -77,21 +100,23 @@ class Fidelity:
                 with np.errstate(divide="ignore"):
                     threshold = np.log(threshold) - np.log1p(-threshold)
             self._add_answers((baseline > threshold) == (candidate > threshold), batch)
-        self._noise.add(*(kept_positions(x, batch.mask, own_axes=0) for x in (baseline, candidate)))
+        if batch.weight is None and self._ignore_label is None:
+            pair = [kept_positions(x, batch.mask, own_axes=0) for x in (baseline, candidate)]
+        else:
+            kept, _, weights = self._kept(baseline.shape, batch)
+            pair = [_amplified(x.reshape(-1, 1)[kept], weights) for x in (baseline, candidate)]
+        self._noise.add(*pair)
 
     def differences(self) -> dict[str, Difference]:
         """Those of the `FIGURES` that were measured, each against its value for equal models."""
-        means = zip(FIGURES, (self._agreement, self._divergence, self._cosine), strict=True)
-        return {name: mean.difference() for name, mean in means if mean.count}
+        reading = self._divergence.reading
+        means = zip(FIGURES, (self._agreement, reading and reading.mean, self._cosine), strict=True)
+        return {name: mean.difference() for name, mean in means if mean and mean.count}
 
     def divergence_at(self, share: float) -> float | None:
         """A quantile of the positions' KL divergences."""
-        return self._divergences.at(share) if self._divergence.count else None
-
-    @property
-    def num_positions(self) -> int:
-        """How many distributions were compared: one for each example, or for each token."""
-        return self._divergence.count
+        reading = self._divergence.reading
+        return reading.quantiles.at(share) if reading else None
 
     @property
     def snr_db(self) -> float | None:
@@ -99,12 +124,17 @@ class Fidelity:
 
     @property
     def logit_snr_db(self) -> float | None:
-        return self._logit_noise.snr_db if self._logit_noise.count else None
+        return (
+            self._logit_noise.snr_db
+            if self._logit_noise.count and self._divergence.has_logits
+            else None
+        )
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Embeddings have the shape of class scores, so a reader must know what was assumed."""
-        return (_ASSUMED,) if self._divergence.count and self._may_embed else ()
+        applies = {_ASSUMED: self._may_embed, NO_DIVERGENCE: self._divergence.is_unclear}
+        return tuple(note for note in applies if self.num_positions and applies[note])
 
     def _class_axis(self, outputs: HostArray, labels: ArrayLike) -> int | None:
         axis = self._classes.axis if self._classes else -1
@@ -117,33 +147,33 @@ class Fidelity:
         return None if is_like_labels or outputs.shape[axis] < 2 else axis
 
     def _add_answers(self, same: HostArray, batch: Batch) -> None:
-        kept, examples = _kept(same.shape, batch)
-        self._agreement.add(same.ravel()[kept], examples)
+        kept, examples, weights = self._kept(same.shape, batch)
+        self._agreement.add(same.ravel()[kept], examples, weights)
 
     def _add_scores(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
-        kept, examples = _kept(baseline.shape[:-1], batch)
+        kept, examples, weights = self._kept(baseline.shape[:-1], batch)
         pair = [each.reshape(-1, each.shape[-1]) for each in (baseline, candidate)]
-        same, divergence = np.zeros((2, len(kept)))
-        step = max(1, _CHUNK // baseline.shape[-1])
+        same, step = np.zeros(len(kept)), max(1, _CHUNK // baseline.shape[-1])
         for part in (slice(start, start + step) for start in range(0, len(kept), step)):
-            a, b = (each[kept[part]].astype(np.float64) for each in pair)
+            rows = [each[kept[part]] for each in pair]
+            self._divergence.measure(*rows)
+            a, b = (each.astype(np.float64) for each in rows)
             answered = ~(np.isnan(a) | np.isnan(b)).any(axis=1)
             same[part] = answered & (a.argmax(axis=1) == b.argmax(axis=1))
-            divergence[part] = divergences(a, b, from_logits=self._from_logits)
-            self._noise.add(a, b)
-            if self._from_logits:
-                self._logit_noise.add(centred(a), centred(b))
-        self._agreement.add(same, examples)
-        self._divergence.add(divergence, examples)
-        self._divergences.add(divergence)
+            own = None if weights is None else weights[part]
+            self._noise.add(*(_amplified(each, own) for each in (a, b)))
+            self._logit_noise.add(*(_amplified(centred(each), own) for each in (a, b)))
+        self._agreement.add(same, examples, weights)
+        self._divergence.commit(examples, weights)
+        self.num_positions += len(kept)
 
     def _add_embeddings(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
         """Compare one vector for each row. With three axes, that is the mean of its tokens'."""
         rows, tokens = len(baseline), baseline.shape[1] if baseline.ndim == 3 else 1
         leading = (rows, tokens) if baseline.ndim == 3 else (rows,)
         keep = np.zeros((rows, tokens, 1), bool)
-        keep.ravel()[_kept(leading, batch)[0]] = True
-        kept, examples = _kept((rows,), batch)
+        keep.ravel()[self._kept(leading, batch).indices] = True
+        kept, examples, weights = self._kept((rows,), batch)
 
         def pooled(outputs: HostArray) -> Floats:
             # The sum points the same way as the mean.
@@ -151,18 +181,42 @@ class Fidelity:
             with np.errstate(invalid="ignore"):
                 return np.asarray(by_token.sum(axis=1, dtype=np.float64, where=keep)[kept])
 
-        self._cosine.add(cosines(pooled(baseline), pooled(candidate)), examples)
+        self._cosine.add(cosines(pooled(baseline), pooled(candidate)), examples, weights)
+
+    def _kept(self, shape: Shape, batch: Batch) -> Positions:
+        """The positions in `shape` that count, as they do for the metrics."""
+        size, rows, weights = math.prod(shape), num_rows(batch), None
+        kept = kept_positions(np.arange(size).reshape(shape), batch.mask, own_axes=0).ravel()
+        if self._ignore_label is not None and hasattr(batch.labels, "shape"):
+            counted = _spread(on_host(batch.labels) != self._ignore_label, shape)
+            kept = kept if counted is None else kept[counted[kept] > 0]
+        if batch.weight is not None:
+            weights = _spread(on_host(batch.weight), shape)
+            if weights is None or not ((weights[kept] >= 0) & (weights[kept] < math.inf)).all():
+                raise ValueError(
+                    "a batch's weights must be finite, from 0 up, and shaped like the leading axes "
+                    f"of {shape}; got the shape {np.shape(batch.weight)}"
+                )
+            kept = kept[weights[kept] > 0]
+            weights = weights[kept]
+        # If the positions don't divide into examples, the whole batch counts as one.
+        divides = size and shape and shape[0] % rows == 0
+        return Positions(kept, kept // (size // rows) if divides else np.zeros_like(kept), weights)
 
 
-def _kept(shape: Shape, batch: Batch) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The flat indices of the positions in `shape` that the mask keeps, and each one's example.
+def _spread(values: HostArray, shape: Shape) -> Floats | None:
+    """A value for each flat position in `shape`, from those of its leading axes, if they fit."""
+    size, values = math.prod(shape), np.asarray(values, np.float64)
+    if values.size != size:
+        values = np.asarray(values.mean(axis=tuple(range(len(shape), values.ndim))))
+    if fits_rows(values.shape, shape[: values.ndim]):
+        values = np.broadcast_to(values, shape[: values.ndim])
+    return None if not values.size or size % values.size else values.repeat(size // values.size)
 
-    If the positions don't divide into examples, the whole batch counts as one.
-    """
-    size, rows = math.prod(shape), num_rows(batch)
-    kept = kept_positions(np.arange(size).reshape(shape), batch.mask, own_axes=0).ravel()
-    divides = size and shape and shape[0] % rows == 0
-    return kept, kept // (size // rows) if divides else np.zeros_like(kept)
+
+def _amplified(rows: HostArray, weights: Floats | None) -> HostArray:
+    """The rows, each with its power multiplied by its weight."""
+    return rows if weights is None else rows * np.sqrt(weights)[:, None]
 
 
 def _reads_ids(classes: Classes) -> bool:

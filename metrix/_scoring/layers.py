@@ -15,6 +15,7 @@ from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.outputs import main_output, on_host
+from metrix._scoring.padding import position_mask
 from metrix._util.trees import copied
 from metrix._util.typing import Floats, HostArray
 
@@ -115,8 +116,7 @@ class LayerProbe:
     def inputs(self) -> dict[str, InputHistogram]:
         totals: dict[str, Activations] = {}
         for batch in self.sample.batches:
-            mask = np.asarray(batch.mask) != 0 if np.ndim(batch.mask) > 1 else None
-            for name, summary in self.model.observe(batch.inputs, mask)[1].items():
+            for name, summary in self.model.observe(batch.inputs, position_mask(batch))[1].items():
                 totals[name] = totals[name].merge(summary) if name in totals else summary
         seen = [name for name in self.names if name in totals]  # An embedding's inputs are ids.
         return {name: InputHistogram.of(totals[name], self.ranges[name]) for name in seen}

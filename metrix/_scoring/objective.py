@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from metrix._core.registry import MetricLike
 from metrix._models import wait_for
@@ -10,7 +10,7 @@ from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, BatchLike, with_host_labels
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.outputs import main_output, on_host
-from metrix._scoring.scorer import Scorer
+from metrix._scoring.scorer import Scorer, check_read
 from metrix._scoring.tasks import Task, task_batches, task_metrics
 from metrix._scoring.verdict import choose_metric
 from metrix._util.trees import copied
@@ -39,7 +39,7 @@ class Objective:
         scorer = self._score(baseline)
         self.members = scorer.members
         values, directions = scorer.values(), scorer.directions()
-        ideals = self._follow(baseline, [next(task_batches(batches, task))]).differences()
+        ideals = self._follow(baseline, [next(self._read())]).differences()
         self.name = choose_metric({x: (values[x], directions[x]) for x in values}, ideals, metric)
         self._is_metric = self.name in values
         if self._is_metric:
@@ -57,16 +57,20 @@ class Objective:
             with warnings.catch_warnings(action="ignore"):  # NaN is just a trial that went badly.
                 value = scorer.values()[self.name]
         else:
-            fidelity = self._follow(model, task_batches(self._batches, self._task))
+            fidelity = self._follow(model, self._read())
             value = fidelity.differences()[self.name].candidate
         # Rounded, so that 0.9 - 0.89 is within 0.01.
         drop = float(f"{self._sign * (value - self.baseline) + 0.0:.10g}")
         return math.inf if math.isnan(drop) else drop
 
+    def _read(self) -> Iterator[Batch]:
+        return task_batches(self._batches, self._task, lambda x: self._model(copied(x.inputs)))
+
     def _score(self, model: Forward) -> Scorer:
         scorer = Scorer(self._metrics)
-        for batch in task_batches(self._batches, self._task):
+        for batch in self._read():
             scorer.update(batch, wait_for(model(batch.inputs)))
+            check_read(batch, scorer.members, has_figures=True)
         return scorer
 
     def _follow(self, model: Forward, batches: Iterable[Batch]) -> Fidelity:

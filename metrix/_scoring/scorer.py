@@ -1,8 +1,9 @@
 """Feeds a model's outputs to metrics."""
 
+import collections
 import copy
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,10 +18,14 @@ from metrix._metrics.classification.likelihood import Perplexity
 from metrix._metrics.detection.boxes import Detections
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch
+from metrix._scoring.distances import ScoreKind
 from metrix._scoring.mxnet_style import as_lists, expects_lists
-from metrix._scoring.outputs import main_output
+from metrix._scoring.outputs import kept_positions, main_output
 from metrix._util.messages import Message, Option, Wording
+from metrix._util.trees import is_array
 from metrix._util.typing import ArrayLike, Value
+from metrix.inputs import Classes
+from metrix.inputs._causes import InvalidInputError
 from metrix.inputs._layout import same_rows, squeezed
 
 
@@ -35,6 +40,7 @@ class Scorer:
         self.list_takers = list_takers
         self._groups: list[CompositeEvalMetric] | None = None
         self._has_defaults = metrics is None
+        self._logits: dict[str, ScoreKind] = collections.defaultdict(ScoreKind)
         if metrics is not None:
             self._use(_copy_of(create(metrics)))
 
@@ -64,13 +70,24 @@ class Scorer:
     def update(self, batch: Batch, outputs: Outputs) -> None:
         for group in self.prepare(batch, outputs):
             labels, preds, *rest = fields(group.metrics[0], batch, outputs)
+            scores = preds
+            if not group._reads_groups:
+                rest[2] = None
             if self._takes_lists(group.metrics[0]):
                 labels, preds = as_lists(labels, preds)
             group.update(labels, preds, *rest)
+            for member in group.metrics:
+                self._watch_logits(member, scores, rest[0])
         if self._has_defaults and not self.members and batch.labels is not None:
             raise ValueError("this batch has labels, but the first had none; label all or none")
 
     def values(self) -> dict[str, Value]:
+        for name in (name for name, kind in self._logits.items() if kind.is_softmax):
+            fault = (
+                f"{name} reads logits, but each row of the outputs is a distribution, as a softmax "
+                "gives; score the logits, or name the metric with "
+            )
+            raise InvalidInputError(Message(fault, Option("from_logits", False)))
         return dict(pair for member in self.members for pair in member.get_name_value())
 
     def directions(self) -> dict[str, bool | None]:
@@ -89,12 +106,41 @@ class Scorer:
                 member.output_names = member.output_names or outer.output_names
                 member.label_names = member.label_names or outer.label_names
 
+    def _watch_logits(self, member: EvalMetric, preds: ArrayLike, mask: ArrayLike) -> None:
+        """Follow what a member takes for logits, until a row shows that it is no softmax."""
+        classes = getattr(member, "inputs", None)
+        if not (isinstance(classes, Classes) and classes.from_logits and not classes.multilabel):
+            return
+        has_axis = is_array(preds) and len(preds.shape) > 1 and classes.threshold is None
+        kind = self._logits[str(member.name)]
+        if has_axis and kind.is_distribution and getattr(preds, "is_fully_addressable", True):
+            scores = np.asarray(from_torch(preds, "a model's output"))
+            kind.add(kept_positions(np.moveaxis(scores, classes.axis, -1), mask))
+
     @property
     def _with_rows(self) -> list[EvalMetric]:
         return [member for member in self.members if not member._is_derived]
 
     def _takes_lists(self, member: EvalMetric) -> bool:
         return str(member.name) in (self.list_takers or ())
+
+
+def check_read(batch: Batch, members: Sequence[EvalMetric], *, has_figures: bool = False) -> None:
+    """Raise if the batch has groups or weights that nothing reads. Figures read weights."""
+    if batch.group is not None and not any(map(_reads_own_groups, members)):
+        raise TypeError(
+            "no metric reads the batch's group=; leave it out, or for a value for each group, pass "
+            "metrix.PerGroup(metric, num_groups) among the metrics"
+        )
+    if batch.weight is not None and not (members or has_figures):
+        raise TypeError(
+            "no metric reads the batch's weight=; leave it out, or give labels and metrics"
+        )
+
+
+def _reads_own_groups(member: EvalMetric) -> bool:
+    """Whether it reads the batch's groups, and not those that its `on` names."""
+    return member._reads_groups and "group" not in member._extra_keys
 
 
 def default_metrics(batch: Batch, outputs: Outputs) -> list[EvalMetric]:
@@ -209,6 +255,8 @@ def _mask_for(labels: ArrayLike, mask: ArrayLike) -> ArrayLike:
     if mask is None or not getattr(labels, "ndim", 0):
         return mask
     depth, shape = len(squeezed(tuple(labels.shape))) or 1, squeezed(tuple(np.shape(mask)))
+    if depth == 1 < len(shape) and labels.shape[0] == np.prod(shape):
+        return mask.reshape(-1)  # The labels are flattened, one row's tokens after another's.
     if len(shape) <= depth or shape[0] != labels.shape[0]:
         return mask
     return np.asarray(from_torch(mask, "mask")).any(axis=tuple(range(depth, np.ndim(mask))))

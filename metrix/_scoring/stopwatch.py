@@ -45,6 +45,13 @@ class Stopwatch:
             self._spare = inputs, examples
         return outputs
 
+    def untimed(self, inputs: Inputs) -> Outputs:
+        """Call the model for another purpose. It may compile, so the time counts as warm-up."""
+        start = time.perf_counter()
+        outputs = wait_for(self._model(inputs))
+        self.warm_up_seconds += time.perf_counter() - start
+        return outputs
+
     def examples_per_second(self) -> float:
         """The speed after warm-up. If no shape came twice, the largest batch is run again."""
         if self._spare is not None and not any(map(_was_donated, jax.tree.leaves(self._spare))):

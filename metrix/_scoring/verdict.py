@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from metrix._scoring.distances import NO_DIVERGENCE
 from metrix._scoring.intervals import Evidence
 from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import Value
@@ -130,6 +131,8 @@ def choose_metric(
     if name not in names:
         remedy = f"choose from {choices}" if names else "these outputs need labels and metrics"
         hint = Message(", or give ", Option("task", "embedding")) if name == "cosine" else ""
+        if name == "kl_divergence" and "agreement" in names:
+            hint = Message(". ", NO_DIVERGENCE)
         raise ValueError(Message(f"no metric is named {name!r}; {remedy}", hint))
     value, higher_is_better = values.get(name, (0.0, True))
     if np.ndim(value):

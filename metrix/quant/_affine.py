@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from metrix._engine.placement import partitioned_by_compiler
 from metrix._kernels import affine
 from metrix._kernels.formats import FORMATS, Format, find_format
 from metrix._util import checks
@@ -182,7 +183,10 @@ def _compiled(
             return affine.dequantize(*operands)
         return affine.quantize(*operands, format)
 
-    return jax.jit(convert)
+    def convert_anywhere(x: Array, scale: Array, zero_point: Array) -> Array:
+        return partitioned_by_compiler(convert, x, scale, zero_point, like=jax.typeof(x).sharding)
+
+    return jax.jit(convert_anywhere)
 
 
 def _grouping(

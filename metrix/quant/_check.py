@@ -16,6 +16,7 @@ from metrix._kernels.formats import INT8
 from metrix._models import Layer, Model, Scheme
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch
+from metrix._scoring.distances import ScoreKind
 from metrix._scoring.outputs import kept_positions
 from metrix._util.messages import Message, Option, Wording, warn
 from metrix._util.text import printable
@@ -29,10 +30,11 @@ NOT_CHECKED = "Not checked against the float model; metrix.compare does that on 
 # Below this signal-to-noise ratio, the error is about a third of the size of the outputs.
 RUINED_DB = 10
 # Most of a vocabulary is unlikely at any position, so that ratio misses harm to the likely words.
-# Outputs this wide are also read as logits, and this KL divergence adds 10% to a perplexity.
+# Outputs this wide are also read as class scores. This KL divergence adds 10% to a perplexity.
 RUINED_KL, _VOCABULARY = 0.1, 256
 # Wide outputs need not be logits, so the divergence only counts if the noise is this high too.
 _NOISY_DB = 20
+_LEAST_PROBABILITY = 2.0**-24
 _MAX_BLAMED = 3
 # Evenly spaced rows of each batch's outputs are compared, until they hold about this many values.
 _MAX_VALUES = 2**23
@@ -61,6 +63,8 @@ class Damage(NamedTuple):
         snr_db, severity = float(-10 * np.log10(noise)), float(noise) * 10 ** (RUINED_DB / 10)
         if min(each.shape[1] for each in reference) < _VOCABULARY:
             return cls(snr_db, None, severity)
+        if all(map(_is_distribution, reference)):
+            reference, outputs = (list(map(_logarithms, each)) for each in (reference, outputs))
         rows = np.concatenate(list(map(_as_logits, reference, outputs)), axis=1)
         divergence, noise, signal = np.nan_to_num(rows.mean(axis=1), nan=math.inf)
         as_logits = min(divergence / RUINED_KL, noise / signal * 10 ** (_NOISY_DB / 10))
@@ -69,6 +73,17 @@ class Damage(NamedTuple):
     def __str__(self) -> str:
         as_logits = f" (as logits, their KL divergence is {self.kl_divergence or 0:.2g})"
         return f"{self.snr_db:.1f} dB{'' if self.kl_divergence is None else as_logits}"
+
+
+def _is_distribution(rows: Floats) -> bool:
+    kind = ScoreKind()
+    kind.add(rows)
+    return kind.is_distribution
+
+
+def _logarithms(probabilities: Floats) -> Floats:
+    # A softmax in float16 rounds smaller probabilities to 0, which is no infinite error.
+    return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
 
 
 def _as_logits(reference: Floats, outputs: Floats) -> Floats:

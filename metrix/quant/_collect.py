@@ -6,18 +6,18 @@ import jax
 import numpy as np
 
 from metrix._core.registry import MetricLike
-from metrix._models import Activations, Layer, ModelLike, as_float_model, shapes_of
-from metrix._models.activations import Mask
+from metrix._models import Activations, Layer, ModelLike, Outputs, as_float_model, shapes_of
 from metrix._scoring.batch import (
     NO_EXAMPLES,
     Batch,
     BatchLike,
+    even_rows,
     kept_rows,
     num_rows,
-    read_batches,
-    take_rows,
 )
-from metrix._scoring.scorer import Scorer, default_metrics
+from metrix._scoring.padding import position_mask
+from metrix._scoring.scorer import Scorer, check_read, default_metrics
+from metrix._scoring.tasks import task_batches
 from metrix._util.messages import Message, Wording, warn
 from metrix.quant._distribution import Distribution
 from metrix.quant._examples import Examples
@@ -40,7 +40,7 @@ def collect_statistics(
     """Run the float model once over `batches`, and summarize the input of each layer.
 
     A summary is each channel's extremes and a histogram. It has a fixed size, doesn't depend on the
-    order of the batches, and leaves masked rows out. The first batches themselves are kept too, up
+    order of the batches, and leaves masked rows and padding out. The first batches are kept too, up
     to about a million values, for GPTQ and for `quantize_model`'s check.
 
     Args:
@@ -70,19 +70,24 @@ def collect_statistics(
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
-    for batch in _without_masked_rows(read_batches(batches, max_examples)):
+
+    def peek(batch: Batch) -> Outputs:
+        return source.observe(batch.inputs, position_mask(batch))[0]
+
+    for batch in _without_masked_rows(task_batches(batches, None, peek, max_examples)):
         examples.offer(batch)
         outputs, seen = source.observe(batch.inputs, position_mask(batch))
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
         if metrics is not None or can_score:
             scorer.update(batch, outputs)
+        check_read(batch, scorer.members)
         if num_examples:
             totals = {name: _add(name, total, seen.get(name)) for name, total in totals.items()}
         else:
             layers, totals = source.layers(batch.inputs), seen
         # Otherwise batches would queue up in memory, and a loader might overwrite one unread.
         jax.block_until_ready(totals)
-        num_examples += num_rows(batch)
+        num_examples += int(kept_rows(batch).sum())
         shapes = larger_inputs(shapes, shapes_of(batch.inputs))
     if not num_examples:
         raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
@@ -104,16 +109,8 @@ def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
             if size not in sizes and len(sizes) >= _MAX_SIZES:
                 size = 1 << (size.bit_length() - 1)
             sizes.add(size)
-            yield take_rows(batch, kept[:size])
+            yield even_rows(batch, kept[:size])
             kept = kept[size:]
-
-
-def position_mask(batch: Batch) -> Mask:
-    """The mask, if it tells positions within examples apart."""
-    if np.ndim(batch.mask) < 2:
-        return None
-    mask = np.asarray(batch.mask) != 0
-    return np.broadcast_to(mask, (num_rows(batch), *mask.shape[1:]))
 
 
 _merge = jax.jit(Activations.merge)

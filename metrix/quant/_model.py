@@ -6,6 +6,7 @@ import jax
 
 from metrix._models import Calibration, Handle, Inputs, InputsNeededError, Model, Outputs, Ranges
 from metrix._scoring.batch import Batch
+from metrix._scoring.padding import attended
 from metrix._util.files import PathLike
 from metrix.quant._check import NOT_CHECKED, check_outputs
 from metrix.quant._plan import Plan
@@ -87,7 +88,7 @@ class QuantizedModel(Handle):
         if self._checks_first_call and _can_be_read(outputs):
             self._checks_first_call = False
             if not self._model.source.has_effects(inputs):
-                self._check([Batch(inputs)], "its first batch")
+                self._check([Batch(inputs, mask=attended(inputs))], "its first batch")
         return outputs
 
     def _check(self, sample: Sequence[Batch], examples: str) -> None:

@@ -18,9 +18,9 @@ from metrix._models import (
     as_float_model,
 )
 from metrix._scoring.batch import num_rows
+from metrix._scoring.padding import position_mask
 from metrix._util import checks
 from metrix._util.files import PathLike
-from metrix.quant._collect import position_mask
 from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
 from metrix.quant._model import Planned, QuantizedModel
 from metrix.quant._plan import Plan

@@ -19,6 +19,7 @@ from metrix._scoring.verdict import check_budget
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Wording, warn
 from metrix._util.text import printable
+from metrix._util.trees import copied
 from metrix.quant._halves import Half
 from metrix.quant._matching import listing
 from metrix.quant._model import QuantizedModel
@@ -99,14 +100,14 @@ def tune(
     ignore = ignore if isinstance(ignore, str) else tuple(ignore)
     say = _say if progress else lambda _: None
 
-    sample = Sample(_SAMPLE)
-    for batch in task_batches(tuning, task):
+    sample, compiled = Sample(_SAMPLE), source.compiled()
+    for batch in task_batches(tuning, task, lambda x: compiled(copied(x.inputs))):
         sample.offer(batch)
         if sample.is_full:
             break
     inputs = sample.batches[0].inputs
     plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
-    judge = Objective(source.compiled(), tuning, metrics, metric, task)
+    judge = Objective(compiled, tuning, metrics, metric, task)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
     first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)

@@ -172,15 +172,15 @@ def test_a_label_offset_leaves_negative_labels_to_be_ignored(run):
     assert result["metrics"]["accuracy"] == 1
 
 
-def test_padding_is_left_out_by_a_flag_or_else_mentioned(run):
+def test_padding_is_left_out_by_a_flag_or_else_refused(run):
     for name, operator in {"plain": "Max", "other": "Mul"}.items():
         net = Builder(tokens=["N", 6], attention_mask=["N", 6])
         net.save(f"{name}.onnx", net.add(operator, "y", "tokens", "attention_mask"))
     mask = np.float32(np.arange(6) < 1 + np.arange(ROWS)[:, None] % 6)
     np.savez("text.npz", tokens=2 + X**2, attention_mask=mask, y=X)
     command = "compare plain.onnx other.onnx --data text.npz --metrics mae --json"
-    assert run(command)["snr_db"] < 10
-    assert "add --mask-key attention_mask" in run.err
+    run(command, status=2)
+    assert "attention_mask may mark padding" in run.err
     report = run(f"{command} --mask-key attention_mask")
     assert (report["snr_db"], report["notes"], run.err) == (None, [], "")
     expected = np.abs(2 + X**2 - X)[mask > 0].mean()
@@ -199,8 +199,8 @@ def test_probabilities_are_not_read_as_logits(run):
     p = special.softmax(X, axis=1)
     np.save("p.npy", p)
     command = "compare net.onnx swapped.onnx --data p.npy --json"
-    for flag, read in (("--probabilities", p), ("", special.softmax(p, axis=1))):
-        expected = special.rel_entr(read, read[:, ::-1]).sum(axis=1).mean()
+    expected = special.rel_entr(p, p[:, ::-1]).sum(axis=1).mean()
+    for flag in ("--probabilities", ""):
         assert run(f"{command} {flag}")["kl_divergence"] == pytest.approx(expected, rel=1e-4)
 
 

@@ -96,7 +96,7 @@ def test_the_page_plots_quality_against_size_and_speed(table):
 
 def test_a_broken_candidate_comes_last_and_an_unknown_size_is_not_guessed():
     models = {"broken": lambda x: x * np.nan, "same": np.asarray, "too": np.array}
-    table = metrix.compare(np.asarray, models, [X], from_logits=False, task="embedding")
+    table = metrix.compare(np.asarray, models, [X], task="embedding")
     assert str(table).splitlines()[-1].split()[:2] == ["broken", "nan"]
     assert table["broken"].verdict() == "fail"
     assert "nan" not in "".join(re.findall("<svg.*?</svg>", table.to_html(max_drop=0.01)))

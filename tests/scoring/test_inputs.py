@@ -2,6 +2,7 @@
 
 from collections import UserDict
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -71,22 +72,48 @@ def test_bfloat16_tensors_reach_a_jax_model():
     assert metrix.score(model, given, devices=1).metrics["accuracy"] > 0.95
 
 
-def test_padding_that_counts_as_data_is_mentioned():
-    mask, labels = np.arange(5) < np.arange(1, 21)[:, None], Y.reshape(20, 5)
-    inputs = {"x": (X @ W).reshape(20, 5, 6), "attention_mask": torch.tensor(mask)}
+def test_groups_and_weights_that_nothing_reads_are_refused():
+    def model(x):
+        return x @ W
 
-    def notes(batch, model=lambda x: x["x"], metrics="acc"):
-        results = (
-            metrix.score(model, [batch], metrics),
-            metrix.compare(model, model, [batch], metrics),
-        )
-        return ["attention_mask is 0 count as data" in str(result) for result in results]
+    grouped, weighted = [metrix.Batch(X, Y, group=Y % 2)], [metrix.Batch(X, weight=Y)]
+    for call in (
+        lambda: metrix.score(model, grouped),
+        lambda: metrix.compare(model, model, [metrix.Batch(X, group=Y % 2)]),
+        lambda: quant.collect_statistics(model, grouped, "acc"),
+        lambda: metrix.score(model, weighted),
+        lambda: quant.collect_statistics(model, weighted),
+    ):
+        with pytest.raises(TypeError, match=r"no metric reads the batch's (group|weight)="):
+            call()
+    # The two metrics are fed apart, since only one names an output.
+    metrics = [metrix.PerGroup("acc", 2, name="each"), metrix.Accuracy(output_names=["b"])]
+    found = metrix.score(lambda x: {"a": x @ W, "b": -x @ W}, grouped, metrics).metrics
+    assert (found["each_by_group"].tolist(), found["accuracy"]) == ([1, 1], 0)
 
-    assert notes((inputs, labels)) == [True, True]
-    assert notes(metrix.Batch(inputs, labels, mask=mask)) == [False, False]
-    assert notes((inputs | {"attention_mask": mask | True}, labels)) == [False, False]
-    assert notes((inputs, labels[:, 0]), lambda x: x["x"][:, 0]) == [False, False]
-    assert notes((inputs, labels), metrics=metrix.Accuracy(ignore_label=-100)) == [False, True]
+
+def test_batches_on_a_mesh_with_explicit_axes():
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
+    x, y = jax.device_put((X, Y), jax.NamedSharding(mesh, jax.P("rows")))
+    keep = np.arange(100) % 3 > 0
+
+    def model(x):
+        return jnp.matmul(x, W, out_sharding=jax.NamedSharding(mesh, jax.P("rows")))
+
+    result = metrix.score(model, [(x, y)], "acc", max_examples=33)
+    assert (result.num_examples, result.metrics) == (33, {"accuracy": 1})
+    on_mesh, on_host = (
+        quant.collect_statistics(each, [metrix.Batch(*it, mask=keep), it], max_examples=99)
+        for each, it in ((model, (x, y)), (lambda x: x @ W, (X, Y)))
+    )
+    assert (on_mesh.to_json(), on_mesh.metrics) == (on_host.to_json(), on_host.metrics)
+    assert on_mesh.counts("W").total == 99 * 8
+    with jax.set_mesh(mesh):
+        int8 = quant.quantize_model(model, quant.collect_statistics(model, [x]))
+        assert metrix.compare(model, int8, [(x, y)], max_examples=51).agreement > 0.9
+        scale = np.full((100, 2), 0.1)
+        codes = quant.quantize(x, scale, block_size=4)
+    np.testing.assert_array_equal(codes, quant.quantize(X, scale, block_size=4))
 
 
 def test_labels_inside_a_dict_are_mentioned():

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from metrix._engine.placement import partitioned_by_compiler
 from metrix._kernels.convolution import Convolution
 from metrix._kernels.integer import MAX_TERMS, Dot
 from metrix.accumulators import Accumulator, merge
@@ -28,6 +29,7 @@ class Value:
 
     shape: tuple[int, ...]
     dtype: Any
+    sharding: Any = None
     fixed: bool = False
     stored: Any = None
     step: "Step | None" = None
@@ -36,6 +38,10 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def made_by(self, function: Callable[..., Array], *operands: Any) -> Array:
+        """This value from a function that says nothing of sharding, as explicit mesh axes need."""
+        return partitioned_by_compiler(function, *operands, like=self.sharding)
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,7 +152,9 @@ class Frame:
 
     def layer(self, site: Site, x: Array) -> Array:
         if self.watcher and site.is_watched:
-            self.seen[site.name] = self.watcher.summary(site, x)
+            self.seen[site.name] = partitioned_by_compiler(
+                lambda watcher, x: watcher.summary(site, x), self.watcher, x
+            )
         return self.run_layer(site, x)
 
     def nothing_seen(self, bodies: Iterable[Body]) -> Seen:

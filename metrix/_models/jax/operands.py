@@ -1,8 +1,9 @@
 """What a program runs on: each layer's weight, in float or quantized, and the stored arrays."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -50,16 +51,34 @@ class Quantized(NamedTuple):
     def apply(self, site: Site, x: Array, stored: Stored) -> Array:
         if not (x.size and site.result.size):
             return jnp.zeros(site.result.shape, site.result.dtype)
-        layout, weight, quantizer = site.layout, self.weight, self.quantizer
-        if isinstance(weight, Unpacked):
-            matrices = smoothed(site, constant(site.weight, stored), self.smoothing)
-            weight = PackedWeight.nearest(matrices, weight.format, weight.block_size)
-            weight = weight.ready_for(quantizer.format if quantizer else None)
-        scaled = x if self.smoothing is None else layout.scaled(x, 1 / self.smoothing)
-        if quantizer is None:
-            in_float = layout.weight(weight.dequantized()).astype(site.weight.dtype)
-            return site.in_float(scaled.astype(x.dtype), in_float)
-        return layout(scaled, weight.operand(quantizer.format), quantizer).astype(site.result.dtype)
+        held = constant(site.weight, stored) if isinstance(self.weight, Unpacked) else None
+        if self.quantizer is not None:
+            return site.result.made_by(functools.partial(_product, site), self, held, x)
+        weight = site.weight.made_by(functools.partial(_float_weight, site), self, held)
+        return site.in_float(_scaled(site, self, x).astype(x.dtype), weight)
+
+
+def _packed(site: Site, layer: Quantized, held: Array | None) -> PackedWeight:
+    """The layer's codes, which are made from the float weight if that is what is `held`."""
+    if not isinstance(weight := layer.weight, Unpacked):
+        return weight
+    matrices = smoothed(site, cast(Array, held), layer.smoothing)
+    packed = PackedWeight.nearest(matrices, weight.format, weight.block_size)
+    return packed.ready_for(layer.quantizer.format if layer.quantizer else None)
+
+
+def _scaled(site: Site, layer: Quantized, x: Array) -> Array:
+    return x if layer.smoothing is None else site.layout.scaled(x, 1 / layer.smoothing)
+
+
+def _float_weight(site: Site, layer: Quantized, held: Array | None) -> Array:
+    return site.layout.weight(_packed(site, layer, held).dequantized()).astype(site.weight.dtype)
+
+
+def _product(site: Site, layer: Quantized, held: Array | None, x: Array) -> Array:
+    quantizer = cast(InputQuantizer, layer.quantizer)
+    weight = _packed(site, layer, held).operand(quantizer.format)
+    return site.layout(_scaled(site, layer, x), weight, quantizer).astype(site.result.dtype)
 
 
 class Either(NamedTuple):
@@ -89,6 +108,10 @@ class Table:
     weight: PackedWeight
     smoothing: Array | None
     transposed: bool = dataclasses.field(metadata={"static": True})
+
+    def like(self, value: Value) -> Array:
+        """The matrix, in the type and the sharding of the `value` that it stands for."""
+        return value.made_by(lambda table: table.dequantized().astype(value.dtype), self)
 
     def dequantized(self) -> Array:
         """XLA fuses this into a look-up, so only the rows that are read are computed."""

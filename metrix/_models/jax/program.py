@@ -50,7 +50,10 @@ def shapes_of(inputs: Inputs) -> Inputs:
 
 def _describe(array: Array) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype)
+    # On a mesh with explicit axes, the sharding is part of an array's type.
+    sharding = jax.typeof(array).sharding if isinstance(array, jax.Array) else None
+    is_explicit = sharding is not None and sharding.mesh.explicit_axes
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding if is_explicit else None)
 
 
 class Program:
@@ -166,7 +169,7 @@ class Program:
     ) -> tuple[list[Array], Seen]:
         pairs = zip(self.stored, arguments.stored, strict=True)
         stored = {
-            value: held.dequantized().astype(value.dtype) if isinstance(held, Table) else held
+            value: held.like(value) if isinstance(held, Table) else held
             for value, held in pairs
             if held is not None
         }

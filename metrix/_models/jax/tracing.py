@@ -216,7 +216,8 @@ def _identity(array: Any, *, transposed: bool = False) -> Hashable:
 
 
 def _like(var: Any) -> Value:
-    return Value(tuple(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", None))
+    shape, dtype = tuple(getattr(var.aval, "shape", ())), getattr(var.aval, "dtype", None)
+    return Value(shape, dtype, getattr(var.aval, "sharding", None))
 
 
 def _open(jaxpr: Any) -> Any:

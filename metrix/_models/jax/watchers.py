@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._models.activations import Activations, Mask
+from metrix._models.activations import Activations, Mask, fitted
 from metrix._models.jax.graph import Site
 from metrix._util.typing import AnyArray
 from metrix.accumulators import Accumulator
@@ -40,8 +40,8 @@ class GramWatcher(NamedTuple):
     def summary(self, site: Site, x: Array) -> Gram:
         x = site.layout.channels_last(x).astype(jnp.float32)
         keep = jnp.isfinite(x)
-        if self.mask is not None and self.mask.shape == x.shape[:-1]:
-            keep &= self.mask[..., None]
+        if (mask := fitted(self.mask, x.shape[:-1])) is not None:
+            keep &= mask[..., None]
         rows = site.layout.rows(jnp.where(keep, x, 0))
         return Gram(jnp.einsum("gri,grj->gij", rows, rows, precision="highest"))
 

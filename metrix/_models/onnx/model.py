@@ -194,10 +194,7 @@ def _summarize(parts: list[NDArray[Any]], axis: int, mask: Mask) -> Activations:
     if len({part.shape[1:] for part in parts}) > 1:  # The examples are not on the first axis.
         parts = [np.moveaxis(part, axis or 1, -1) for part in parts]
         parts, axis, mask = [part.reshape(-1, part.shape[-1]) for part in parts], 1, None
-    x = _joined(parts)
-    if mask is not None and x.ndim == 2 and mask.size == len(x):
-        mask = mask.ravel()  # onnxruntime flattens the tokens that go into a product with a bias.
-    return Activations.of(x, axis or 1, mask)
+    return Activations.of(_joined(parts), axis or 1, mask)
 
 
 _add_histograms = jax.jit(Histogram.merge)

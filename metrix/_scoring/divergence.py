@@ -1,0 +1,96 @@
+"""The KL divergence between two models, each of which may give logits or probabilities."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._scoring.distances import ScoreKind, divergences, log_probabilities
+from metrix._scoring.summaries import FoldedMean, Quantiles
+from metrix._util.messages import Message, Wording
+from metrix._util.typing import Floats, HostArray
+
+_PROBABILITIES = Wording("from_logits=False", "--probabilities")
+
+
+class Reading(NamedTuple):
+    """The divergences under one way of reading the two models' scores."""
+
+    mean: FoldedMean
+    quantiles: Quantiles
+
+
+class Divergence:
+    """Follows each way of reading the scores until they rule it out, so batching never matters.
+
+    Args:
+        from_logits: what the caller said of the baseline's scores, which they must bear out.
+        declared: what the metrics say of them, which settles only what the scores leave open.
+    """
+
+    def __init__(self, from_logits: bool | None, declared: bool | None) -> None:
+        self._from_logits = from_logits
+        self._declared = declared if from_logits is None else from_logits
+        self._baseline, self._candidate = ScoreKind(), ScoreKind()
+        # A key says of each model whether it gives probabilities. The strictest comes first.
+        keys = itertools.product((True, False), repeat=2)
+        self._readings = {key: Reading(FoldedMean(0.0), Quantiles()) for key in keys}
+        self._waiting: list[dict[tuple[bool, ...], Floats]] = []
+
+    def measure(self, baseline: HostArray, candidate: HostArray) -> None:
+        """Take some rows of a batch's scores. `commit` follows the last of them."""
+        self._baseline.add(baseline)
+        self._candidate.add(candidate)
+        if self._from_logits is False and self._baseline.has_negatives:
+            fault = " says that the outputs are probabilities, but some are negative; leave it out"
+            raise ValueError(Message(_PROBABILITIES, fault))
+        self._readings = {key: it for key, it in self._readings.items() if self._allows(*key)}
+        a = {way: _logits(baseline, way) for way in {key[0] for key in self._readings}}
+        b = {way: _logits(candidate, way) for way in {key[1] for key in self._readings}}
+        self._waiting.append({key: divergences(a[key[0]], b[key[1]]) for key in self._readings})
+
+    def commit(self, examples: NDArray[np.intp], weights: Floats | None) -> None:
+        """Add the rows that were measured, as `FoldedMean.add` does."""
+        for key, reading in self._readings.items() if self._waiting else ():
+            values = np.concatenate([part[key] for part in self._waiting])
+            reading.mean.add(values, examples, weights)
+            reading.quantiles.add(values, weights)
+        self._waiting.clear()
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether both models' scores are read as logits."""
+        return not self.is_unclear and not any(self._key)
+
+    @property
+    def is_unclear(self) -> bool:
+        """Whether the baseline's scores can't be read either way, as a sigmoid's can't."""
+        if self._declared or self._baseline.is_distribution:
+            return False
+        return self._declared is False or self._baseline.is_bounded
+
+    @property
+    def reading(self) -> Reading | None:
+        """The divergences, if any were measured and it is clear how to read the scores."""
+        if self._from_logits and self._baseline.is_softmax:
+            raise ValueError(
+                "from_logits=True says that the outputs are logits, but each row of them is a "
+                "distribution, as a softmax gives; leave it out"
+            )
+        reading = self._readings[self._key]
+        return reading if reading.mean.count and not self.is_unclear else None
+
+    @property
+    def _key(self) -> tuple[bool, ...]:
+        has_softmax = self._baseline.is_softmax or self._candidate.is_softmax
+        return (False, False) if self._declared and not has_softmax else next(iter(self._readings))
+
+    def _allows(self, baseline: bool, candidate: bool) -> bool:
+        # A quantized softmax need not sum to 1, so beside probabilities its range is enough.
+        fits = self._candidate.is_bounded if baseline else self._candidate.is_distribution
+        return (self._baseline.is_distribution or not baseline) and (fits or not candidate)
+
+
+def _logits(scores: HostArray, is_probability: bool) -> Floats:
+    return log_probabilities(scores) if is_probability else np.asarray(scores, np.float64)
