@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -46,9 +47,15 @@ class Batches:
 
     def __init__(self, examples: Examples, args: Namespace) -> None:
         self.examples, self._label_offset = examples, args.label_offset
-        order = np.arange(examples.count)
-        if args.shuffle_seed is not None:
-            order = np.random.default_rng(args.shuffle_seed).permutation(order)
+        order, seed = np.arange(examples.count), args.shuffle_seed
+        is_part = args.skip_batches or (args.max_examples or math.inf) < examples.count
+        if seed is None and is_part and _is_sorted(examples.labels):
+            note(
+                f"{args.data} is sorted by label, so the examples are picked as by --shuffle-seed 0"
+            )
+            seed = 0
+        if seed is not None:
+            order = np.random.default_rng(seed).permutation(order)
         size = min(args.batch_size, len(order))
         if args.skip_batches * size >= len(order):
             raise InputError(
@@ -56,8 +63,6 @@ class Batches:
             )
         order = order[args.skip_batches * size :][: args.max_examples]
         self._rows = [order[start : start + size] for start in range(0, len(order), size)]
-        if args.shuffle_seed is None and len(order) < examples.count:
-            _mention_sorted(examples.labels, args.data)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -100,13 +105,11 @@ def decoded_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _mention_sorted(labels: HostArray | None, source: Path) -> None:
-    if labels is None or labels.ndim > 1:
-        return
-    if labels[0] < labels[-1] and (labels[:-1] <= labels[1:]).all():
-        note(
-            f"{source} is sorted by label, so a part of it is no fair sample; add --shuffle-seed 0"
-        )
+def _is_sorted(labels: HostArray | None) -> bool:
+    """Whether the labels rise or fall throughout, so that no run of them is a fair sample."""
+    if labels is None or labels.ndim > 1 or labels[0] == labels[-1]:
+        return False
+    return bool((labels[:-1] <= labels[1:]).all() or (labels[:-1] >= labels[1:]).all())
 
 
 @contextlib.contextmanager

@@ -59,6 +59,8 @@ def open_batches(
             f"{args.data}: has no labels; give them with --labels, as an array named by "
             f"--label-key (default: y), or as a sub-folder for each class{instead}"
         )
+    if examples.labels is None:
+        refuse(args, ["label_offset"], "without labels")
     if examples.named_classes is not None:
         # If a class were missing from the names, each one after it would get the wrong id.
         shape = np.shape(main_output(models[0].model(batches.first_inputs())))

@@ -82,7 +82,7 @@ def quantize(args: Namespace) -> Outcome:
             aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}
             result, report = quant.tune(opened.model, stats, batches, metrics, ignore=ignore, **aim)
         else:
-            options["method"] = args.method or "percentile"
+            options["method"] = args.method
             result = quant.quantize_model(opened.model, stats, ignore=ignore, **options)
     (result if opened.is_onnx else result.plan).save(output)
 

@@ -17,6 +17,7 @@ from metrix._models import Input
 from metrix._util.extras import require
 from metrix._util.typing import HostArray
 
+DEFAULTS = {"batch_size": 32, "skip_batches": 0}
 _NOISE_BATCHES = 10
 _LABEL_FLAGS = ("labels", "label_offset", "metrics")
 _ARCHIVE_FLAGS = ("input_key", "label_key", "mask_key")
@@ -29,7 +30,15 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
     optional = [each.name for each in inputs if each.has_default]
     inputs = [each for each in inputs if not each.has_default]
     if args.random_input:
-        unused = ("data", "max_drop", *_LABEL_FLAGS, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS)
+        unused = (
+            "data",
+            "max_drop",
+            "shuffle_seed",
+            "skip_batches",
+            *_LABEL_FLAGS,
+            *_ARCHIVE_FLAGS,
+            *_PICTURE_FLAGS,
+        )
         refuse(args, unused, "with --random-input")
         return Batches(_noise(args, inputs), args)
     refuse(args, ["input_shape"], "without --random-input")
@@ -49,14 +58,14 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Batches:
 
 
 def refuse_data_flags(args: Namespace) -> None:
-    unused = (*_LABEL_FLAGS, "task", "max_examples", "shuffle_seed")
+    unused = (*_LABEL_FLAGS, "task", "max_examples", "shuffle_seed", "skip_batches", "batch_size")
     refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "without --data")
 
 
 def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
     """Raise if any of these flags was given, since it would have no effect."""
     for name in names:
-        if getattr(args, name, None) is not None:
+        if getattr(args, name, None) not in (None, DEFAULTS.get(name)):
             raise InputError(f"--{name.replace('_', '-')} can't be used {when}")
 
 
@@ -175,7 +184,9 @@ def _noise(args: Namespace, inputs: Sequence[Input]) -> Examples:
     if unknown := set(shapes) - {"", *(each.name for each in wanted)}:
         raise InputError(f"--input-shape names {min(unknown)!r}; the model has {first_few(inputs)}")
     count = args.max_examples or _NOISE_BATCHES * args.batch_size
-    count += args.skip_batches * args.batch_size
+    is_fixed = all(each.shape is not None and None not in each.shape[1:] for each in wanted)
+    if "" in shapes and len(wanted) > 1 and is_fixed:
+        raise InputError("--input-shape would do nothing, since the model fixes its inputs' shapes")
     random, batch = np.random.default_rng(0), {}
     for each in wanted:
         declared = None if each.shape is None or None in each.shape[1:] else each.shape[1:]

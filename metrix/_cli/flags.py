@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import metrix
 from metrix._cli import values
+from metrix._cli.data import DEFAULTS
 from metrix._cli.messages import note
 from metrix._cli.pictures import MAX_SIDE
 from metrix._models.scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
@@ -111,7 +112,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     for each in (score, calibrate, quantize, compare):
         _data_flags(each)
         _picture_flags(each)
-        each.set_defaults(random_input=False, input_shape=None)
+        each.set_defaults(random_input=False, input_shape=None, **DEFAULTS)
     tasks = "for a text model: predict each next token, or embed the text (mean over tokens)"
     for each in (score, quantize, compare):
         each.add_argument("--task", type=values.task, choices=TASKS, help=tasks)
@@ -187,9 +188,9 @@ def _data_flags(parser: argparse.ArgumentParser) -> None:
     _file(group, "--class-names", "the names that pictures' labels use, in the model's order")
     offset = "add N to each label; 1 suits a model whose class 0 is the background"
     _flag(group, "--label-offset", "N", values.whole(-(2**31), 2**31), offset)
-    _flag(group, "--batch-size", "N", count, "examples in a batch (default: 32)", default=32)
+    _flag(group, "--batch-size", "N", count, "examples in a batch (default: 32)")
     _flag(group, "--shuffle-seed", "N", natural, "shuffle the examples first, with this seed")
-    _flag(group, "--skip-batches", "N", natural, "leave out the first N batches", default=0)
+    _flag(group, "--skip-batches", "N", natural, "leave out the first N batches")
     _flag(group, "--max-examples", "N", count, "stop after N examples")
     metrics = "names with options, as in acc,top3,f1:num_classes=10:average=macro"
     _flag(group, "--metrics", "LIST", str, f"{metrics} (default: top-1 and top-5)", action="append")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from metrix._kernels.formats import Format
 from metrix._models.activations import Activations, Mask
+from metrix._models.fingerprint import Fingerprint
 from metrix._models.scheme import Scheme
 from metrix._util.files import PathLike
 from metrix._util.typing import HostArray
@@ -62,10 +63,11 @@ class Input:
 class Layer:
     """A matrix product ("linear"), convolution ("conv") or look-up ("embedding") with a weight.
 
-    `checksum` is the sum of the weight's magnitudes, which tells it from a retrained one. If the
-    layer cannot be quantized, `obstacle` says why. A layer `is_tied` if it is a product whose
-    weight is also an embedding table. `terms` is the length of the axis that blocks lie along, or 0
-    if the backend checks block sizes itself. `sample` holds a few evenly spaced weights.
+    Its `fingerprint` tells the weight from another. Older files have only the `checksum`, which is
+    the sum of its magnitudes, and perhaps a `sample` of evenly spaced values. If the layer cannot
+    be quantized, `obstacle` says why. A layer `is_tied` if it is a product whose weight is also an
+    embedding table. `terms` is the length of the axis that blocks lie along, or 0 if the backend
+    checks block sizes itself.
     """
 
     name: str
@@ -76,6 +78,7 @@ class Layer:
     is_tied: bool = dataclasses.field(default=False, compare=False)
     terms: int = dataclasses.field(default=0, compare=False)
     sample: tuple[float, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    fingerprint: Fingerprint | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
@@ -86,7 +89,15 @@ class Layer:
             checksum, obstacle = 0.0, "its weight is not finite"
         places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED), dtype=np.int64)
         sample = np.nan_to_num(values.flat[places].real.astype(np.float32), posinf=0, neginf=0)
-        return cls(name, kind, values.shape, checksum, obstacle, sample=tuple(sample.tolist()))
+        return cls(
+            name,
+            kind,
+            values.shape,
+            checksum,
+            obstacle,
+            sample=tuple(sample.tolist()),
+            fingerprint=Fingerprint.of(values),
+        )
 
     @property
     def is_table(self) -> bool:
@@ -103,6 +114,8 @@ class Layer:
         replacing them moves it by about 1 / sqrt(n). The tolerance lies between the two. Its floor
         allows for an error that all values share, such as a rounded factor.
         """
+        if self.fingerprint and other.fingerprint:
+            return self.shape == other.shape and self.fingerprint.matches(other.fingerprint)
         tolerance = max(2**-6 / math.sqrt(math.prod(self.shape) or 1), 2e-4)
         close = math.isclose(self.checksum, other.checksum, rel_tol=tolerance)
         return self.shape == other.shape and close

@@ -17,7 +17,6 @@ from metrix._core.base import EvalMetric
 from metrix._core.composite import is_compiled
 from metrix._core.metric import Metric
 from metrix._core.plain import unmasked
-from metrix._util.messages import warn
 from metrix._util.trees import is_array
 from metrix._util.typing import ArrayLike, Floats
 
@@ -82,10 +81,10 @@ def _reads_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike) -> boo
     if by_rows is None or by_arrays is None:
         return by_arrays is not None
     if "loop" in uses and by_rows.shape == by_arrays.shape and not _same(by_rows, by_arrays):
-        warn(
-            f"{metric.name} is given arrays, so the loop in its update() runs over their rows. "
-            f"Given lists of arrays, as in MXNet, it has another value. If it was written for "
-            f"lists, start it with {_WRAP}; if for rows, with np.asarray of each argument"
+        raise TypeError(
+            f"{metric.name} has one value if the loop in its update() runs over rows, and another "
+            "if it runs over lists of arrays, as in MXNet. If it was written for lists, start it "
+            f"with {_WRAP}; if for rows, with np.asarray of each argument"
         )
     return False
 

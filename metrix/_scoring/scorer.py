@@ -35,6 +35,7 @@ class Scorer:
     def __init__(
         self, metrics: MetricLike | None, list_takers: Collection[str] | None = None
     ) -> None:
+        self.metric: EvalMetric | None = None
         self.members: list[EvalMetric] = []
         # The names of the members whose `update` expects lists. The first batch tells.
         self.list_takers = list_takers
@@ -99,7 +100,7 @@ class Scorer:
         if any(isinstance(m, Metric) and m._store.is_rolling for m in metric._leaf_metrics()):
             raise TypeError("a score covers all batches, so pass the metric inside Rolling")
         # A subclass of the composite may have its own `update` or `get`, so it is not opened.
-        self.members = metric._leaf_metrics(opens_subclasses=False)
+        self.metric, self.members = metric, metric._leaf_metrics(opens_subclasses=False)
         # A member without names of its own takes those of the nearest composite around it.
         for outer in reversed(list(metric._walk(opens_subclasses=False))):
             for member in outer._leaf_metrics(opens_subclasses=False):

@@ -94,7 +94,15 @@ def collect_statistics(
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
     scores = FloatScores.of(scorer)
-    return Statistics(layers, distributions, num_examples, scores, shapes, examples.batches)
+    return Statistics(
+        layers,
+        source.parameters(shapes),
+        distributions,
+        num_examples,
+        scores,
+        shapes,
+        examples.batches,
+    )
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -1,52 +1,59 @@
 """The float model's metrics, which travel with its statistics."""
 
-import copy
+import base64
+import contextlib
 import dataclasses
 import math
+import tempfile
+import zlib
 from collections.abc import Mapping
-from typing import Self
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from metrix._core.arguments import describe
+from metrix._core import shortcuts
 from metrix._core.base import EvalMetric
-from metrix._core.metric import Metric
+from metrix._core.checkpoints import file as checkpoints
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
 from metrix._scoring.folds import can_merge
-from metrix._util.messages import message_of, warn
+from metrix._util.messages import message_of
 from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
 from metrix.quant._stored import Json, check, field, real, whole
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """One metric's value.
-
-    Two entries merge through their `metric` objects. A file doesn't hold those, so loaded entries
-    merge only if they are means, through the `weight` of each.
-    """
+class Entry(NamedTuple):
+    """One metric's value. A plain mean has the `weight` by which it merges with another."""
 
     value: Value
     weight: float | None = None
-    metric: Metric | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class FloatScores:
-    """The values by name. Bad labels don't spoil the ranges, so their `error` waits for a read."""
+    """The values by name. A fault in them doesn't spoil the ranges, so `error` waits for a read.
+
+    `metric` is what gave the values, or its checkpoint as text if they come from a file.
+    """
 
     entries: Mapping[str, Entry]
     error: str | None = None
+    metric: EvalMetric | str | None = None
 
     @classmethod
     def of(cls, scorer: Scorer) -> Self:
         try:
-            return cls({k: v for member in scorer.members for k, v in _entries(member).items()})
+            scorer.values()
         except InvalidInputError as error:
             return cls({}, message_of(error))
+        return (
+            cls(_entries(scorer.metric), None, scorer.metric)
+            if scorer.metric is not None
+            else cls({})
+        )
 
     def values(self) -> dict[str, Value]:
         if self.error is not None:
@@ -58,52 +65,77 @@ class FloatScores:
             return type(self)({}, error)
         if not (self.entries and other.entries):
             return self if self.entries else other
-        merged = {
-            name: _merged(name, self.entries.get(name), other.entries.get(name))
-            for name in {**self.entries, **other.entries}
-        }
-        if lost := [name for name, entry in merged.items() if entry is None]:
-            warn(
-                f"the merged statistics leave out {listing(lost)}: both sides must have the same "
-                "metrics, and only plain means, such as accuracy, merge once they have been saved"
+        cause = "a file holds only their values"
+        if self.metric is not None and other.metric is not None:
+            try:
+                both = shortcuts.merge(
+                    [_live(self.metric, other.metric), _live(other.metric, self.metric)]
+                )
+            except (TypeError, ValueError, zlib.error) as failure:
+                cause = str(failure)
+            else:
+                return type(self)(_entries(both), None, both)
+        names = {**self.entries, **other.entries}
+        means = {name: _mean(self.entries.get(name), other.entries.get(name)) for name in names}
+        if lost := [name for name, entry in means.items() if entry is None]:
+            error = (
+                f"{listing(lost)} could not be merged ({cause}); collect both statistics again "
+                "with the same metrics, or use metrix.score"
             )
-        return type(self)({name: entry for name, entry in merged.items() if entry})
+        return type(self)({name: entry for name, entry in means.items() if entry}, error)
 
     def encode(self) -> dict[str, Json]:
         metrics = {name: _encode(entry) for name, entry in self.entries.items()}
-        return {"metrics": metrics, "metrics_error": self.error}
+        state = _checkpoint(self.metric) if isinstance(self.metric, EvalMetric) else self.metric
+        return {"metrics": metrics, "metrics_error": self.error, "metrics_state": state}
 
     @classmethod
     def decode(cls, document: dict[str, Json]) -> Self:
         entries = {name: _decode(each) for name, each in field(document, "metrics", dict).items()}
-        has_error = document.get("metrics_error") is not None
-        return cls(entries, field(document, "metrics_error", str) if has_error else None)
-
-
-def _entries(member: EvalMetric) -> dict[str, Entry]:
-    metric = member if can_merge(member) else None
-    is_mean = metric is not None and getattr(type(member), "finalize", None) is MeanOf.finalize
-    return {
-        name: Entry(
-            value, float(member.num_inst) if is_mean and not np.ndim(value) else None, metric
+        error, state = (
+            None if document.get(name) is None else field(document, name, str)
+            for name in ("metrics_error", "metrics_state")
         )
-        for name, value in member.get_name_value()
+        return cls(entries, error, state)
+
+
+def _entries(metric: EvalMetric) -> dict[str, Entry]:
+    return {
+        name: Entry(value, float(it.num_inst) if _is_mean(it) and not np.ndim(value) else None)
+        for it in metric._leaf_metrics(opens_subclasses=False)
+        for name, value in it.get_name_value()
     }
 
 
-def _merged(name: str, a: Entry | None, b: Entry | None) -> Entry | None:
-    if a is None or b is None:
-        return None
-    if a.metric and b.metric and describe(a.metric) == describe(b.metric):
-        both = copy.deepcopy(a.metric)
-        both._merge_window_of(b.metric)
-        return _entries(both)[name]
-    if a.weight is None or b.weight is None:
+def _is_mean(member: EvalMetric) -> bool:
+    return can_merge(member) and type(member).finalize is MeanOf.finalize
+
+
+def _mean(a: Entry | None, b: Entry | None) -> Entry | None:
+    if a is None or b is None or a.weight is None or b.weight is None:
         return None
     if not (a.weight and b.weight):
         return a if a.weight else b
     total = a.weight + b.weight
     return Entry((a.value * a.weight + b.value * b.weight) / total, total)
+
+
+def _checkpoint(metric: EvalMetric) -> str | None:
+    """The metric as `metrix.save` writes it, deflated and in base 64; None if no file holds it."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TypeError):
+        checkpoints.save(metric, path := Path(folder, "metrics"))
+        return base64.b64encode(zlib.compress(path.read_bytes())).decode()
+    return None
+
+
+def _live(metric: EvalMetric | str, other: EvalMetric | str) -> EvalMetric:
+    """The metric itself. One that is made of a function is rebuilt like the `other`."""
+    if isinstance(metric, EvalMetric):
+        return metric
+    content = zlib.decompressobj().decompress(base64.b64decode(metric), checkpoints.MAX_FILE_BYTES)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "metrics")).write_bytes(content)
+        return checkpoints.load(path, other if isinstance(other, EvalMetric) else None)
 
 
 def _encode(entry: Entry) -> dict[str, Json]:

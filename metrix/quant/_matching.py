@@ -64,15 +64,25 @@ def difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None
     return None
 
 
+def parameter_difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None:
+    """`difference` for the arrays that both have. Which ones a model reads may vary by batch."""
+    shared = set.intersection(
+        *({(it.name, it.shape) for it in each} for each in (recorded, actual))
+    )
+    return difference(
+        *([it for it in each if (it.name, it.shape) in shared] for each in (recorded, actual))
+    )
+
+
 def sample_difference(samples: Mapping[str, Sequence[float]], now: Iterable[Layer]) -> str | None:
     """How a model's arrays differ from the values sampled from another's; None if they don't.
 
-    A checksum hardly moves with fine-tuning, and not at all with signs or order, but samples do.
-    They may be off by twice as much as rounding to bfloat16 can make them.
+    A weights file of version 1 has these in place of fingerprints. They may be off by as much as
+    rounding to bfloat16 can make them.
     """
 
     def is_close(old: Sequence[float], new: Sequence[float]) -> bool:
-        return len(old) == len(new) and math.dist(old, new) <= 2**-7 * math.hypot(*old)
+        return len(old) == len(new) and math.dist(old, new) <= 2**-8 * math.hypot(*old)
 
     changed = [it.name for it in now if not is_close(samples.get(it.name, it.sample), it.sample)]
     return f"this one has other weights in {listing(changed)}" if changed else None

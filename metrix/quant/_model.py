@@ -1,6 +1,7 @@
 """The model that `quantize_model`, `tune` and `load_weights` return."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 
@@ -136,9 +137,11 @@ class QuantizedModel(Handle):
         """
         plan, quantized = self._model.build()
         arrays, source = quantized.packed_weights(), self._model.source
-        parameters = source.parameters(plan._inputs)
-        samples = {it.name: it.sample for it in (*parameters, *source.layers(plan._inputs))}
-        WeightsFile(plan, parameters, samples, arrays).write(path)
+        # A plan from an older file has no fingerprints, so the model's own layers take their place.
+        own = {layer.name: layer for layer in source.layers(plan._inputs)}
+        layers = tuple(replace(it, _layer=own[it.name]) for it in plan.layers)
+        plan = replace(plan, layers=layers, _parameters=())
+        WeightsFile(plan, source.parameters(plan._inputs), {}, arrays).write(path)
 
     def weight_bytes(self, inputs: Inputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.

@@ -81,6 +81,8 @@ class Plan:
     _scheme: Scheme = dataclasses.field(default_factory=Scheme)
     # For each smoothed layer, the factors that its input's channels are divided by.
     _smoothing: Mapping[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    # The model's other arrays, such as its biases, if the ranges or the smoothing depend on them.
+    _parameters: tuple[Layer, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -118,16 +120,14 @@ class Plan:
         write_atomically(path, self._to_json())
 
     def _to_json(self) -> str:
-        # A plain INT8 plan is written as version 1, which earlier releases can read too.
-        is_plain = self._scheme == Scheme()
-        head = _stored.header("plan", 1 if is_plain else None) | {
+        head = _stored.header("plan") | {
             "method": self.method,
             "inputs": _stored.encode_inputs(self._inputs),
             "tensors": dict(self._tensors),
+            "scheme": self._scheme.arguments(),
+            "smoothing": dict(self._smoothing),
+            "parameters": list(map(_stored.encode_layer, self._parameters)),
         }
-        if not is_plain:
-            head["scheme"] = self._scheme.arguments()
-            head["smoothing"] = dict(self._smoothing)
         fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
         layers = ",\n".join(f"    {json.dumps(_encode_layer(layer))}" for layer in self.layers)
         return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
@@ -159,7 +159,9 @@ class Plan:
         names = [layer.name for layer in layers] + list(tensors)
         check(len(set(names)) == len(names), "two layers share a name")
         inputs = _stored.decode_inputs(document.get("inputs"))
-        return cls(layers, method, tensors, inputs, scheme, smoothing)
+        return cls(
+            layers, method, tensors, inputs, scheme, smoothing, _stored.decode_parameters(document)
+        )
 
     def __repr__(self) -> str:
         return f"<Plan: {self._summary}>"

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from metrix._models import Inputs, InputsNeededError, Layer, Model, Scheme, shapes_of
-from metrix.quant._matching import OtherModelError, difference, select
+from metrix.quant._matching import OtherModelError, difference, parameter_difference, select
 from metrix.quant._plan import LayerPlan, Plan
 from metrix.quant._statistics import Statistics
 
@@ -28,7 +28,9 @@ def make_plan(
     if stats is None:
         layers, shapes = model.layers(inputs), shapes_of(inputs)
     else:
-        layers = _same_layers(model, inputs, stats._layers, stats._inputs, "statistics are")
+        layers = _same_layers(
+            model, inputs, stats._layers, stats._parameters, stats._inputs, "statistics are"
+        )
         shapes = stats._inputs
     choices = [LayerPlan(it, None, it.obstacle, it.format(scheme).name) for it in layers]
     _check_block_size(layers, scheme.block_size)
@@ -46,7 +48,9 @@ def make_plan(
         tensors = {name: it for name in others if (it := stats._range_or_none(name, method))}
     # A layer in float has no format, so that a plan equals the one that is read from its file.
     choices = [LayerPlan(it._layer, None, it.reason) if it.reason else it for it in choices]
-    plan = Plan(tuple(choices), method, tensors, shapes, scheme, smoothing)
+    is_calibrated = smoothing or any(it.range for it in choices)
+    parameters = stats._parameters if stats and is_calibrated else ()
+    plan = Plan(tuple(choices), method, tensors, shapes, scheme, smoothing, parameters)
     return _apply_ignore(plan, layers, ignore)
 
 
@@ -96,7 +100,7 @@ def replay_plan(
 ) -> Plan:
     """`plan`, once it is known to fit `model`, with the layers in `ignore` in float too."""
     recorded = [each._layer for each in plan.layers]
-    layers = _same_layers(model, inputs, recorded, plan._inputs, subject)
+    layers = _same_layers(model, inputs, recorded, plan._parameters, plan._inputs, subject)
     precisions = plan.precisions
     for layer in layers:
         precision, possible = precisions.get(layer.name, "float32"), layer.format(plan._scheme).name
@@ -107,7 +111,12 @@ def replay_plan(
 
 
 def _same_layers(
-    model: Model, inputs: Inputs, recorded: Sequence[Layer], recorded_inputs: Inputs, subject: str
+    model: Model,
+    inputs: Inputs,
+    recorded: Sequence[Layer],
+    parameters: Sequence[Layer],
+    recorded_inputs: Inputs,
+    subject: str,
 ) -> tuple[Layer, ...]:
     """The model's layers, once they are known to be those on record."""
     problem = f"the {subject} of another model: {{}}. Calibrate this model, with these weights"
@@ -117,14 +126,17 @@ def _same_layers(
         if recorded_inputs is None:
             raise
         try:
-            layers = model.layers(recorded_inputs)
+            layers = model.layers(inputs := recorded_inputs)
         except Exception as error:
             cause = f"this one fails on inputs like that one's ({type(error).__name__}: {error})"
             raise OtherModelError(problem.format(cause)) from error
     # Statistics are collected before a scheme is chosen, so they know of no embedding tables.
     has_tables = any(layer.kind == "embedding" for layer in recorded)
     comparable = [layer for layer in layers if has_tables or layer.kind != "embedding"]
-    if mismatch := difference(recorded, comparable):
+    mismatch = difference(recorded, comparable)
+    if not mismatch and parameters:
+        mismatch = parameter_difference(parameters, model.parameters(inputs))
+    if mismatch:
         raise OtherModelError(problem.format(mismatch))
     return layers
 

@@ -21,6 +21,7 @@ from metrix._scoring.batch import num_rows
 from metrix._scoring.padding import position_mask
 from metrix._util import checks
 from metrix._util.files import PathLike
+from metrix._util.messages import Message, Option
 from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
 from metrix.quant._model import Planned, QuantizedModel
 from metrix.quant._plan import Plan
@@ -43,7 +44,7 @@ def quantize_model(
     symmetric: bool = False,
     smooth: float | None = None,
     rounding: str = "nearest",
-    method: str = "percentile",
+    method: str | None = None,
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
     provider: str | None = None,
@@ -72,8 +73,8 @@ def quantize_model(
             `stats`. Fixed ranges then hold every smoothed value, as with `method="minmax"`.
         rounding: "nearest", or "gptq" to round for the least error on the calibration examples.
             That needs `stats` straight from `collect_statistics`, since a file holds no examples.
-        method: how `Statistics.range` chooses the ranges, or "dynamic" for a range for each row
-            even though there are `stats`.
+        method: how `Statistics.range` chooses the ranges, which is "percentile" by default, or
+            "dynamic" for a range for each row even though there are `stats`.
         ignore: layers to leave in float, by name, glob, or type ("linear", "conv", "embedding").
         plan: an earlier result's `plan`, or its file. It sets the formats, ranges and precisions.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
@@ -115,10 +116,14 @@ def quantize_model(
         ignore = tuple(ignore)
     scheme = _settled(scheme, method, stats, plan)
     examples = [(it.inputs, position_mask(it)) for it in stats._examples] if stats else []
+    names_tables = scheme.embeddings and str(embeddings) != "auto"
 
     def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
         if plan is None:
-            made = make_plan(source, stats, method, ignore, inputs, scheme)
+            made = make_plan(source, stats, method or "percentile", ignore, inputs, scheme)
+            if names_tables and not any(it._layer.is_table for it in made.layers):
+                fault = " would do nothing, since the model has no embedding table; leave it out"
+                raise ValueError(Message(Option("embeddings", str(scheme.embeddings)), fault))
         else:
             made = replay_plan(source, plan, ignore, inputs)
         return made, Calibration(made._smoothing, examples if scheme.rounding == "gptq" else ())
@@ -186,9 +191,11 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
     return QuantizedModel(planned)
 
 
-def _settled(scheme: Scheme, method: str, stats: Statistics | None, plan: Plan | None) -> Scheme:
+def _settled(
+    scheme: Scheme, method: str | None, stats: Statistics | None, plan: Plan | None
+) -> Scheme:
     """The scheme to follow, once the arguments are known to fit together."""
-    checks.choice("method", method, (*METHODS, "dynamic"))
+    checks.choice("method", method, (*METHODS, "dynamic", None))
     idle = None
     if plan:
         idle = None if method == plan.method else "the plan already has its ranges"
@@ -198,9 +205,14 @@ def _settled(scheme: Scheme, method: str, stats: Statistics | None, plan: Plan |
         idle = "there are no stats to choose from"
     elif scheme.smooth is not None and method not in ("minmax", "dynamic"):
         idle = "the range of a smoothed input is that of its extremes"
-    if idle and method != "percentile":
+    if idle and method:
         raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
     if plan:
+        if stats and not stats._examples and plan._scheme.rounding != "gptq":
+            raise ValueError(
+                "stats would do nothing, since the plan already has its ranges, and statistics "
+                "from a file hold no examples to check it on; leave them out"
+            )
         if scheme not in (Scheme(), plan._scheme):
             raise ValueError(f"the plan was made with {plan._scheme}, so leave out {scheme}")
         scheme = plan._scheme

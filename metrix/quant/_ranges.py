@@ -28,6 +28,8 @@ def choose_range(seen: Distribution, method: str, percentile: float = PERCENTILE
     check_method(method)
     if not (isinstance(percentile, numbers.Real) and 50 < percentile <= 100):
         raise ValueError(f"percentile must be over 50 and at most 100; got {percentile!r}")
+    if percentile != PERCENTILE and method != "percentile":
+        raise ValueError(f"percentile= would do nothing with method={method!r}; leave it out")
     least, greatest = seen.extremes
     if method == "minmax" or least == greatest or not len(seen.bins):
         return least, greatest

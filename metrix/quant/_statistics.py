@@ -18,7 +18,7 @@ from metrix.quant import _stored
 from metrix.quant._distribution import Distribution, Floats, Integers
 from metrix.quant._examples import Examples, first_few
 from metrix.quant._float_scores import FloatScores
-from metrix.quant._matching import difference, suggestion
+from metrix.quant._matching import difference, parameter_difference, suggestion
 from metrix.quant._ranges import PERCENTILE, check_method, choose_range
 from metrix.quant._stored import Json, check, field
 
@@ -53,13 +53,14 @@ class Statistics:
     def __init__(
         self,
         layers: Sequence[Layer],
+        parameters: Sequence[Layer],
         seen: Mapping[str, Distribution],
         num_examples: int,
         scores: FloatScores,
         inputs: Inputs,
         examples: Sequence[Batch] = (),
     ) -> None:
-        self._layers = tuple(layers)
+        self._layers, self._parameters = tuple(layers), tuple(parameters)
         # Beside the layers' inputs, it holds any other tensors that the model asked to have ranges.
         self._seen = dict(seen)
         self._num_examples = num_examples
@@ -83,7 +84,8 @@ class Statistics:
     def metrics(self) -> dict[str, Value]:
         """The float model's metrics on the calibration data; empty without labels.
 
-        Bad labels raise `InvalidInputError` here, and leave the rest of the statistics good.
+        Bad labels, and metrics that `merge` could not combine, raise `InvalidInputError` here. The
+        rest of the statistics stay good.
         """
         return self._scores.values()
 
@@ -174,12 +176,14 @@ class Statistics:
         """
         if not isinstance(other, Statistics):
             raise TypeError(f"statistics merge with statistics, not a {type(other).__name__}")
-        if mismatch := difference(self._layers, other._layers):
+        mismatch = difference(self._layers, other._layers)
+        if mismatch := mismatch or parameter_difference(self._parameters, other._parameters):
             raise ValueError(f"cannot merge the statistics of another model: {mismatch}")
         if self._channels() != other._channels():
             raise ValueError("cannot merge the statistics of another model: its tensors differ")
         return Statistics(
             self._layers,
+            self._parameters or other._parameters,
             {name: seen.merge(other._seen[name]) for name, seen in self._seen.items()},
             self._num_examples + other._num_examples,
             self._scores.merge(other._scores),
@@ -213,7 +217,7 @@ class Statistics:
         return written(json.dumps(document, indent=2) + "\n", path)
 
     def save(self, path: PathLike) -> None:
-        """Write a versioned JSON file, atomically. It holds summaries, and no examples.
+        """Write a versioned JSON file, atomically. It holds summaries, and no inputs.
 
         Args:
             path: the file to write.
@@ -222,10 +226,11 @@ class Statistics:
             "num_examples": self._num_examples,
             "inputs": _stored.encode_inputs(self._inputs),
             "layers": [_stored.encode_layer(it) | {"obstacle": it.obstacle} for it in self._layers],
+            "parameters": list(map(_stored.encode_layer, self._parameters)),
             "mantissa_bits": MANTISSA_BITS,
             "tensors": {name: seen.encode() for name, seen in self._seen.items()},
         }
-        write_atomically(path, json.dumps(document | self._scores.encode(), separators=(",", ":")))
+        write_atomically(path, _stored.sealed(document | self._scores.encode()))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -244,6 +249,8 @@ class Statistics:
 
     @classmethod
     def _decode(cls, document: dict[str, Json]) -> Self:
+        if document["version"] > 1:
+            _stored.check_seal(document)
         check(document.get("mantissa_bits") == MANTISSA_BITS, "'mantissa_bits' is not 7")
         layers = [_decode_layer(record) for record in field(document, "layers", list)]
         tensors = field(document, "tensors", dict)
@@ -251,6 +258,7 @@ class Statistics:
         check(all(it.obstacle or it.name in tensors for it in layers), "a layer has no statistics")
         return cls(
             layers,
+            _stored.decode_parameters(document),
             {name: Distribution.decode(record) for name, record in tensors.items()},
             _stored.whole(document.get("num_examples"), "num_examples", least=1),
             FloatScores.decode(document),

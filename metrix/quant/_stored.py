@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._models import Inputs, Layer
+from metrix._models.fingerprint import SUMS, Fingerprint
 from metrix._util.files import PathLike
 
 T = TypeVar("T")
@@ -18,8 +20,9 @@ T = TypeVar("T")
 Json: TypeAlias = Any
 
 # The newest version of each kind of file.
-VERSIONS = {"plan": 2, "ranges": 1, "statistics": 1, "weights": 1}
+VERSIONS = {"plan": 3, "ranges": 1, "statistics": 2, "weights": 2}
 MAX_FILE_BYTES = 256 * 2**20
+_SEAL = "json_crc32"
 _LARGEST = float(np.finfo(np.float32).max)
 _DTYPES = {
     "bool",
@@ -32,8 +35,22 @@ class DamagedError(ValueError):
     """A field is missing, or holds what no writer would have put there."""
 
 
-def header(kind: str, version: int | None = None) -> dict[str, Json]:
-    return {"format": f"metrix.{kind}", "version": version or VERSIONS[kind]}
+def header(kind: str) -> dict[str, Json]:
+    return {"format": f"metrix.{kind}", "version": VERSIONS[kind]}
+
+
+def sealed(document: dict[str, Json]) -> str:
+    """The document as JSON, with a checksum that `check_seal` verifies."""
+    return json.dumps(document | {_SEAL: _crc32(document)}, separators=(",", ":"))
+
+
+def check_seal(document: dict[str, Json]) -> None:
+    content = {key: value for key, value in document.items() if key != _SEAL}
+    check(document.get(_SEAL) == _crc32(content), "its contents fail their checksum")
+
+
+def _crc32(document: dict[str, Json]) -> int:
+    return zlib.crc32(json.dumps(document).encode())
 
 
 def read(path: PathLike, kind: str, decode: Callable[[dict[str, Json]], T]) -> T:
@@ -104,6 +121,7 @@ def encode_layer(layer: Layer) -> dict[str, Json]:
         "type": layer.kind,
         "shape": list(layer.shape),
         "checksum": layer.checksum,
+        "fingerprint": layer.fingerprint and layer.fingerprint._asdict(),
     }
 
 
@@ -114,7 +132,25 @@ def decode_layer(record: Json, obstacle: str | None = None) -> Layer:
         tuple(whole(size, "shape") for size in field(record, "shape", list)),
         real(record.get("checksum"), "checksum", largest=1e300),
         obstacle,
+        fingerprint=_decode_fingerprint(record.get("fingerprint")),
     )
+
+
+def decode_parameters(document: dict[str, Json]) -> tuple[Layer, ...]:
+    """The model's arrays other than its layers' weights. Older files don't list them."""
+    return tuple(map(decode_layer, field({"parameters": []} | document, "parameters", list)))
+
+
+def _decode_fingerprint(record: Json) -> Fingerprint | None:
+    if record is None:
+        return None
+    sums = tuple(real(each, "sums", largest=1e100) for each in field(record, "sums", list))
+    check(len(sums) == SUMS, f"a fingerprint has {len(sums)} sums")
+    crc32, tolerance = (
+        whole(record.get("crc32"), "crc32"),
+        real(record.get("tolerance"), "tolerance"),
+    )
+    return Fingerprint(crc32, sums, tolerance)
 
 
 def encode_inputs(inputs: Inputs) -> Json:

@@ -22,8 +22,8 @@ _KEY = "metrix"
 class WeightsFile(NamedTuple):
     """What the file holds.
 
-    `parameters` describes the model's other arrays, such as its biases. `samples` has a few float
-    values of each of those, and of each layer's weight.
+    `parameters` describes the model's other arrays, such as its biases. In version 1, `samples` has
+    a few float values of each of those, and of each layer's weight.
     """
 
     plan: Plan
@@ -38,13 +38,9 @@ class WeightsFile(NamedTuple):
             "crc32": _crc32(arrays),
             "plan": json.loads(self.plan._to_json()),
             "parameters": [_stored.encode_layer(each) for each in self.parameters],
-            "samples": {
-                name: [float(f"{value:.5g}") for value in sample]
-                for name, sample in self.samples.items()
-            },
         }
         with replacing(path) as draft:
-            draft.write_bytes(safetensors.save(arrays, {_KEY: json.dumps(document)}))
+            draft.write_bytes(safetensors.save(arrays, {_KEY: _stored.sealed(document)}))
 
     @classmethod
     def read(cls, path: PathLike) -> "WeightsFile":
@@ -52,6 +48,8 @@ class WeightsFile(NamedTuple):
         safetensors = require("safetensors", extra="safetensors")
 
         def decode(document: dict[str, Json]) -> WeightsFile:
+            if document["version"] > 1:
+                _stored.check_seal(document)
             names = file.keys()
             arrays = {name: file.get_tensor(name) for name in names}
             check(document.get("crc32") == _crc32(arrays), "its arrays fail their checksum")

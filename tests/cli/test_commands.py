@@ -194,6 +194,13 @@ def test_speed_only(run):
     assert run("compare net.onnx worse.onnx --random-input --json")["agreement"] == 0
 
 
+def test_a_part_of_sorted_examples_is_a_fair_sample(run):
+    labels = np.arange(600) // 100
+    np.savez("sorted.npz", x=np.eye(6, dtype="f4")[labels % 3], y=labels)
+    result = run("score net.onnx --data sorted.npz --max-examples 200 --json")
+    assert result["metrics"]["accuracy"] == pytest.approx(0.5, abs=0.1)
+
+
 def test_probabilities_are_not_read_as_logits(run):
     linear_net("swapped.onnx", np.eye(6)[::-1])
     p = special.softmax(X, axis=1)
@@ -281,6 +288,9 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("score net.onnx --data val.npz --labels short.npy", "short.npy: 3 labels for 320"),
         ("score net.onnx --data val.npz --labels from_one.npy", "from_one.npy: "),
         ("score net.onnx --data val.npz --class-names y.npy", "can't be used with arrays"),
+        ("score net.onnx --random-input --shuffle-seed 0", "--shuffle-seed can't be used"),
+        ("quantize net.onnx --method dynamic --batch-size 8", "--batch-size can't be used"),
+        ("compare net.onnx net.onnx --data val.npz --probabilities", "some are negative"),
         ("score net.onnx --data val.npz --mask-key m", "no array is named 'm'"),
         ("calibrate net.onnx --data x.npy --label-offset 1", "x.npy: has no labels"),
         ("score net.onnx --data val.npz --skip-batches 10", "leaves none of the 320"),

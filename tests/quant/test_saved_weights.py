@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WEIGHTS, PLAN = FIXTURES / "weights_v1.safetensors", FIXTURES / "plan_v2.json"
+NEWEST = FIXTURES / "weights_v2.safetensors"
 SHAPES = {"tokens": (9, 8), "kinds": (3, 8), "mix": (8, 8), "bias": (8,)}
 PARAMS = {
     name: jnp.asarray(
@@ -77,7 +78,8 @@ print(test["quant"].load_weights(test["MODEL"], {str(path)!r})(test["IDS"]).toli
 
 def test_the_stored_versions_load(stats):
     today = quant.quantize_model(MODEL, stats, **OPTIONS)
-    for stored in (quant.load_weights(MODEL, WEIGHTS), quant.quantize_model(MODEL, plan=PLAN)):
+    files = [quant.load_weights(MODEL, each) for each in (WEIGHTS, NEWEST)]
+    for stored in (*files, quant.quantize_model(MODEL, plan=PLAN)):
         assert stored.precisions == {"kinds": "int8", "mix": "uint4", "tokens": "int8"}
         assert_allclose(stored(IDS), today(IDS), atol=1e-4)
 
@@ -94,8 +96,8 @@ def test_weights_with_the_same_checksum_are_refused(stats, changed, tmp_path):
     quant.quantize_model(MODEL, stats, check=False, **OPTIONS).save_weights(path := tmp_path / "it")
     array = PARAMS[changed]
     tuned = array + 0.02 * jnp.sign(array) * (-1) ** jnp.arange(8)
-    for other in (-array, array[::-1], tuned):
-        with pytest.raises(ValueError, match=f"of another model: .* weights in '{changed}'$"):
+    for other in (-array, array[::-1], tuned, array * 1.005):
+        with pytest.raises(ValueError, match=f"of another model: .* weights in '{changed}'"):
             quant.load_weights(functools.partial(network, PARAMS | {changed: other}), path)
     rounded = array.astype("bfloat16").astype("float32")
     quant.load_weights(functools.partial(network, PARAMS | {changed: rounded}), path)
@@ -107,7 +109,7 @@ def test_weights_with_the_same_checksum_are_refused(stats, changed, tmp_path):
         (lambda content: content[:-9], "cut short"),
         (lambda content: PLAN.read_bytes(), "not a metrix weights file"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "fail their checksum"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 2'), "upgrade metrix"),
+        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "upgrade metrix"),
         (lambda content: content.replace(b'size\\": 4', b'size\\": 2'), "don't fit"),
         (lambda content: content.replace(b'size\\": 4', b'size\\": 0'), "damaged plan"),
     ],
@@ -116,6 +118,21 @@ def test_a_damaged_file_is_refused(spoil, message, tmp_path):
     (tmp_path / "file").write_bytes(spoil(WEIGHTS.read_bytes()))
     with pytest.raises(ValueError, match=message):
         quant.load_weights(MODEL, tmp_path / "file")
+
+
+def test_no_flipped_bit_gives_another_model(rng, tmp_path):
+    content, saved = NEWEST.read_bytes(), WeightsFile.read(NEWEST)
+    in_a_range = content.index(b".", content.index(b'range\\":[')) + 1
+    for at in [in_a_range, *rng.integers(len(content), size=300)]:
+        spoiled = bytearray(content)
+        spoiled[at] ^= 1
+        (tmp_path / "file").write_bytes(spoiled)
+        try:
+            loaded = WeightsFile.read(tmp_path / "file")
+        except ValueError:
+            continue
+        assert at != in_a_range
+        np.testing.assert_equal((loaded.plan, loaded.arrays), (saved.plan, saved.arrays))
 
 
 def test_a_missing_weight_is_not_quantized_anew(tmp_path):

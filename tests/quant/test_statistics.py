@@ -126,7 +126,11 @@ def test_every_range_lies_within_the_extremes(values):
 
 
 def test_metrics_come_with_the_statistics_and_merge(tmp_path):
-    metrics = ["acc", metrix.Perplexity(from_logits=True)]
+    metrics = [
+        "acc",
+        metrix.Perplexity(from_logits=True),
+        metrix.F1(num_classes=6, average="macro"),
+    ]
     whole, first, second = (
         quant.collect_statistics(MODEL, [(X[rows], Y[rows])], metrics)
         for rows in (slice(48), slice(16), slice(16, 48))
@@ -134,10 +138,18 @@ def test_metrics_come_with_the_statistics_and_merge(tmp_path):
     assert whole.metrics == pytest.approx(metrix.score(MODEL, [(X, Y)], metrics).metrics)
     assert first.merge(second).metrics == pytest.approx(whole.metrics)
     assert of(X).merge(first).metrics == first.metrics
-    first.save(tmp_path / "first.json")
-    with pytest.warns(RuntimeWarning, match="leave out 'perplexity'"):
-        merged = quant.Statistics.load(tmp_path / "first.json").merge(second)
-    assert merged.metrics == {"accuracy": pytest.approx(whole.metrics["accuracy"])}
+    for name, part in (("first", first), ("second", second)):
+        part.save(tmp_path / name)
+    loaded = quant.Statistics.load(tmp_path / "first")
+    for other in (second, quant.Statistics.load(tmp_path / "second")):
+        assert loaded.merge(other).metrics == pytest.approx(whole.metrics)
+
+
+def test_metrics_that_cannot_merge_are_an_error_and_leave_the_ranges():
+    a, b = (quant.collect_statistics(MODEL, [(X, Y)], metrix.TopKAccuracy(top_k=k)) for k in (2, 3))
+    assert contents(a.merge(b)) == contents(of(X, X))
+    with pytest.raises(ValueError, match="'top_k_accuracy_2', 'top_k_accuracy_3' could not be"):
+        _ = a.merge(b).metrics
 
 
 def test_labels_never_cost_the_ranges():
@@ -157,6 +169,9 @@ def test_labels_never_cost_the_ranges():
         (lambda: of(X).range("w"), "did you mean 'W'"),
         (lambda: of(X).range("W", "kl"), "'entropy'"),
         (lambda: of(X).range("W", percentile=0.999), "over 50"),
+        (lambda: of(X).range("W", "mse", percentile=99), "would do nothing"),
+        (lambda: quant.quantize_model(MODEL, method="percentile"), "would do nothing"),
+        (lambda: quant.quantize_model(MODEL, of(X), embeddings="int8"), "no embedding table"),
         (lambda: of(X).merge(quant.collect_statistics(lambda x: x @ W[:, :2], [X])), "another"),
     ],
 )

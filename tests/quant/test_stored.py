@@ -51,7 +51,7 @@ def places(node, path=()):
         yield from places(child, (*path, key))
 
 
-def test_version_1_loads_and_is_what_is_written_today(tmp_path):
+def test_version_1_loads(tmp_path):
     stats = quant.Statistics.load(FILES[quant.Statistics])
     assert (stats.layers, stats.metrics) == (("hidden", "head"), {"accuracy": 0.75})
     assert stats.range("hidden", "minmax") == (-2, 6)
@@ -59,14 +59,51 @@ def test_version_1_loads_and_is_what_is_written_today(tmp_path):
     assert replayed.precisions == {"hidden": "int8", "head": "float32"}
 
     fresh = quant.collect_statistics(model, [(X, [0, 1, 1, 1])])
+    assert stats.merge(fresh).metrics == {"accuracy": 0.75}
+    stats.save(tmp_path / "file")
+    assert str(quant.Statistics.load(tmp_path / "file")) == str(stats) == str(fresh)
+
+
+def test_the_newest_versions_load(tmp_path):
+    stats = quant.Statistics.load(FIXTURES / "statistics_v2.json")
+    assert stats.merge(stats).metrics == pytest.approx({"accuracy": 0.75, "f1": 0.8})
     plan = quant.quantize_model(model, stats, method="minmax", ignore="head").plan
-    for each in (fresh, stats, plan):
-        each.save(tmp_path / "file")
-        assert (tmp_path / "file").read_text() == FILES[type(each)].read_text()
+    assert quant.quantize_model(model, plan=FIXTURES / "plan_v3.json").plan == plan
+    plan.save(tmp_path / "file")
+    assert (tmp_path / "file").read_text() == (FIXTURES / "plan_v3.json").read_text()
+
+    text = (FIXTURES / "statistics_v2.json").read_text()
+    (tmp_path / "file").write_text(text.replace("[-2.0,6.0]", "[-2.0,7.0]"))
+    with pytest.raises(ValueError, match="fail their checksum"):
+        quant.Statistics.load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("kind", ["stats", "plan"])
+def test_a_file_fits_only_its_own_weights_and_their_rounded_copies(kind, rng, tmp_path):
+    def network(params, x):
+        return (x @ params["hidden"] + params["bias"]) @ params["head"]
+
+    shapes = {"hidden": (2, 64), "bias": (64,), "head": (64, 64)}
+    params = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    stats = quant.collect_statistics(original := functools.partial(network, params), [X])
+    saved = stats if kind == "stats" else quant.quantize_model(original, stats, check=False).plan
+    saved.save(tmp_path / "file")
+
+    def rebuild(name, array):
+        other = functools.partial(network, params | {name: array})
+        quant.quantize_model(other, **{kind: tmp_path / "file"})
+
+    for name, array in params.items():
+        noise = rng.standard_normal(array.shape, np.float32)
+        for other in (array[::-1].copy(), -array, array + noise / 500, array * 1.005):
+            with pytest.raises(ValueError, match=f"other weights in '{name}'"):
+                rebuild(name, other)
+        rebuild(name, array * (1 + noise / 1e6))
+        rebuild(name, array.astype("bfloat16").astype("float32"))
 
 
 @pytest.mark.parametrize(
-    ("kind", "file"), [*FILES.items(), (quant.Plan, FIXTURES / "plan_v2.json")]
+    ("kind", "file"), [*FILES.items(), (quant.Plan, FIXTURES / "plan_v3.json")]
 )
 @settings(max_examples=300)
 @given(data=st.data())
@@ -98,7 +135,7 @@ def test_a_damaged_file_loads_or_is_refused_clearly(kind, file, tmp_path, data):
         (lambda content: b"\x93NUMPY" + content, "not a metrix"),
         (lambda content: b"[" * 5000, "not a metrix"),
         (lambda content: content.replace(b"metrix.", b"other."), "but a 'other"),
-        (lambda content: json.dumps(json.loads(content) | {"version": 3}).encode(), "upgrade"),
+        (lambda content: json.dumps(json.loads(content) | {"version": 99}).encode(), "upgrade"),
         (lambda content: content + b" " * 2**20, "over 1 MB"),
     ],
 )

@@ -131,16 +131,20 @@ def test_fit_gives_lists_to_a_metric_that_expects_them():
     assert epoch["train"] == {"FirstEntries": 0.25, "rows": 32}
 
 
-def test_a_loop_that_means_two_things_gets_a_warning():
+def test_a_loop_that_means_two_things_is_an_error():
     class ExactMatch(Hits):
         def update(self, labels, preds):
             for label, pred in zip(labels, preds, strict=True):
                 self.sum_metric += np.all(label == pred.argmax(axis=-1))
                 self.num_inst += 1
 
-    with pytest.warns(RuntimeWarning, match="check_label_shapes"):
-        result = metrix.score(np.asarray, [(SCORES, LABELS)], ExactMatch())
-    assert result.metrics == {"ExactMatch": 0.25}
+    class ByRows(ExactMatch):
+        def update(self, labels, preds):
+            super().update(np.asarray(labels), np.asarray(preds))
+
+    with pytest.raises(TypeError, match="check_label_shapes"):
+        metrix.score(np.asarray, [(SCORES, LABELS)], ExactMatch())
+    assert metrix.score(np.asarray, [(SCORES, LABELS)], ByRows()).metrics == {"ByRows": 0.25}
 
 
 class ErrorRate(metrix.Accuracy):
