@@ -76,7 +76,7 @@ def quantize(args: Namespace) -> Outcome:
     report = None
     with naming_files(args, source):
         if stats is None and batches is not None:
-            texts = task_batches(batches, args.task, lambda batch: opened.model(batch.inputs))
+            texts = task_batches(batches, args.task, lambda batch: model(batch.inputs), [model])
             stats = quant.collect_statistics(opened.model, texts if args.task else batches)
         if stats is not None and batches is not None and args.max_drop is not None:
             aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}

@@ -126,9 +126,7 @@ def call(function: Callable[..., T], *operands: PyTree) -> T:
             return function(*operands)
 
 
-def partitioned_by_compiler(
-    function: Callable[..., T], *operands: PyTree, like: NamedSharding | None = None
-) -> T:
+def partitioned_by_compiler(function: Callable[..., T], *operands: PyTree, like: Any = None) -> T:
     """Call a traced function that says nothing of sharding, which explicit mesh axes would need.
 
     Its results are replicated, unless they are to be sharded `like` another traced array.

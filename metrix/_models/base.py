@@ -83,12 +83,13 @@ class Layer:
     @classmethod
     def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
         values = np.asarray(weight)
-        sizes = np.abs(values.ravel()).astype(np.float32, copy=False)
+        flat = values.ravel()
+        sizes = np.abs(flat).astype(np.float32, copy=False)
         checksum = float(np.sum(sizes, dtype=np.float64))
         if not math.isfinite(checksum):
             checksum, obstacle = 0.0, "its weight is not finite"
         places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED), dtype=np.int64)
-        sample = np.nan_to_num(values.flat[places].real.astype(np.float32), posinf=0, neginf=0)
+        sample = np.nan_to_num(flat[places].real.astype(np.float32), posinf=0, neginf=0)
         return cls(
             name,
             kind,
@@ -96,7 +97,7 @@ class Layer:
             checksum,
             obstacle,
             sample=tuple(sample.tolist()),
-            fingerprint=Fingerprint.of(values),
+            fingerprint=Fingerprint.of(flat),
         )
 
     @property

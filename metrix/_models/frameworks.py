@@ -45,9 +45,12 @@ class Modules:
         """The size of the PyTorch module's tensors. Of several modules, not all may be run."""
         if len(self.of_torch) != 1:
             return None
-        parts = [part for each in torch_tensors(self.of_torch[0]) for part in _stored_parts(each)]
+        (module,) = self.of_torch
+        parts = [part for each in torch_tensors(module) for part in _stored_parts(each)]
         # Tied weights share an address. A tensor whose values are not in memory has none.
-        return sum({(it.device, it.data_ptr() or id(it)): _nbytes(it) for it in parts}.values())
+        sizes = {(it.device, it.data_ptr() or id(it)): _nbytes(it) for it in parts}
+        # With none in sight, the weights may lie where PyTorch can't show them.
+        return sum(sizes.values()) - _saved_by_float16(module) if sizes else None
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -95,11 +98,21 @@ def torch_tensors(module: Any) -> Iterator[Tensor]:
 def _script_constants(module: Any) -> list[Any]:
     """Freezing a TorchScript module moves its weights into its code."""
     try:
-        nodes = module.graph.findAllNodes("prim::Constant")
+        graph = module.graph
     except (AttributeError, RuntimeError):  # A container has no code.
         return []
+    outputs = (node.output() for node in graph.findAllNodes("prim::Constant"))
     kinds = ("TensorType", "ListType", "ClassType")
-    return [it.output().toIValue() for it in nodes if it.output().type().kind() in kinds]
+    held = [each.toIValue() for each in outputs if each.type().kind() in kinds]
+    return held + [node.t("value") for node in graph.findAllNodes("prim::ConstantMKLDNNTensor")]
+
+
+def _saved_by_float16(module: Any) -> int:
+    """Layers that are quantized to float16 hold their matrices so, but show them in float32."""
+    layers = (it for it in module.modules() if type(it).__module__.startswith("torch.ao.nn.quant"))
+    halved = (it for it in layers if getattr(it, "dtype", None) == sys.modules["torch"].float16)
+    shown = _unpacked([list(layer.state_dict().values()) for layer in halved])
+    return sum(tensor.nbytes // 2 for tensor in shown if tensor.ndim > 1)
 
 
 def _unpacked(held: object) -> Iterator[Tensor]:

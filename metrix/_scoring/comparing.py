@@ -104,7 +104,7 @@ def compare(
     models = as_models(baseline, *named.values(), provider=provider)
     first = _Baseline(models, task_metrics(metrics, task, from_logits), from_logits, task)
     others = {name: _Candidate(name, it, first) for name, it in zip(named, models[1:], strict=True)}
-    for turn, batch in enumerate(task_batches(batches, task, first.peek, max_examples)):
+    for turn, batch in enumerate(task_batches(batches, task, first.peek, models, max_examples)):
         if not kept_rows(batch).any():
             continue
         batch, waiting = with_host_labels(batch), list(others.values())

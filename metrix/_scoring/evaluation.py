@@ -111,7 +111,7 @@ def score(
     def peek(batch: Batch) -> Outputs:
         return run.untimed(copied(placed(batch).inputs))
 
-    for batch in task_batches(batches, task, peek, max_examples):
+    for batch in task_batches(batches, task, peek, [source], max_examples):
         if examples := int(kept_rows(batch).sum()):
             batch = placed(batch)
             scorer.update(batch, run(batch.inputs, examples))

@@ -2,23 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from metrix._core.registry import MetricLike
 from metrix._models import wait_for
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch, BatchLike, with_host_labels
+from metrix._scoring.batch import Batch, with_host_labels
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.scorer import Scorer, check_read
-from metrix._scoring.tasks import Task, task_batches, task_metrics
+from metrix._scoring.tasks import Task, task_metrics
 from metrix._scoring.verdict import choose_metric
 from metrix._util.trees import copied
 from metrix._util.typing import HostArray
 
 
 class Objective:
-    """Measures how much worse than `baseline` a model is on `batches`, which are read each time.
+    """Measures how much worse than `baseline` a model is on the batches that `read` gives anew.
 
     Attributes:
         name: the metric, or the figure such as "agreement", that is measured.
@@ -29,12 +29,12 @@ class Objective:
     def __init__(
         self,
         baseline: Forward,
-        batches: Iterable[BatchLike],
+        read: Callable[[], Iterator[Batch]],
         metrics: MetricLike | None,
         metric: str | None,
         task: Task | None,
     ) -> None:
-        self._model, self._batches, self._task = baseline, batches, task
+        self._model, self._read, self._task = baseline, read, task
         self._metrics = task_metrics(metrics, task)
         scorer = self._score(baseline)
         self.members = scorer.members
@@ -62,9 +62,6 @@ class Objective:
         # Rounded, so that 0.9 - 0.89 is within 0.01.
         drop = float(f"{self._sign * (value - self.baseline) + 0.0:.10g}")
         return math.inf if math.isnan(drop) else drop
-
-    def _read(self) -> Iterator[Batch]:
-        return task_batches(self._batches, self._task, lambda x: self._model(copied(x.inputs)))
 
     def _score(self, model: Forward) -> Scorer:
         scorer = Scorer(self._metrics)

@@ -1,13 +1,14 @@
 """What a text model is scored on: the next token of each position, or an embedding of the text."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
 from metrix._core.registry import MetricLike
 from metrix._metrics.classification.likelihood import Perplexity
-from metrix._models import Outputs
+from metrix._models import Model, Outputs
 from metrix._scoring.batch import Batch, BatchLike, first_examples, read_batches
 from metrix._scoring.outputs import on_host
 from metrix._scoring.padding import IGNORED_LABEL, per_token, without_padding
@@ -24,14 +25,16 @@ def task_batches(
     batches: Iterable[BatchLike],
     task: Task | None,
     run: Callable[[Batch], Outputs],
+    models: Sequence[Model],
     max_examples: int | None = None,
 ) -> Iterator[Batch]:
     """The batches as `read_batches` gives them, less their padding, and with `task`'s labels.
 
-    `run` gives a model's outputs, as for `without_padding`.
+    They are for `models`. `run` gives the outputs of one, as for `without_padding`.
     """
     checks.choice("task", task, (None, *TASKS))
-    texts = without_padding(read_batches(batches), task, run)
+    named = (_by_name(batch, models) for batch in read_batches(batches))
+    texts = without_padding(named, task, run)
     return first_examples(map(_next_tokens, texts) if task == "next_token" else texts, max_examples)
 
 
@@ -43,6 +46,14 @@ def task_metrics(
         return Perplexity(from_logits=from_logits is not False)
     # An embedding's entries are no class scores, so labels must not bring in the accuracy.
     return [] if metrics is None and task == "embedding" else metrics
+
+
+def _by_name(batch: Batch, models: Sequence[Model]) -> Batch:
+    """The batch with a tuple of inputs as a dict, if all the models give them the same names."""
+    names, *others = {tuple(it.name for it in each.inputs if not it.has_default) for each in models}
+    if others or not isinstance(batch.inputs, tuple | list) or len(batch.inputs) != len(names):
+        return batch
+    return dataclasses.replace(batch, inputs=dict(zip(names, batch.inputs, strict=True)))
 
 
 def _next_tokens(batch: Batch) -> Batch:

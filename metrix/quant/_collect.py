@@ -74,7 +74,7 @@ def collect_statistics(
     def peek(batch: Batch) -> Outputs:
         return source.observe(batch.inputs, position_mask(batch))[0]
 
-    for batch in _without_masked_rows(task_batches(batches, None, peek, max_examples)):
+    for batch in _without_masked_rows(task_batches(batches, None, peek, [source], max_examples)):
         examples.offer(batch)
         outputs, seen = source.observe(batch.inputs, position_mask(batch))
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))

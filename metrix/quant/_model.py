@@ -25,6 +25,7 @@ class Planned(Model):
     def __init__(self, source: Model, planner: Planner) -> None:
         self._source, self._planner = source, planner
         self.provider, self.takes_devices = source.provider, source.takes_devices
+        self.inputs = source.inputs
         self._built: tuple[Plan, Model] | None = None
 
     def build(self, inputs: Inputs = None) -> tuple[Plan, Model]:

@@ -11,7 +11,7 @@ import numpy as np
 from metrix._core.registry import MetricLike
 from metrix._models import ModelLike, as_float_model
 from metrix._scoring import Report, compare
-from metrix._scoring.batch import BatchLike
+from metrix._scoring.batch import Batch, BatchLike
 from metrix._scoring.layers import LayerProbe, Sample
 from metrix._scoring.objective import Objective
 from metrix._scoring.tasks import Task, task_batches
@@ -101,13 +101,17 @@ def tune(
     say = _say if progress else lambda _: None
 
     sample, compiled = Sample(_SAMPLE), source.compiled()
-    for batch in task_batches(tuning, task, lambda x: compiled(copied(x.inputs))):
+
+    def read() -> Iterator[Batch]:
+        return task_batches(tuning, task, lambda batch: compiled(copied(batch.inputs)), [source])
+
+    for batch in read():
         sample.offer(batch)
         if sample.is_full:
             break
     inputs = sample.batches[0].inputs
     plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
-    judge = Objective(compiled, tuning, metrics, metric, task)
+    judge = Objective(compiled, read, metrics, metric, task)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
 
     first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)

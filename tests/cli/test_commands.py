@@ -179,7 +179,7 @@ def test_padding_is_left_out_by_a_flag_or_else_refused(run):
     mask = np.float32(np.arange(6) < 1 + np.arange(ROWS)[:, None] % 6)
     np.savez("text.npz", tokens=2 + X**2, attention_mask=mask, y=X)
     command = "compare plain.onnx other.onnx --data text.npz --metrics mae --json"
-    run(command, status=2)
+    run(command.replace(" --json", ""), status=2)
     assert "attention_mask may mark padding" in run.err
     report = run(f"{command} --mask-key attention_mask")
     assert (report["snr_db"], report["notes"], run.err) == (None, [], "")

@@ -221,6 +221,9 @@ def test_weights_count_wherever_pytorch_keeps_them():
         frozen = torch.jit.freeze(torch.jit.trace(module, x))
         assert size_of(frozen, x) == pytest.approx(64 * (64 * each + 4), rel=0.01)
 
+    half = torch.ao.quantization.quantize_dynamic(net, dtype=torch.float16)
+    assert size_of(half, x) == pytest.approx(64 * (64 * 2 + 4), rel=0.01)
+
     plain = Calling(lambda x: x @ plain.weight)
     plain.weight = torch.eye(64).to_sparse_csr()
     assert size_of(plain, x) == 65 * 8 + 64 * (8 + 4)

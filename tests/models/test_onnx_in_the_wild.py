@@ -218,6 +218,17 @@ def test_an_input_with_a_default_takes_what_it_is_fed(tmp_path, monkeypatch, bat
     assert quant.Statistics.load("net_statistics.json").metrics == {"accuracy": 0}
 
 
+def test_a_tuple_holds_an_attention_mask_where_the_graph_has_one(tmp_path):
+    net = Builder(x=["N", 3, 2], attention_mask=["N", 3])
+    path = net.save(tmp_path / "net.onnx", net.add("MatMul", "y", "x", np.eye(2, dtype="f4")))
+    mask = np.array([[0, 1, 1], [1, 0, 0]])
+    batches = [((np.eye(2)[mask], mask), np.ones((2, 3), int))]
+    stats = quant.collect_statistics(path, batches)
+    assert (stats.counts("y").total, stats.metrics) == (6, {"accuracy": 1})
+    report = metrix.compare(path, quant.quantize_model(path, stats), batches)
+    assert report.metrics["accuracy"].baseline == 1
+
+
 @pytest.mark.parametrize(("kind", "size"), [("INT2", 251), ("UINT4", 501), ("FLOAT4E2M1", 501)])
 def test_narrow_weights_count_as_packed(tmp_path, kind, size):
     if not hasattr(TensorProto, kind):
