@@ -3,11 +3,12 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from metrix._core import code
 from metrix.inputs import Classes
 
 # These say how a metric is named and read, and have no bearing on its state.
@@ -23,6 +24,7 @@ class Configured(Protocol):
 
     def _state_arguments(self) -> dict[str, object]: ...
     def _settings(self) -> dict[str, object]: ...
+    def _fixed_attributes(self) -> dict[str, object]: ...
 
 
 def recorded(init: Callable[..., None]) -> Callable[..., None]:
@@ -100,6 +102,26 @@ def describe(value: object) -> str:
     return str(getattr(value, "__name__", type(value).__name__))
 
 
+def identity(metric: Any) -> str:
+    """All that must be equal for two metrics' rows to be merged, the same in every process."""
+    keys = {"labels": metric.label_names, "preds": metric.output_names, **metric._extra_keys}
+    read = [f"{field}={key}" for field, key in keys.items() if key or field in metric._extra_keys]
+    on = f" on {', '.join(read)}" if read else ""
+    return f"{describe(metric)} named {metric.name!r}{on}{''.join(_code_in(metric))}"
+
+
+def _code_in(value: object) -> Iterator[str]:
+    """What `describe` cannot tell apart: functions of one name, and attributes of a class."""
+    if isinstance(value, Configured) and not isinstance(value, type):
+        for name, each in value._fixed_attributes().items():
+            yield f" with {name}={describe(each)}"
+        yield from _code_in(list(value._state_arguments().values()))
+    elif isinstance(value, list | tuple):
+        yield from (text for each in value for text in _code_in(each))
+    elif callable(value):
+        yield f" with the code {code.fingerprint(value)}"
+
+
 def is_built_in(metric: object) -> bool:
     """A user's class may have the name of one of ours, and must not be taken for it in a file."""
     return "_is_built_in" in vars(type(metric))
@@ -115,13 +137,13 @@ def _defaults(cls: type) -> dict[str, str]:
 def key(value: object) -> Hashable:
     """Equal only for metrics whose settings are all equal, so that they can share programs."""
     if isinstance(value, Configured) and not isinstance(value, type):
-        settings = value._settings()
+        settings = code.class_attributes(type(value)) | value._settings()
         names = sorted(settings.keys() - NOT_SETTINGS - {"_arguments", "_global"})
-        return type(value), tuple((name, key(settings[name])) for name in names)
+        return type(value), *_code_in(value), *((name, key(settings[name])) for name in names)
     if isinstance(value, list | tuple):
         return type(value), tuple(map(key, value))
     try:
         hash(value)
     except TypeError:
         return object()
-    return type(value), value
+    return type(value), value, callable(value) and code.fingerprint(value)

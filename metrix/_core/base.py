@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import math
 import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -71,11 +72,15 @@ class EvalMetric:
     _base: ClassVar[type["EvalMetric"]]
     # The attributes that belong to this very object, and never to a copy of it.
     _not_copied: ClassVar[tuple[str, ...]] = ("_metrix_lock",)
+    # The arguments that only allow input which is otherwise refused. States merge across them.
+    _not_in_state: ClassVar[tuple[str, ...]] = ()
     # Subclasses don't inherit this; see `arguments.is_built_in`.
     _is_built_in = True
     _has_global_stats = False
     # Whether the value is worked out from other members' values, and not from rows.
     _is_derived = False
+    # Those members, by the names of their values.
+    _sources: Mapping[str, "EvalMetric"] = types.MappingProxyType({})
     # Its key in a `Collection`, and the inputs that `on` named as its mask, weight or group.
     _collection_key: str | None = None
     _extra_keys: Mapping[str, str | None] = types.MappingProxyType({})
@@ -193,6 +198,10 @@ class EvalMetric:
         twin.reset()
         vars(twin).pop("_collection_key", None)
         return twin
+
+    def _exact(self) -> Self:
+        """This metric, or if it estimates its value, an empty one that keeps its rows instead."""
+        return self
 
     def result(self, *, local: bool = False, prefix: str = "") -> dict[str, float]:
         """`{name: number}` since `reset()`, ready for a logger.
@@ -389,6 +398,18 @@ class EvalMetric:
             "use metrix.from_function or subclass metrix.Metric"
         )
 
+    @property
+    def _reads_groups(self) -> bool:
+        parameters = inspect.signature(self.update).parameters.values()
+        return any(each.name == "group" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    def _check_group(self, group: ArrayLike) -> None:
+        if group is not None and not self._reads_groups:
+            raise TypeError(
+                f"nothing in {self.name} reads group=; leave it out, or for a value for each "
+                "group, use metrix.PerGroup(metric, num_groups)"
+            )
+
     def _value_names(self) -> list[str]:
         name: object = self.name  # Subclasses with several values make it a list.
         return list(name) if isinstance(name, list | tuple) else [self.name]
@@ -434,7 +455,11 @@ class EvalMetric:
         self.sum_metric, self.num_inst, self.global_sum_metric, self.global_num_inst = sums
 
     def _state_arguments(self) -> dict[str, object]:
-        return self._arguments
+        return {k: v for k, v in self._arguments.items() if k not in self._not_in_state}
+
+    def _fixed_attributes(self) -> dict[str, object]:
+        """The constants of a user's class that are compiled into the metric."""
+        return {}
 
     def _settings(self) -> dict[str, Any]:
         """The attributes that a copy takes over."""

@@ -12,7 +12,7 @@ from metrix._core.base import EvalMetric
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
-from metrix._core.registry import MetricLike, built_in, create
+from metrix._core.registry import MetricLike, built_in
 from metrix._engine.convert import FIELDS
 from metrix._engine.dispatcher import Dispatcher
 from metrix._engine.functional import PureState, StateFormat, varying_over_mesh
@@ -63,7 +63,7 @@ class Collection(CompositeEvalMetric):
     ) -> None:
         if not isinstance(members, Mapping | None):
             raise TypeError(f"members are named, as in Collection(loss=Mean()); got {members!r}")
-        given = [(key, create(each)) for key, each in [*(members or {}).items(), *named.items()]]
+        given = [(k, self._as_member(m)) for k, m in [*(members or {}).items(), *named.items()]]
         keys: dict[int, str] = {}
         for key, member in given:
             _check_member(key, member, keys.setdefault(id(member), member._collection_key or key))
@@ -76,7 +76,7 @@ class Collection(CompositeEvalMetric):
 
     def add(self, metric: MetricLike) -> None:
         """Add a member, in any form that `create` takes. Its name is its key."""
-        member = create(metric)
+        member = self._as_member(metric)
         key = member.name if isinstance(member.name, str) else member.name[0]
         _check_member(key, member, key)
         super().add(member)
@@ -97,11 +97,14 @@ class Collection(CompositeEvalMetric):
 
     def get_config(self) -> dict[str, Any]:
         members = {_key_of(member): member.get_config() for member in self.metrics}
-        return {"metric": type(self).__name__, "members": members}
+        rolling = {"last": self._last} if self._last else {}
+        return {"metric": type(self).__name__, "members": members, **rolling}
 
     @classmethod
     def _from_config(cls, config: dict[str, Any], *args: object) -> Self:
-        return cls(**config["members"])
+        collection = cls(**config["members"])
+        collection._last = config.get("last")
+        return collection
 
     def update(
         self,
@@ -213,12 +216,11 @@ def _is_scalar(x: ArrayLike) -> bool:
 def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Sequence[str]) -> Keys:
     if max(len(member.label_names or ()), len(member.output_names or ())) > 1:
         raise TypeError(f"{member.name} names several outputs or labels; .on() takes one of each")
-    # What a member in plain Python makes of labels and groups is not known, so it gets any.
-    needs_labels, reads_labels, reads_groups = False, True, True
+    # What a member in plain Python makes of labels is not known, so it gets any.
+    needs_labels, reads_labels, reads_groups = False, True, member._reads_groups
     if isinstance(member, Metric):
         row_filter = member._store.spec.row_filter
         needs_labels, reads_labels = row_filter.needs_labels, row_filter.reads_labels
-        reads_groups = row_filter.num_groups is not None
     labels, preds = (
         (member.label_names or ["labels"])[0],
         (member._outputs_among(given) or ["preds"])[0],
@@ -228,6 +230,16 @@ def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Seque
     for field in FIELDS[2:]:
         is_shared = field in given and preds not in scalars and (field != "group" or reads_groups)
         keys[field] = member._extra_keys.get(field, field if is_shared else None)
+    for field in FIELDS[2:]:
+        is_by_own_name = field == preds and member.output_names is None
+        is_read_twice = keys[field] == field and field not in member._extra_keys
+        if is_by_own_name or (is_read_twice and field in (keys["labels"], preds)):
+            raise TypeError(
+                f"{member.name} would read {field}= as its data, but that is the {field} of every "
+                "member; pass the data under another keyword, and name that with .on()"
+            )
+    if keys["group"] and not reads_groups:
+        raise TypeError(f"{member.name} reads no groups; put it in a metrix.PerGroup")
     if missing := [key for key in keys.values() if key and key not in given]:
         raise TypeError(
             f"{member.name} reads {missing[0]}=, which was not given (only {', '.join(given)}); "

@@ -36,6 +36,8 @@ class CompositeEvalMetric(Pure, _is_base=True):
     """
 
     _not_copied = ("_metrix_lock", "_members")
+    # If `Rolling` made this composite, how many updates the window of each member holds.
+    _last: int | None = None
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class CompositeEvalMetric(Pure, _is_base=True):
             raise TypeError(f"metrics must be a list; got {metrics!r}")
         self.metrics: list[EvalMetric] = []
         super().__init__(name, output_names, label_names)
-        self.metrics += map(create, metrics or ())
+        self.metrics += map(self._as_member, metrics or ())
         self._current()
         if on_invalid is not None:
             self.on_invalid = on_invalid
@@ -60,12 +62,19 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def add(self, metric: MetricLike) -> None:
         """Add a member, in any form that `create` takes."""
-        member = create(metric)
+        member = self._as_member(metric)
         if self in member._walk():
             raise ValueError("a composite cannot contain itself")
         _check_names([*self.metrics, member])
         self._metrix_lock.share_with(member._metrix_lock)
         self.metrics.append(member)
+
+    def _as_member(self, metric: MetricLike) -> EvalMetric:
+        member = create(metric)
+        if member._is_derived:  # It reads the members of one composite, so each has its own.
+            return member.clone() if member._sources else member
+        is_rolling = isinstance(member, Metric) and member._store.is_rolling
+        return create("rolling", member, self._last) if self._last and not is_rolling else member
 
     def get_metric(self, index: int | str) -> EvalMetric:
         """The member at this position, or of this name."""
@@ -86,6 +95,9 @@ class CompositeEvalMetric(Pure, _is_base=True):
         twin = self.__copy__()
         twin.metrics = list(map(change, self.metrics))
         return twin
+
+    def _exact(self) -> Self:
+        return self._with_members(lambda m: m._exact()) if arguments.is_built_in(self) else self
 
     def _current(self) -> "_Members":
         """`metrics` is a list that anyone may change, so each use checks that it is the same."""
@@ -126,11 +138,17 @@ class CompositeEvalMetric(Pure, _is_base=True):
         members, batch = self._current(), (labels, preds, mask, weight, group)
         if members.why_named:
             raise ValueError(members.why_named)
+        if group is not None:
+            self._check_group(group)
         if members.dispatcher and not members.others:
             members.dispatcher.update(batch)
         else:
             routes = [members.dispatcher.route_for(batch)] if members.dispatcher else []
             self._add([plain.prepare(member, *batch) for member in members.others], routes)
+
+    @property
+    def _reads_groups(self) -> bool:
+        return self._current().reads_groups
 
     def update_dict(
         self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
@@ -142,13 +160,15 @@ class CompositeEvalMetric(Pure, _is_base=True):
             super().update_dict(labels, preds, **extras)
             return
         _check_own_entries(inside, preds)
+        self._check_group(extras.get("group"))
         calls: list[Callable[[], None]] = []
         routes = []
         for member in self.metrics:
             if isinstance(member, CompositeEvalMetric) or subclassing.overrides(
                 member, "update_dict"
             ):
-                calls.append(functools.partial(member.update_dict, labels, preds, **extras))
+                own = {k: x for k, x in extras.items() if k != "group" or member._reads_groups}
+                calls.append(functools.partial(member.update_dict, labels, preds, **own))
                 continue
             picked, outputs = member._picked(labels, preds)
             batch = _batch(list(picked.values()) or None, list(outputs.values()), **extras)
@@ -217,7 +237,15 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def get_config(self) -> dict[str, Any]:
         members = [member.get_config() for member in self.metrics]
-        return {**super().get_config(), "metrics": members, "on_invalid": None}
+        rolling = {"last": self._last} if self._last else {}
+        return {**super().get_config(), "metrics": members, "on_invalid": None, **rolling}
+
+    @classmethod
+    def _from_config(cls, config: dict[str, Any], *args: Any) -> Self:
+        last = config.pop("last", None) if "_is_built_in" in vars(cls) else None
+        composite = super()._from_config(config, *args)
+        composite._last = last
+        return composite
 
     def _value_names(self) -> list[str]:
         return [name for member in self.metrics for name in member._value_names()]
@@ -270,6 +298,7 @@ class _Members:
         self.plans: dict[Hashable, Any] = {}
         compiled, self.others = self.sorted_by("update")
         self.dispatcher = _dispatcher(compiled) if compiled else None
+        self.reads_groups = any(member._reads_groups for member in self.with_rows)
         self.why_named = _why_named(self.with_rows)
 
     def sorted_by(self, *methods: str) -> tuple[list[Metric], list[EvalMetric]]:

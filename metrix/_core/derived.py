@@ -55,7 +55,6 @@ class Derived(EvalMetric):
                 f"lambda nll: math.exp(nll); got {function!r}"
             )
         self._function, self._parameters = function, named
-        self._sources: dict[str, EvalMetric] = {}
         self.higher_is_better = checks.choice(
             "higher_is_better", higher_is_better, (True, False, None)
         )
@@ -74,8 +73,9 @@ class Derived(EvalMetric):
         self._sources = sources
 
     def clone(self) -> Self:
-        twin = super().clone()
-        twin._sources = {}
+        twin = self._shallow_copy()
+        for name in ("_sources", "_collection_key"):
+            vars(twin).pop(name, None)
         return twin
 
     def _derive(self, values: Mapping[str, Value]) -> list[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias, TypedDict
 import jax
 import numpy as np
 
-from metrix._core import arguments, subclassing
+from metrix._core import arguments, code, results, subclassing
 from metrix._core.base import EvalMetric, Names, Reading
 from metrix._core.checkpoints.contents import Holder, StateHolder
 from metrix._core.totals import Total
@@ -20,7 +20,6 @@ from metrix._engine.state import MetricSpec, Packed, State
 from metrix._engine.store import Holdings, Slot, StateStore
 from metrix._kernels import limbs
 from metrix._util import checks
-from metrix._util.messages import warn
 from metrix._util.typing import ArrayLike, PyTree, Value
 from metrix.accumulators import Average, Count, Sum, merge
 from metrix.inputs import _causes
@@ -68,6 +67,7 @@ class Pure(EvalMetric, _is_base=True):
         group: ArrayLike = None,
     ) -> PureState:
         _, dispatcher, form = self._compiled()
+        self._check_group(group)
         batch = labels, preds, mask, weight, group
         return form.wrap(dispatcher.accumulate(form.unwrap(state), batch))
 
@@ -105,7 +105,12 @@ def with_derived(members: Sequence[EvalMetric], found: dict[int, Named]) -> Name
         if member._is_derived:
             found[id(member)] = member._derive(values)
             values.update(found[id(member)])
-    return [pair for member in members for pair in found[id(member)]]
+    return results.distinct([pair for member in members for pair in found[id(member)]])
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_names(cls: type) -> set[str]:
+    return code.names_read_by(cls, "empty", "summarize") - arguments.NOT_SETTINGS
 
 
 def _concrete(form: StateFormat, state: PureState) -> Packed:
@@ -145,7 +150,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     Raises:
         TypeError: if an argument has the wrong type, or the subclass sets no `inputs`.
-        ValueError: if an argument is out of range, or the state would take more than 256 MB.
+        ValueError: if an argument is out of range, or the state would take more than 512 MB.
     """
 
     inputs: Inputs
@@ -208,10 +213,10 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return {f"/{k}": v for k, v in found.items()} if isinstance(found, Mapping) else {"": found}
 
     def _entry_names(self, name: str) -> Sequence[str] | None:
-        return getattr(self.inputs, "class_names", None)
+        return list(map(str, getattr(self.inputs, "class_names", None) or ())) or None
 
-    def _caveat(self, state: PyTree) -> str | None:
-        """Why the value may be further off than a reader would think."""
+    def _objection(self, state: PyTree) -> str | None:
+        """Why these rows cannot give a right value under these settings, and the remedy."""
         return None
 
     def _next_window(self, closed: PyTree) -> PyTree:
@@ -230,6 +235,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
             raise ValueError(
                 f"{type(self).__name__} has no ignore_label; leave rows out with mask="
             )
+        vars(self).update(self._fixed_attributes())  # The class's may change, but not these.
         row_filter = RowFilter(self.inputs, self.ignore_label, self._num_groups)
         twin, kind, settings = (
             super()._shallow_copy(),
@@ -256,10 +262,19 @@ class Metric(Pure, abc.ABC, _is_base=True):
             return "it keeps its rows, so its state has no fixed shape to carry through jit"
         return self.inputs._why_on_host
 
+    def _fixed_attributes(self) -> dict[str, object]:
+        own = {k: v for k, v in code.class_attributes(type(self)).items() if code.is_constant(v)}
+        return {name: getattr(self, name) for name in own if name in _compiled_names(type(self))}
+
+    def _is_compiled_in(self, name: str) -> bool:
+        if name in arguments.NOT_SETTINGS or not hasattr(vars(self).get("_store"), "spec"):
+            return False
+        is_option = name in ("inputs", "ignore_label", *self._arguments, *vars(self.inputs))
+        is_read = name in _compiled_names(type(self)) and hasattr(self, name)
+        return is_read or (is_option and type(self).update is Metric.update)
+
     def __setattr__(self, name: str, value: object) -> None:
-        is_fixed = hasattr(vars(self).get("_store"), "spec") and type(self).update is Metric.update
-        compiled = {"ignore_label", *self._arguments, *vars(self.inputs)} if is_fixed else set()
-        if name in compiled - arguments.NOT_SETTINGS:
+        if self._is_compiled_in(name):
             raise AttributeError(f"{name} is compiled into {self.name}; make a new metric instead")
         if name == "higher_is_better":
             value = bool(value) if isinstance(value, np.bool_) else value
@@ -296,7 +311,14 @@ class Metric(Pure, abc.ABC, _is_base=True):
             TypeError: if an input does not hold numbers, or this is called inside `jit`.
             ValueError: if the shapes don't fit. After any exception, the batch is not counted.
         """
+        if group is not None:
+            self._check_group(group)
         self._dispatcher.update((labels, preds, mask, weight, group))
+
+    @property
+    def _reads_groups(self) -> bool:
+        is_own = subclassing.overrides(self, "update") and super()._reads_groups
+        return is_own or self._num_groups is not None
 
     def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
         is_own = not self.inputs._reads_labels and (self._collection_key or self.name in preds)
@@ -334,6 +356,15 @@ class Metric(Pure, abc.ABC, _is_base=True):
             config["on_invalid"] = self.on_invalid
         return config
 
+    def _exact(self) -> Self:
+        is_estimate = arguments.is_built_in(self) and self._arguments.get("exact") is False
+        return self._but(exact=True) if is_estimate else self
+
+    def _but(self, **changes: object) -> Self:
+        config = self.get_config() | changes
+        del config["metric"]
+        return self._from_config(config)
+
     def _read(self, *, local: bool) -> State:
         return store.read([self._store], local=local)[0]
 
@@ -358,11 +389,11 @@ class Metric(Pure, abc.ABC, _is_base=True):
         is_readable = self._is_readable(state)
         with np.errstate(all="ignore"):
             found = self._finalize_all(state.totals)
+            if is_readable and (objection := self._objection(state.totals)):
+                raise _causes.InvalidInputError(f"{self.name} {objection}")
         arrays = list(map(np.asarray, found.values()))
         if not is_readable:
             arrays = [np.full(array.shape, np.nan) for array in arrays]
-        elif caveat := self._caveat(state.totals):
-            warn(f"{self.name} {caveat}")
         names = [self.name + suffix for suffix in found]
         values = [x if x.ndim else float(x) for x in arrays]
         return (names[0], values[0]) if len(values) == 1 else (names, values)
@@ -426,7 +457,12 @@ class Metric(Pure, abc.ABC, _is_base=True):
         self._restore_held(held)
 
     def _holder(self) -> Holder:
-        return StateHolder(self._store, self.higher_is_better)
+        return StateHolder(self._store, self.higher_is_better, type(self._innermost))
+
+    @property
+    def _innermost(self) -> "Metric":
+        """The metric inside any wrappers."""
+        return self
 
     def _held(self) -> Holdings:
         return store.holdings([self._store])[0]

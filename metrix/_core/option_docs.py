@@ -12,7 +12,8 @@ Documented = TypeVar("Documented", bound=Callable[..., object])
 _OPTIONS = {
     "num_classes": "how many classes there are; None for a binary problem.",
     "class_names": "a name for each class, in the order of their ids. It gives the class count and "
-    "names the entries of `result`. Labels and predicted classes may then be those strings.",
+    "names the entries of `result`. Labels and predicted classes may then be those strings. If the "
+    "names are integers, such as [1, 2, 3] or [-1, 1], they must be those integers.",
     "average": '"binary" scores class 1. "micro" pools the classes, "macro" is the mean over those '
     'seen in labels or predictions, "weighted" weights them by their labels, and None gives each. '
     'For multilabel decisions, "samples" scores each example and takes the mean. '
@@ -25,11 +26,15 @@ _OPTIONS = {
     "num_outputs": "give an array with a value for each of this many entries of the last axis. By "
     "default, all elements are pooled.",
     "k": "how many of a query's first places count; where it may be None, all do.",
-    "empty": 'a query without a relevant item is left out ("skip"), or scores 0 ("zero").',
+    "empty": 'a query without a relevant item scores 0 ("zero"), or is left out ("skip").',
+    "ties": 'for items of equal score, "average" gives the mean over all of their orders, and '
+    '"first" ranks them in the order given.',
     "min_relevance": "the least relevance of a relevant item. By default, any above 0 is.",
     "normalize": 'what is done to each string first. "basic" drops letter case, punctuation and '
     'extra spaces in any script. "squad" is the rule of SQuAD, which drops English articles too. '
     "It may also be a function from a string to a string.",
+    "segmented": "whether spaces part the words even in scripts that have none, such as Chinese. "
+    "Without it, a reference whose pieces are as long as phrases is a bad value.",
     "data_range": "the greatest possible pixel value less the least, such as 1 or 255.",
     "channel_axis": "-1 for pictures shaped (N, H, W, C), 1 for (N, C, H, W), None for (N, H, W).",
     "axis": "the class axis of the scores.",

@@ -1,15 +1,18 @@
 """A metric's values as a logger takes them, and as a person sees them."""
 
+import collections
 import html
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from metrix._util.text import printable
 from metrix._util.typing import Value
+
+T = TypeVar("T")
 
 # Values by name, or why there are none.
 Shown: TypeAlias = Mapping[str, float] | str
@@ -21,17 +24,28 @@ def flat(
     pairs: Iterable[tuple[str, Value]], entry_names: Callable[[str], Sequence[str] | None]
 ) -> dict[str, float]:
     """Each number by name. A vector's entries are "name/entry", and a matrix is left out."""
-    found = {}
+    found = []
     for name, value in pairs:
         array = np.asarray(value, np.float64)
         if array.ndim == 0:
-            found[name] = float(array)
+            found.append((name, float(array)))
         elif array.ndim == 1:
             names = entry_names(name) or ()
             labels = names if len(names) == len(array) else range(len(array))
             entries = zip(labels, array.tolist(), strict=True)
-            found.update({f"{name}/{entry}": number for entry, number in entries})
-    return found
+            found += [(f"{name}/{entry}", number) for entry, number in entries]
+    return dict(distinct(found))
+
+
+def distinct(pairs: list[tuple[str, T]]) -> list[tuple[str, T]]:
+    """The same names and values. Raises `ValueError` if a dict of them would lose one."""
+    for name, count in collections.Counter(name for name, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(
+                f"two values are named {name!r}, where the names of a member and of its classes "
+                "or values meet; give one of the members another name"
+            )
+    return pairs
 
 
 def quietly(read: Callable[[], Mapping[str, float]]) -> Shown:

@@ -9,6 +9,7 @@ from metrix._core.base import EvalMetric, leaves
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.registry import MetricLike, create
 from metrix._util.typing import ArrayLike
+from metrix.inputs._linear_head import is_head
 
 M = TypeVar("M", bound=EvalMetric)
 
@@ -23,7 +24,7 @@ def evaluate(
     group: ArrayLike = None,
     **kwargs: Any,
 ) -> Any:
-    """Compute a metric of one batch.
+    """Compute a metric of one batch. All rows are at hand, so none needs a histogram.
 
     >>> evaluate("f1", [1, 1, 0, 1], [0.9, 0.2, 0.7, 0.4], threshold=0.5)
     0.4
@@ -47,6 +48,8 @@ def evaluate(
         ValueError: if the shapes don't fit.
     """
     fresh = create(metric, **kwargs).clone()
+    fresh = fresh if is_head(preds) else fresh._exact()
+    fresh._check_group(group)
     plain.prepare(fresh, labels, preds, mask, weight, group)()
     values = dict(fresh.get_name_value())
     is_single = len(values) == 1 and not isinstance(fresh, CompositeEvalMetric)
@@ -78,7 +81,7 @@ def merge(metrics: Iterable[M]) -> M:
     copies = [copy.deepcopy(each) for each in metrics if leaves(each) is not None]
     if not copies:
         raise ValueError("there are no metrics to merge; pass at least one")
-    kinds = [[f"{arguments.describe(m)} named {m.name!r}" for m in leaves(c)] for c in copies]
+    kinds = [list(map(arguments.identity, leaves(each))) for each in copies]
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
         raise ValueError(
             f"cannot merge {', '.join(kinds[0])} with {', '.join(other)}; make them the same way"

@@ -65,7 +65,7 @@ def sync_by(metric: M, gather: Callable[[bytes], list[bytes]]) -> M:
     total = copy.deepcopy(metric)
     members = leaves(total)
     own = _Sent(
-        ", ".join(f"{arguments.describe(m)} named {m.name!r}" for m in members),
+        ", ".join(map(arguments.identity, members)),
         [name for member in originals for name in subclassing.own_state(member)],
         [zlib.compress(pickle.dumps(_held_by(member)), 1) for member in members],
     )

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from metrix._kernels import wide
 from metrix._kernels.window import Window
 from metrix.inputs._layout import Arrays, Layout, narrowed
 
@@ -56,6 +57,7 @@ def _can_cut(batch: Arrays, layout: Layout) -> bool:
     paired = [batch.preds] if layout.label_axes is None else [batch.preds, batch.labels]
     return (
         layout.scores
+        and not isinstance(batch.preds, wide.Packed)
         and bool(layout.pred_axes)
         and not layout.items
         and layout.num_rows >= MIN_ROWS

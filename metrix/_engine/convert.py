@@ -103,7 +103,10 @@ def holds_numbers(array: ArrayLike) -> bool:
 
 def _as_input(value: ArrayLike, name: str) -> AnyArray:
     if is_head(value):
-        return jax.tree.map(lambda x: _on_device(_as_input(x, name)), value)
+        (hidden, *weights), structure = jax.tree.flatten(value)
+        hidden, *weights = (_as_input(x, name) for x in (hidden, *weights))
+        hidden = hidden if isinstance(hidden, np.ndarray) else _on_device(hidden)
+        return jax.tree.unflatten(structure, [hidden, *map(_on_device, weights)])
     tensor = tensors.in_place(value)
     return as_array(value, name) if tensor is None else _real(tensor, name)
 

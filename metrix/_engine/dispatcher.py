@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from metrix._engine import convert, host_memory, programs, tensors
-from metrix._engine.host_route import HostCache, HostRoute
-from metrix._engine.placement import Placement, in_one_place
+from metrix._engine.host_route import HostCache, HostRoute, head_route
+from metrix._engine.placement import Placement, in_one_place, undebugged
 from metrix._engine.programs import Positions, Reader
 from metrix._engine.state import Packed
 from metrix._engine.store import INSIDE_JIT, StateStore, Transaction, reduce_batch
@@ -18,7 +18,7 @@ from metrix._util.messages import Message, message_of, warn
 from metrix._util.typing import AnyArray, ArrayLike, DType
 from metrix.inputs._base import Encoder
 from metrix.inputs._layout import Layout
-from metrix.inputs._linear_head import is_head
+from metrix.inputs._linear_head import LinearHead, is_head
 
 Route: TypeAlias = Callable[[Sequence[AnyArray], Transaction], None]
 # From an error about a metric's batch, to what comes before its message and what comes after.
@@ -116,7 +116,9 @@ class Dispatcher:
     def _batches(self, inputs: Sequence[ArrayLike]) -> tuple[list[list[AnyArray]], bool]:
         given = list(inputs)
         for encoder, at in self._encoders:
-            given += encoder(*(None if place is None else inputs[place] for place in at))
+            pair = (None if place is None else inputs[place] for place in at)
+            with jax.transfer_guard("allow"):
+                given += undebugged(encoder, *pair)
         for place in self._unread:
             given[place] = None
         if any(reader.batch(given).preds is None for reader in self._readers):
@@ -135,15 +137,10 @@ class Dispatcher:
         return layouts
 
     def _host_types(self, batch: Sequence[AnyArray]) -> list[DType | None]:
-        """For each input that may be narrowed on its way to a device, the type that it gets."""
-        wanted: list[set[DType | None]] = [set() for _ in batch]
-        for reader, layout in zip(self._readers, self._layouts(batch), strict=True):
-            scores = host_memory.score_type(reader.batch(batch).preds.dtype)
-            types = None, scores if layout.scores else None, np.dtype(bool), None, None
-            for place, dtype in zip(reader.positions, types, strict=True):
-                if place is not None:
-                    wanted[place].add(dtype)
-        return [each.pop() if len(each) == 1 else None for each in wanted]
+        """Checks the shapes. An input that is only read as a mask goes to a device as booleans."""
+        self._layouts(batch)
+        others = {at for r in self._readers for at in r.positions[:2] + r.positions[3:]}
+        return [None if place in others else np.dtype(bool) for place in range(len(batch))]
 
     def _route(self, batch: Sequence[AnyArray], is_listed: bool) -> Route:
         arrays, structure = jax.tree.flatten(batch, is_leaf=lambda x: x is None)
@@ -163,8 +160,9 @@ class Dispatcher:
         placement = Placement.widest(on_device)
         if lent := [x for x in batch if isinstance(x, tensors.DeviceTensor)]:
             return self._device_route(batch, placement or Placement(lent[0].sharding))
-        if placement is None:
-            return self._host_route(batch)
+        with_rows = [jax.tree.leaves(x)[0] for x in batch if x is not None]
+        if placement is None or all(isinstance(x, np.ndarray) for x in with_rows):
+            return self._host_route(batch, placement)
         direct = self._device_route(batch, placement)
         size = sum(x.nbytes for x in jax.tree.leaves(batch))
         is_small = size <= _MAX_BUFFERED_JAX_BYTES and not any(map(is_head, batch))
@@ -189,17 +187,20 @@ class Dispatcher:
 
         return buffered_if_ready
 
-    def _host_route(self, batch: Sequence[AnyArray]) -> Route:
+    def _host_route(self, batch: Sequence[AnyArray], of_heads: Placement | None = None) -> Route:
         alike: dict[tuple[Positions, Layout], list[StateStore]] = {}
         for store, reader, layout in zip(
             self._stores, self._readers, self._layouts(batch), strict=True
         ):
             alike.setdefault((reader.positions, layout), []).append(store)
-        routes = [
-            HostRoute(self._host_cache, stores, Reader(stores[0].spec, at), layout, batch).add
-            for (at, layout), stores in alike.items()
-            if layout.num_rows
-        ]
+
+        def route(stores: list[StateStore], at: Positions, layout: Layout) -> Route:
+            reader = Reader(stores[0].spec, at)
+            if of_heads and is_head(reader.batch(batch).preds):
+                return head_route(self._host_cache, stores, reader, layout, of_heads)
+            return HostRoute(self._host_cache, stores, reader, layout, batch).add
+
+        routes = [route(stores, *key) for key, stores in alike.items() if key[1].num_rows]
 
         def each_in_turn(inputs: Sequence[AnyArray], changes: Transaction) -> None:
             for route in routes:
@@ -221,6 +222,8 @@ class Dispatcher:
                 steps.append((place, operator.methodcaller("lend", dtype)))
                 if x.sharding != placement.sharding:
                     steps.append((place, placement.put))
+            elif is_head(x) and isinstance(jax.tree.leaves(x)[0], np.ndarray):
+                steps += [(place, _with_own_rows), (place, placement.put)]
             elif not all(map(placement.holds, jax.tree.leaves(x))):
                 steps.append((place, placement.put))
         shapes = tuple(x.shape for x in batch if x is not None)
@@ -249,7 +252,15 @@ class Dispatcher:
             )
 
 
+def _with_own_rows(head: LinearHead) -> LinearHead:
+    """The caller may overwrite hidden states on the host before JAX has read them."""
+    own: LinearHead = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, head)
+    return own
+
+
 def _for_jax(x: AnyArray, dtype: DType | None) -> AnyArray:
+    if is_head(x):
+        return _with_own_rows(x)
     return x.lend(dtype) if isinstance(x, tensors.DeviceTensor) else host_memory.owned(x, dtype)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from metrix._engine import state
-from metrix._engine.placement import in_one_place, varying_as
+from metrix._engine.placement import in_one_place, undebugged, varying_as
 from metrix._engine.state import MetricSpec, Packed
 from metrix._kernels import limbs
 from metrix._util.processes import share_gpus_with_torch
@@ -41,8 +41,7 @@ class StateFormat:
 
     def init(self) -> PureState:
         share_gpus_with_torch()
-        with jax.transfer_guard_host_to_device("allow"):
-            return self.wrap(jax.tree.map(jnp.array, self._empty))
+        return self.wrap(undebugged(jax.tree.map, jnp.array, self._empty))
 
     def wrap(self, joined: Packed) -> PureState:
         return {self._key: jax.tree.leaves(joined)}
@@ -104,7 +103,8 @@ def varying_over_mesh(given: PureState) -> PureState:
 
 
 def _merge(specs: tuple[MetricSpec, ...], a: Packed, b: Packed) -> Packed:
-    return state.join(list(map(state.merge, specs, state.split(specs, a), state.split(specs, b))))
+    forms = (spec.form for spec in specs)
+    return state.join(list(map(state.merge, forms, state.split(specs, a), state.split(specs, b))))
 
 
 _compiled_merge = jax.jit(_merge, static_argnums=0)

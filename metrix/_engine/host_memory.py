@@ -34,14 +34,9 @@ def aligned_copy(array: HostArray, dtype: DType | None = None) -> HostArray:
     return copy
 
 
-def score_type(dtype: DType) -> DType:
-    """The type in which class scores of this type are ranked."""
-    return np.dtype(np.float32) if _would_narrow(dtype) else dtype
-
-
 def packed(array: AnyArray) -> AnyArray:
     """A contiguous host array in a form that JAX won't narrow; anything else as it is."""
-    is_wide = isinstance(array, np.ndarray) and _would_narrow(array.dtype)
+    is_wide = isinstance(array, np.ndarray) and would_narrow(array.dtype)
     return wide.pack(array) if is_wide else array
 
 
@@ -60,5 +55,5 @@ def window(table: HostArray, start: int, stop: int) -> Window:
     return Window(view, np.int32(offset), (stop - start, width))
 
 
-def _would_narrow(dtype: DType) -> bool:
+def would_narrow(dtype: DType) -> bool:
     return dtype.itemsize == 8 and not jax.enable_x64.value

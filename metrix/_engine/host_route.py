@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._engine import host_memory
+from metrix._engine import host_memory, programs
+from metrix._engine.padding import padded_size
 from metrix._engine.placement import Placement
 from metrix._engine.programs import Reader
 from metrix._engine.row_buffer import Columns, RowBuffer
-from metrix._engine.store import StateStore, Transaction
+from metrix._engine.store import StateStore, Transaction, reduce_batch
 from metrix._kernels.window import Window
-from metrix._util.typing import DType, HostArray, Shape
+from metrix._util.typing import AnyArray, DType, HostArray, Shape
 from metrix.inputs._layout import Arrays, Layout, flatten
 
 # A stream mostly has one batch size and a shorter last one. Those get programs of their own, and
-# so do the first class counts. Any others are cut or padded to fit a few more programs.
+# so do the first class counts or picture sizes.
+# Any others are cut or padded to fit a few more programs.
 _OWN_PROGRAMS = 2
 _MAX_BUFFERS = 64
 # Below this, copying the scores costs less than waiting for them to be read in place.
@@ -30,7 +32,7 @@ class HostCache:
 
     def __init__(self) -> None:
         self._buffers: dict[Hashable, RowBuffer] = {}
-        self._seen: dict[Hashable, set[int]] = {}
+        self._seen: dict[Hashable, set[Hashable]] = {}
 
     def buffer(self, stores: Sequence[StateStore], columns: Columns, mask: Shape) -> RowBuffer:
         key = tuple(stores), Placement.default(), columns, mask
@@ -40,7 +42,7 @@ class HostCache:
             self._buffers[key] = RowBuffer(*key)
         return self._buffers[key]
 
-    def gets_own_program(self, what: Hashable, size: int) -> bool:
+    def gets_own_program(self, what: Hashable, size: Hashable) -> bool:
         seen = self._seen.setdefault(what, set())
         if len(seen) < _OWN_PROGRAMS:
             seen.add(size)
@@ -61,14 +63,12 @@ class HostRoute:
         self._cache, self._reader, self._layout = cache, reader, layout
         self._rows, batch = layout.num_rows, reader.batch(example)
         self._is_grouped = any(store.spec.row_filter.num_groups for store in stores)
-        self._pred_type = batch.preds.dtype
-        if layout.scores:
-            self._pred_type = host_memory.score_type(self._pred_type)
-        self._padded_width = None
-        if layout.pred_axes and all(s.spec.row_filter.inputs._takes_padding for s in stores):
-            width = batch.preds.shape[layout.pred_axes[0]]
-            if not cache.gets_own_program(("classes", reader.positions), width):
-                self._padded_width = 16 << (max(width - 1, 15) // 16).bit_length()
+        self._padded_sizes: dict[int, int] = {}
+        axes, *others = {store.spec.row_filter.inputs._padded_axes for store in stores}
+        if layout.pred_axes and axes and not others:
+            sizes = tuple(batch.preds.shape[layout.pred_axes[axis - 1]] for axis in axes)
+            if not cache.gets_own_program(("widths", reader.positions), sizes):
+                self._padded_sizes = dict(zip(axes, map(padded_size, sizes), strict=True))
 
         flat = self._flatten(batch)
         columns = tuple(
@@ -95,16 +95,8 @@ class HostRoute:
             self._reduce(batch, changes)
 
     def _flatten(self, batch: Arrays) -> Arrays:
-        layout = self._layout
-        preds = flatten(batch.preds, layout.pred_axes, np)
-        if preds.dtype != self._pred_type:
-            preds = host_memory.aligned_copy(preds, self._pred_type)
-        labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
-        mask = None if batch.mask is None else layout.spread_mask(batch.mask, np)
-        extras = batch.weight, batch.group if self._is_grouped else None
-        weight, group = (None if x is None else layout.spread(x, np) for x in extras)
-        flat = Arrays(labels, preds, mask, weight, group)
-        return flat if self._padded_width is None else _padded(flat, self._padded_width)
+        flat, sizes = _flattened(batch, self._layout, self._is_grouped), self._padded_sizes
+        return _padded(flat, sizes, are_scores=self._layout.scores) if sizes else flat
 
     def _add(self, batch: Arrays, start: int, stop: int, changes: Transaction) -> None:
         for first in range(start, stop, self._buffer.capacity):
@@ -117,6 +109,7 @@ class HostRoute:
             self._buffer.placement.is_cpu
             and self._layout.scores
             and preds.ndim == 2
+            and not host_memory.would_narrow(preds.dtype)
             and len(preds) > 2
             and preds.nbytes >= max(_MIN_IN_PLACE_BYTES, len(preds) * host_memory.ALIGNMENT)
         )
@@ -158,6 +151,42 @@ class HostRoute:
             yield from [size] * count
 
 
+def head_route(
+    cache: HostCache,
+    stores: Sequence[StateStore],
+    reader: Reader,
+    layout: Layout,
+    placement: Placement,
+) -> Callable[[Sequence[AnyArray], Transaction], None]:
+    """The route of a `LinearHead` whose hidden states lie on the host. Its rows are padded."""
+    program = programs.update(tuple(Reader(s.spec, is_flat=True) for s in stores), placement)
+    targets, rows = [store.on(placement) for store in stores], layout.num_rows
+    size = rows if cache.gets_own_program(("rows", reader.positions), rows) else padded_size(rows)
+    is_grouped = any(store.spec.row_filter.num_groups for store in stores)
+
+    def add(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+        batch = reader.batch(inputs)
+        (hidden, *weights), structure = jax.tree.flatten(batch.preds)
+        mask = np.ones((), bool) if batch.mask is None else batch.mask
+        flat = _flattened(batch._replace(preds=hidden, mask=mask), layout, is_grouped)
+        flat = jax.tree.map(lambda x: np.pad(x, [(0, size - rows)] + [(0, 0)] * (x.ndim - 1)), flat)
+        head = jax.tree.unflatten(structure, [flat.preds, *placement.put(weights)])
+        reduce_batch(
+            program, targets, _owned(flat._replace(preds=None))._replace(preds=head), changes
+        )
+
+    return add
+
+
+def _flattened(batch: Arrays, layout: Layout, is_grouped: bool) -> Arrays:
+    preds = flatten(batch.preds, layout.pred_axes, np)
+    labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
+    mask = None if batch.mask is None else layout.spread_mask(batch.mask, np)
+    extras = batch.weight, batch.group if is_grouped else None
+    weight, group = (None if x is None else layout.spread(x, np) for x in extras)
+    return Arrays(labels, preds, mask, weight, group)
+
+
 def _is_as_flat(given: HostArray | None, flat: HostArray | None) -> bool:
     """Whether assigning `given` to rows of the buffer has the effect of assigning `flat`."""
     return flat is None or (
@@ -174,17 +203,22 @@ def _owned(batch: Arrays) -> Arrays:
     return Arrays(*map(host_memory.owned, batch._replace(mask=None)))._replace(mask=mask)
 
 
-def _padded(batch: Arrays, width: int) -> Arrays:
-    def pad(x: HostArray, value: float) -> HostArray:
-        wider = np.full((len(x), width), value, x.dtype)
-        wider[:, : x.shape[1]] = x
+def _padded(batch: Arrays, sizes: dict[int, int], *, are_scores: bool) -> Arrays:
+    """A flat batch with these sizes on these axes. Padding never beats a score."""
+    given = batch.preds.shape
+
+    def pad(x: HostArray, value: float = 0) -> HostArray:
+        if np.shape(x) != given:
+            return x
+        wider = np.full([sizes.get(axis, size) for axis, size in enumerate(given)], value, x.dtype)
+        wider[tuple(map(slice, given))] = x
         return wider
 
     return batch._replace(
-        labels=pad(batch.labels, 0) if batch.labels.ndim == 2 else batch.labels,
-        mask=pad(batch.mask, 0) if np.ndim(batch.mask) == 2 else batch.mask,
-        preds=pad(batch.preds, _lowest(batch.preds.dtype)),
-        width=np.full(len(batch.preds), batch.preds.shape[1], np.int32),
+        labels=pad(batch.labels),
+        mask=pad(batch.mask),
+        preds=pad(batch.preds, _lowest(batch.preds.dtype) if are_scores else 0),
+        width=np.full((given[0], len(sizes)), [given[axis] for axis in sizes], np.int32),
     )
 
 

@@ -8,12 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._engine.convert import from_torch
+from metrix._engine.placement import partitioned_by_compiler
 from metrix._util import checks
 from metrix._util.processes import share_gpus_with_torch
 from metrix._util.trees import map_in_order
 from metrix._util.typing import AnyArray
 
 Tree = TypeVar("Tree")
+
+
+def padded_size(size: int) -> int:
+    """The next power of two, and at least 16. Few such sizes exist, and so few programs."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[np.bool_]]:
@@ -46,8 +52,9 @@ def pad_batch(batch: Tree, multiple: int | None = None) -> tuple[Tree, NDArray[n
     extra = -rows % multiple
 
     def pad(leaf: AnyArray) -> AnyArray:
-        xp = jnp if isinstance(leaf, jax.Array) else np
-        leaf = from_torch(leaf, "a batch")
-        return xp.pad(leaf, [(0, extra)] + [(0, 0)] * (np.ndim(leaf) - 1), mode="edge")
+        widths = [(0, extra)] + [(0, 0)] * (np.ndim(leaf) - 1)
+        if not isinstance(leaf, jax.Array):
+            return np.pad(from_torch(leaf, "a batch"), widths, mode="edge")
+        return partitioned_by_compiler(lambda x: jnp.pad(x, widths, mode="edge"), leaf)
 
     return map_in_order(pad, batch) if extra else batch, np.arange(rows + extra) < rows

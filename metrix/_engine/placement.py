@@ -1,7 +1,7 @@
 """Where a batch is reduced and its state is kept."""
 
-import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from metrix._engine import forks
 from metrix._util.typing import AnyArray, HostArray, PyTree
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ T = TypeVar("T")
 _on_one_device: Any = (
     getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 )
+MAX_SHAPES = 512
 _NO_MESH = Mesh(np.empty((), object), ())
 # LLVM holds back from a CPU's widest vectors unless asked.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
@@ -85,10 +87,36 @@ class Placement:
             jax.make_array_from_callback, array.shape, self.sharding, lambda _: array.copy()
         )
 
-    def compile(self, function: Callable[..., PyTree]) -> jax.stages.Wrapped:
+    def compile(self, function: Callable[..., PyTree], max_shapes: int = MAX_SHAPES) -> "Program":
         """`function` as a program that leaves its results here. Run it through `call`."""
         options = _CPU_OPTIONS if self.is_cpu else None
-        return jax.jit(function, out_shardings=self.sharding, compiler_options=options)
+        return Program(function, max_shapes, out_shardings=self.sharding, compiler_options=options)
+
+
+class Program:
+    """A jitted function that starts anew once it has been compiled for too many shapes.
+
+    Each compilation takes megabytes and dozens of memory maps, and a process that runs out of
+    those crashes.
+    """
+
+    def __init__(self, function: Callable[..., PyTree], max_shapes: int, **options: Any) -> None:
+        traces: list[None] = []
+
+        @functools.wraps(function)
+        def counted(*operands: PyTree) -> PyTree:
+            traces.append(None)
+            return function(*operands)
+
+        self._traces, self._max_shapes = traces, max_shapes
+        self._jitted: Any = jax.jit(counted, **options)
+        self.trace, self.lower = self._jitted.trace, self._jitted.lower
+
+    def __call__(self, *operands: PyTree) -> PyTree:
+        if len(self._traces) > self._max_shapes:
+            self._jitted.clear_cache()
+            self._traces.clear()
+        return self._jitted(*operands)
 
 
 def _in_order(sharding: Sharding) -> list[Any]:
@@ -113,16 +141,24 @@ def in_one_place(*trees: PyTree) -> PyTree:
 def call(function: Callable[..., T], *operands: PyTree) -> T:
     """Call one of metrix's own programs, apart from the settings that the caller made for theirs.
 
-    A mesh would tie it to other devices. A state may rightly hold infinities and NaN, which JAX's
-    debugging modes take for faults, and host arrays must be free to move to the device.
+    A mesh would tie it to other devices.
     """
-    is_debugging = jax.debug_nans.value or jax.debug_infs.value
+    if jax.sharding.get_abstract_mesh().empty:
+        return undebugged(function, *operands)
+    with jax.set_mesh(_NO_MESH):
+        return undebugged(function, *operands)
+
+
+def undebugged(function: Callable[..., T], *operands: PyTree) -> T:
+    """Call metrix's own JAX code, with the modes for debugging the caller's turned off.
+
+    A state may rightly hold infinities and NaN, and host arrays must be free to move to the device.
+    """
+    forks.check()
     with jax.transfer_guard_host_to_device("allow"):
-        if jax.sharding.get_abstract_mesh().empty and not is_debugging:
+        if not (jax.debug_nans.value or jax.debug_infs.value):
             return function(*operands)
-        has_mesh = not jax.sharding.get_abstract_mesh().empty
-        without_mesh = jax.set_mesh(_NO_MESH) if has_mesh else contextlib.nullcontext()
-        with without_mesh, jax.debug_nans(False), jax.debug_infs(False):
+        with jax.debug_nans(False), jax.debug_infs(False):
             return function(*operands)
 
 
@@ -131,7 +167,8 @@ def partitioned_by_compiler(function: Callable[..., T], *operands: PyTree, like:
 
     Its results are replicated, unless they are to be sharded `like` another traced array.
     """
-    shardings = like, *(jax.typeof(leaf).sharding for leaf in jax.tree.leaves(operands))
+    arrays = (leaf for leaf in jax.tree.leaves(operands) if isinstance(leaf, jax.Array))
+    shardings = like, *(jax.typeof(array).sharding for array in arrays)
     mesh = next((each.mesh for each in shardings if each and each.mesh.explicit_axes), None)
     if mesh is None:
         return function(*operands)

@@ -5,7 +5,7 @@ only record of the epoch, and an interrupt can come at any moment.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from metrix._engine import chunks, heads, state
-from metrix._engine.placement import Placement, partitioned_by_compiler
+from metrix._engine.placement import MAX_SHAPES, Placement, Program, partitioned_by_compiler
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._kernels import limbs
 from metrix._util.typing import AnyArray, PyTree
@@ -31,6 +31,8 @@ IN_ORDER: Positions = tuple(range(len(Arrays._fields)))
 # batches' summaries that are much smaller than it are kept, and this many are merged at once.
 SUMMARIES_PER_MERGE = 64
 _MIN_SLOW_COPY_BYTES = 2**18
+# Most host batches are cut or padded to a few shapes. Those that cannot be seldom come again.
+_MAX_HOST_SHAPES = 64
 
 _cached = functools.lru_cache(maxsize=256)
 
@@ -116,7 +118,7 @@ def _absorb(
 
 
 @_cached
-def accumulate(readers: tuple[Reader, ...]) -> Callable[[Packed, Sequence[AnyArray]], Packed]:
+def accumulate(readers: tuple[Reader, ...]) -> Program:
     """Adds a batch to joined states. It can be called inside any JAX transformation."""
     specs = [reader.spec for reader in readers]
 
@@ -129,11 +131,11 @@ def accumulate(readers: tuple[Reader, ...]) -> Callable[[Packed, Sequence[AnyArr
     def metrix_accumulate(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
         return partitioned_by_compiler(step, joined, inputs)
 
-    return jax.jit(metrix_accumulate)
+    return Program(metrix_accumulate, MAX_SHAPES)
 
 
 @_cached
-def update(readers: tuple[Reader, ...], placement: Placement) -> jax.stages.Wrapped:
+def update(readers: tuple[Reader, ...], placement: Placement) -> Program:
     """From each metric's window and a batch, to its new window or a summary to merge later."""
     absorb = functools.partial(_absorb, readers, placement.is_cpu)
     has_one_batch = len({reader.positions for reader in readers}) == 1
@@ -153,7 +155,7 @@ def update(readers: tuple[Reader, ...], placement: Placement) -> jax.stages.Wrap
     def metrix_update(windows: list[Packed], inputs: Sequence[AnyArray]) -> list[PyTree]:
         return partitioned_by_compiler(step, windows, inputs)
 
-    return placement.compile(metrix_update)
+    return placement.compile(metrix_update, _MAX_HOST_SHAPES if readers[0].is_flat else MAX_SHAPES)
 
 
 def _is_worth_deferring(spec: MetricSpec, summary: State) -> bool:
@@ -161,7 +163,7 @@ def _is_worth_deferring(spec: MetricSpec, summary: State) -> bool:
 
 
 @_cached
-def merge_summaries(spec: MetricSpec, placement: Placement) -> jax.stages.Wrapped:
+def merge_summaries(spec: MetricSpec, placement: Placement) -> Program:
     """Merges the first `count` of `SUMMARIES_PER_MERGE` summaries of one shape into a window."""
 
     def metrix_merge_summaries(window: Packed, summaries: Sequence[State], count: Array) -> Packed:
@@ -178,23 +180,20 @@ def merge_summaries(spec: MetricSpec, placement: Placement) -> jax.stages.Wrappe
 
 
 @_cached
-def close(specs: tuple[MetricSpec, ...], placement: Placement) -> jax.stages.Wrapped:
-    """From each window and the closed windows before it, to an empty window and their merger."""
+def close(spec: MetricSpec, placement: Placement) -> Program:
+    """From a window and the closed windows before it, to an empty window and their merger."""
 
-    def one(spec: MetricSpec, window: Packed, closed: Packed) -> tuple[Packed, Packed]:
-        closed = state.merge(spec, closed, window)
+    def metrix_close(window: Packed, closed: Packed) -> tuple[Packed, Packed]:
+        closed = state.merge(spec.form, closed, window)
         fresh = State(spec.metric._next_window(spec.unpack(closed).totals), spec.empty.tally)
         return jax.tree.map(_broadcast, spec.pack(fresh)), closed
-
-    def metrix_close(windows: list[Packed], closed: list[Packed]) -> list[tuple[Packed, Packed]]:
-        return list(map(one, specs, windows, closed))
 
     return placement.compile(metrix_close)
 
 
 @_cached
-def merge(spec: MetricSpec, placement: Placement) -> jax.stages.Wrapped:
-    return placement.compile(functools.partial(state.merge, spec))
+def merge(form: state.Form, placement: Placement) -> Program:
+    return placement.compile(functools.partial(state.merge, form))
 
 
 def _broadcast(leaf: AnyArray) -> Array:

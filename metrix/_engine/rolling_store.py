@@ -60,7 +60,7 @@ class RollingStore(StateStore):
                 changes[self.on_host] = merged_into(changes[self.on_host], slot, state)
             else:
                 cell = self.on(placement).closed
-                program = programs.merge(self.spec, placement)
+                program = programs.merge(self.spec.form, placement)
                 changes[cell] = call(program, changes[cell], state) if changes[cell] else state
 
     def parts(self, changes: Transaction) -> list[tuple[Slot, State | Packed]]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from metrix.inputs._base import Rows
 from metrix.inputs._causes import Cause
 from metrix.inputs._filter import TALLY_SIZE, RowFilter
 
-MAX_STATE_BYTES = 256 * 2**20
+MAX_STATE_BYTES = 512 * 2**20
 _MAX_PACKED_SIZE = 256
 _MAX_PIECES = 48
 
@@ -59,6 +59,16 @@ class Packed(NamedTuple):
     sums: AnyArray
     small: AnyArray
     large: tuple[AnyArray, ...]
+
+
+class Form(NamedTuple):
+    """The accumulators of a state that are not among its `sums`, without their values.
+
+    Many different metrics have one form, and so share the program that merges their states.
+    """
+
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
 
 
 class Definition(Protocol):
@@ -107,6 +117,8 @@ class MetricSpec:
             for part in self._parts
         ]
         self._sums, self._others = self._sorted(self._parts)
+        leaves, structure = jax.tree.flatten(self._others)
+        self.form = Form(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
         self.num_sums = sum(x.size for x in jax.tree.leaves(self._sums)) // limbs.LIMBS
         self.small_size = sum(x.size for x in jax.tree.leaves(self._others) if _is_small(x))
         self.num_large = sum(not _is_small(x) for x in jax.tree.leaves(self._others))
@@ -182,9 +194,10 @@ def split(specs: Sequence[MetricSpec], joined: Packed) -> list[Packed]:
     return states
 
 
-def merge(spec: MetricSpec, a: Packed, b: Packed) -> Packed:
+def merge(form: Form, a: Packed, b: Packed) -> Packed:
     """Two packed states of one metric as one."""
-    others = [_unpack(spec._others, each.small, each.large) for each in (a, b)]
+    like = jax.tree.unflatten(*form)
+    others = [_unpack(like, each.small, each.large) for each in (a, b)]
     return Packed(limbs.add(a.sums, b.sums), *_pack_others(accumulators.merge(*others)))
 
 

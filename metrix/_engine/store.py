@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from metrix._engine import programs
-from metrix._engine.placement import Placement, call
+from metrix._engine.placement import Placement, Program, call
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._util.processes import jax_process_count
 from metrix._util.typing import AnyArray
@@ -220,7 +220,7 @@ class StateStore:
         else:
             states = self.on(placement)
             window = changes[states.window] or states.empty
-            merged = call(programs.merge(self.spec, placement), window, packed)
+            merged = call(programs.merge(self.spec.form, placement), window, packed)
             changes[states.window], states.follows_caller = _concrete(merged), merged.sums
 
     def _is_everyones(self, packed: Packed) -> bool:
@@ -236,7 +236,7 @@ class StateStore:
 
 
 def reduce_batch(
-    program: jax.stages.Wrapped,
+    program: Program,
     targets: Sequence[DeviceStates],
     inputs: Sequence[AnyArray],
     changes: Transaction,
@@ -253,21 +253,21 @@ def reduce_batch(
 
 
 def close_windows(stores: Sequence[StateStore], changes: Transaction) -> None:
-    """Start new windows, with one call for each placement."""
-    used: dict[Placement, list[StateStore]] = {}
+    """Start new windows. One program for all members would be slow to compile for many."""
     for store in stores:
         store.flush(changes)
         store.close_on_host(changes)
         for placement, states in store.on_device.items():
-            if changes[states.window]:
-                used.setdefault(placement, []).append(store)
-    for placement, present in used.items():
-        program = programs.close(tuple(store.spec for store in present), placement)
-        targets = [store.on_device[placement] for store in present]
-        windows = [changes[each.window] for each in targets]
-        pairs = call(program, windows, [changes[each.closed] or each.empty for each in targets])
-        for states, pair in zip(targets, _concrete(pairs), strict=True):
-            changes[states.window], changes[states.closed] = pair
+            if window := changes[states.window]:
+                closed = changes[states.closed] or states.empty
+                if store.spec.metric._reads_own_state:
+                    fresh, closed = call(programs.close(store.spec, placement), window, closed)
+                else:
+                    fresh, closed = (
+                        None,
+                        call(programs.merge(store.spec.form, placement), closed, window),
+                    )
+                changes[states.window], changes[states.closed] = fresh, _concrete(closed)
 
 
 def holdings(stores: Sequence[StateStore], *, local: bool = False) -> list[Holdings]:

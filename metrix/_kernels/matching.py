@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import order, reduce
+from metrix._kernels import order, reduce, sort_keys
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # The least and the greatest size of all objects, and of small, medium and large ones.
 SIZES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]], np.float32)
 # Whole coordinates often give an overlap right on a threshold, which rounding must not undercut.
 _CUTS = (THRESHOLDS - 2e-7).astype(np.float32)
+# Pictures with more pairs of boxes are matched one at a time, which takes only one's memory.
+_MAX_PAIRS_OF_MANY = 2**18
 
 
 class Boxes(NamedTuple):
@@ -40,26 +42,56 @@ class Boxes(NamedTuple):
         return jnp.logical_and(self.size[None] >= low, self.size[None] <= high)
 
 
-def ranks(found: Boxes, scores: Array) -> Array:
-    """How many detections of its class in its picture come before each. Ties keep their order."""
-    keys, index = order.key(scores), jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
-    is_tie_ahead = (keys[:, :, None] == keys[:, None]) & (index[:, :, None] < index[:, None])
-    is_ahead = (keys[:, :, None] > keys[:, None]) | is_tie_ahead
-    return reduce.alone(
-        reduce.total(is_ahead & (found.label[:, :, None] == found.label[:, None])), 1
-    )
+def match(
+    truth: Boxes, is_crowd: Array, found: Boxes, scores: sort_keys.Keys, limit: int
+) -> tuple[Array, Array]:
+    """Each detection's rank and outcomes, for the best `limit` of each class in each picture.
+
+    Returns:
+        How many detections of its class in its picture come before each, and flags shaped
+        (pictures, sizes, 2 x thresholds, boxes): where it is a hit, and then where it counts.
+    """
+
+    def together(pictures: tuple[Boxes, Array, Boxes, sort_keys.Keys]) -> tuple[Array, Array]:
+        truth, is_crowd, found, scores = pictures
+        overlap = _overlap(truth, is_crowd, found)
+        best = reduce.alone(reduce.maximum(overlap), 2)
+        rank = _ranks(found, scores, best)
+        flags = _take_turns(
+            truth, is_crowd, found, rank, overlap, (best >= _CUTS[0]) & (rank < limit)
+        )
+        return rank, jnp.concatenate(flags, axis=1).transpose(2, 0, 1, 3)
+
+    pictures, slots = (truth, is_crowd, found, scores), found.label.shape[1]
+    if slots * max(slots, is_crowd.shape[1]) <= _MAX_PAIRS_OF_MANY:
+        return together(pictures)
+    rank, flags = lax.map(together, jax.tree.map(lambda x: x[:, None], pictures))
+    return rank[:, 0], flags[:, 0]
 
 
-def match(truth: Boxes, is_crowd: Array, found: Boxes, rank: Array) -> tuple[Array, Array]:
+def _ranks(found: Boxes, scores: sort_keys.Keys, best_overlap: Array) -> Array:
+    """Of equal scores, the worse box comes first, so that ties never flatter.
+
+    Boxes that are as good are ordered by where they lie, so the order given never matters.
+    """
+    where = sum(order.bits(x) * factor for x, factor in zip(found[:4], (3, 5, 7, 11), strict=True))
+    index = lax.broadcasted_iota(jnp.int32, best_overlap.shape, 1)
+    keys = *scores, -order.bits(best_overlap), jnp.asarray(where), -index
+    is_ahead = sort_keys.above(tuple(x[:, :, None] for x in keys), tuple(x[:, None] for x in keys))
+    is_alike = found.label[:, :, None] == found.label[:, None]
+    return reduce.alone(reduce.total(is_ahead & is_alike), 1)
+
+
+def _take_turns(
+    truth: Boxes, is_crowd: Array, found: Boxes, rank: Array, overlap: Array, may_match: Array
+) -> tuple[Array, Array]:
     """Which detections are hits, and which count, shaped (sizes, thresholds, pictures, boxes).
 
     In the order of `rank`, each takes the free box of its class that it overlaps most. It takes a
     crowd, or a box of another size, only if there is no other, and then it does not count. A crowd
     stays free.
     """
-    overlap = _overlap(truth, is_crowd, found)
     # Most detections overlap no box enough, so only the others are visited.
-    may_match = reduce.alone(reduce.maximum(overlap), 2) >= _CUTS[0]
     turns = jnp.argsort(jnp.where(may_match, rank, 2**30), axis=1).astype(jnp.int32)
     is_wanted = truth.has_size & ~is_crowd[None]
     slots = jnp.arange(is_crowd.shape[1], dtype=jnp.int32)[None, None, None]

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import order, reduce
+from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.log_loss import with_log_loss
 from metrix._kernels.scores import Columns, Scores, Stats
+from metrix._kernels.window import load
 
 
 def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
@@ -25,10 +26,26 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
     def on(is_on_cpu: bool) -> Stats:
         return _find(dataclasses.replace(scores, is_on_cpu=is_on_cpu), labels, live, wanted)
 
+    if isinstance(scores.source, wide.Packed):
+        rounded = dataclasses.replace(scores, source=load(scores.source))
+        stats = row_stats(rounded, labels, live, set(wanted) - {"rank", "argmax"})
+        found = _order_of_packed(scores.source, scores.axis, labels)
+        return stats | {name: found[name] for name in found if name in wanted}
     if scores.is_on_cpu is not None:
         return _find(scores, labels, live, wanted)
-    stats: Stats = lax.platform_dependent(cpu=lambda: on(True), default=lambda: on(False))
-    return stats
+    return dict(lax.platform_dependent(cpu=lambda: on(True), default=lambda: on(False)))
+
+
+def _order_of_packed(scores: wide.Packed, axis: int, labels: Array) -> Stats:
+    """Scores that differ in 64 bits may be equal in float32."""
+    keys, labels = sort_keys.of(scores), jnp.expand_dims(labels, axis)
+    ids, own = lax.broadcasted_iota(jnp.int32, scores.shape, axis), sort_keys.at(keys, labels, axis)
+    is_ahead = sort_keys.above(keys, own) | (sort_keys.equal(keys, own) & (ids < labels))
+    tops = jnp.where(sort_keys.equal(keys, sort_keys.greatest(keys, axis)), ids, 2**31 - 1)
+    return {
+        "rank": reduce.alone(reduce.total(is_ahead), axis),
+        "argmax": reduce.alone(reduce.minimum(tops), axis),
+    }
 
 
 def _find(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:

@@ -8,11 +8,12 @@ the distance from each of those gets such a scale too. Checkpoints depend on eve
 import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs, order
+from metrix._kernels import limbs, order, verbatim, wide
 
 MIN_BITS, MAX_BITS = 2, 14
 
@@ -20,6 +21,7 @@ _HALF, _ONE, _FINE_FROM, _FINE_TO, _INFINITY = (
     np.array([0.5, 1, 2.0**-32, 2.0**16, np.inf], np.float32).view(np.int32).tolist()
 )
 _REACH = 2**22
+_MIXER = np.uint32(0x9E3779B1)
 
 
 def score_bin(scores: Array, bits: int) -> Array:
@@ -45,10 +47,21 @@ def lower_edges(bits: int) -> NDArray[np.float64]:
     return np.asarray(np.sign(low) * abs(low).astype(np.int32).view(np.float32), np.float64)
 
 
-def floats_between(low: NDArray[np.float32], high: NDArray[np.float32]) -> NDArray[np.int64]:
-    """How many float32 there are from `low` to `high` in one bin, both included."""
-    first, last = (abs(x).view(np.int32).astype(np.int64) for x in (low, high))
-    return np.asarray(abs(last - first) + 1)
+def witness(scores: wide.Numbers) -> Array:
+    """Float32 near the scores, which are equal only if the scores are, but for one case in 2**15.
+
+    Scores that a float32 would round have their last bits replaced by a hash of all their digits.
+    """
+    first, *rest = wide.parts(scores)
+    if not rest:
+        return first
+    low, high = verbatim.words(scores)
+    is_out_of_range = ((first == 0) | jnp.isinf(first)) & wide.is_finite(scores)
+    is_rounded = (wide.join(rest) != 0) | (is_out_of_range & ~wide.equals(scores, 0))
+    size = jnp.clip(abs(first), np.finfo(np.float32).tiny, np.finfo(np.float32).max)
+    digest = ((low ^ high * _MIXER) * _MIXER >> 16 | 1).astype(jnp.int32)
+    marked = lax.bitcast_convert_type(order.bits(size) ^ digest, jnp.float32)
+    return jnp.where(is_rounded, jnp.copysign(marked, first), first)
 
 
 @functools.cache

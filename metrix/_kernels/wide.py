@@ -37,9 +37,17 @@ def pack(host: NDArray[Any]) -> Packed:
     return Packed(host.reshape(-1).view(np.uint32).reshape(*host.shape, 2), host.dtype)
 
 
-def _words(x: Numbers) -> tuple[Array, Array]:
-    words = x.words if isinstance(x, Packed) else lax.bitcast_convert_type(x, jnp.uint32)
-    return words[..., 0], words[..., 1]
+def words(x: Numbers) -> tuple[Array, Array]:
+    """The low and the high words of 64-bit numbers."""
+    both = x.words if isinstance(x, Packed) else lax.bitcast_convert_type(x, jnp.uint32)
+    return both[..., 0], both[..., 1]
+
+
+def is_finite(x: Numbers) -> Array:
+    """Whether each number is finite in its own type, though it may not be as a float32."""
+    if _is_float(x) and x.dtype.itemsize == 8:
+        return jnp.not_equal(words(x)[1] >> 20 & 0x7FF, 0x7FF)
+    return jnp.isfinite(parts(x)[0])
 
 
 def _is_float(x: Numbers) -> bool:
@@ -49,7 +57,7 @@ def _is_float(x: Numbers) -> bool:
 def parts(x: Numbers) -> Parts:
     """Float32 arrays, largest first and of one sign, that add up to `x` exactly."""
     if x.dtype.itemsize == 8:
-        low, high = _words(x)
+        low, high = words(x)
         if _is_float(x):
             return _float64_parts(low, high)
         return _integer_parts(low, high, signed=x.dtype.kind == "i")
@@ -114,7 +122,7 @@ def equals(x: Numbers, constant: float) -> Array:
         with np.errstate(invalid="ignore"):
             held = np.asarray(constant).astype(x.dtype)
         fits: bool = held.item() == constant
-        (low, high), (wanted_low, wanted_high) = _words(x), pack(held).words
+        (low, high), (wanted_low, wanted_high) = words(x), pack(held).words
         if _is_float(x) and constant == 0:
             high, wanted_high = high << 1, wanted_low
         return jnp.equal(low, wanted_low) & jnp.equal(high, wanted_high) & fits
@@ -133,7 +141,7 @@ def to_ids(x: Numbers) -> Array:
             good &= part == jnp.floor(part)
         return jnp.where(good, join([part.astype(jnp.int32) for part in values]), -1)
     if x.dtype.itemsize == 8:
-        low, high = _words(x)
+        low, high = words(x)
         return jnp.where(high == 0, jnp.maximum(low.astype(jnp.int32), -1), -1)
     assert not isinstance(x, Packed)
     return jnp.maximum(x.astype(jnp.int32), -1)
@@ -146,4 +154,4 @@ def to_native(x: Numbers) -> Array:
     nearest = join(parts(x))
     if _is_float(x):
         return nearest
-    return jnp.where(abs(nearest) < 2.0**31, _words(x)[0].astype(jnp.int32), nearest.astype("i4"))
+    return jnp.where(abs(nearest) < 2.0**31, words(x)[0].astype(jnp.int32), nearest.astype("i4"))

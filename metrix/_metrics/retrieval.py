@@ -1,11 +1,12 @@
 """How well a ranker puts the relevant items first. Each metric is a mean over queries."""
 
 import abc
+from collections.abc import Callable
 from typing import Literal, TypeAlias, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
@@ -16,12 +17,12 @@ from metrix.accumulators import Average
 from metrix.inputs._queries import Queries, QueryRows
 
 Empty: TypeAlias = Literal["skip", "zero"]
+Ties: TypeAlias = Literal["average", "first"]
 
 
 class MeanOverQueries(Metric):
     """A subclass gives each query's value in `_per_query`."""
 
-    inputs = Queries()
     default_name: str
     higher_is_better = True
     _variant_options: tuple[str, ...] = ("k",)
@@ -30,11 +31,13 @@ class MeanOverQueries(Metric):
         self,
         *,
         k: int | None = None,
-        empty: Empty = "skip",
+        empty: Empty = "zero",
+        ties: Ties = "average",
         min_relevance: float | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.k = None if k is None else checks.whole("k", k, least=1, most=2**31 - 1)
+        self.inputs = Queries(checks.choice("ties", ties, ("average", "first")))
         self._skips_empty = checks.choice("empty", empty, ("skip", "zero")) == "skip"
         if min_relevance is not None and checks.number("min_relevance", min_relevance) <= 0:
             raise ValueError(f"min_relevance must be above 0; got {min_relevance}")
@@ -50,8 +53,26 @@ class MeanOverQueries(Metric):
         return relevance > 0 if self.min_relevance is None else relevance >= self.min_relevance
 
     def _hits(self, rows: QueryRows) -> Array:
-        """Whether the item in each of the first `k` places is relevant."""
-        return self._is_relevant(rows.ranked(self.k))
+        """How many relevant items are in the first `k` places."""
+        return rows.places(self.k).mean(self._is_relevant(rows.relevance)).sum(axis=1)
+
+    def _at_first_hit(self, rows: QueryRows, worth: Callable[[Array], Array]) -> Array:
+        """The `worth` of the first relevant item's place, from 1, or 0 if that is beyond `k`."""
+        counts = rows.first_relevant(self._is_relevant(rows.relevance))
+        ahead, tied, relevant = (count[:, None] for count in counts)
+
+        def at(place: Array) -> Array:
+            return jnp.where((relevant > 0) & (place <= (self.k or np.inf)), worth(place), 0)
+
+        def over_all_orders() -> Array:
+            drawn = jnp.arange(rows.depth(self.k), dtype=jnp.float32)[None]
+            chance = relevant / jnp.maximum(tied - drawn, jnp.maximum(relevant, 1))
+            misses = jnp.pad(jnp.log1p(-chance[:, :-1]), [(0, 0), (1, 0)])
+            return jnp.sum(jnp.exp(misses.cumsum(axis=1)) * chance * at(ahead + drawn + 1), axis=1)
+
+        is_open = jnp.any(tied > relevant)
+        value: Array = lax.cond(is_open, over_all_orders, lambda: at(ahead + 1)[:, 0])
+        return value
 
     def empty(self) -> Average:
         return Average.empty()
@@ -87,18 +108,20 @@ class NDCG(MeanOverQueries):
         *,
         k: int | None = None,
         gain: Literal["linear", "exponential"] = "linear",
-        empty: Empty = "skip",
+        empty: Empty = "zero",
+        ties: Ties = "average",
         **options: Unpack[Options],
     ) -> None:
         self.gain = checks.choice("gain", gain, ("linear", "exponential"))
-        super().__init__(k=k, empty=empty, **options)
+        super().__init__(k=k, empty=empty, ties=ties, **options)
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        found, best = rows.ranked(self.k), rows.ideal(self.k)
+        gains, best = rows.relevance, lax.top_k(rows.relevance, rows.depth(self.k))[0]
         discount = (1 / np.log2(np.arange(best.shape[1]) + 2)).astype(np.float32)[None]
         if self.gain == "exponential":  # Both are scaled by the highest gain, which may overflow.
             top = best[:, :1]
-            found, best = (jnp.exp2(x - top) * -jnp.expm1(-x * np.log(2)) for x in (found, best))
+            gains, best = (jnp.exp2(x - top) * -jnp.expm1(-x * np.log(2)) for x in (gains, best))
+        found = rows.places(self.k).mean(gains)
         return jnp.sum(found * discount, axis=1) / jnp.sum(best * discount, axis=1)
 
 
@@ -115,8 +138,7 @@ class MRR(MeanOverQueries):
     default_name = "mrr"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        rank = rows.first_rank(self._is_relevant(rows.relevance))
-        return jnp.where(rank <= (self.k or np.inf), 1 / rank, 0)
+        return self._at_first_hit(rows, jnp.reciprocal)
 
 
 @built_in()
@@ -142,16 +164,22 @@ class MeanAveragePrecision(MeanOverQueries):
         *,
         k: int | None = None,
         denominator: Literal["relevant", "at_most_k"] = "relevant",
-        empty: Empty = "skip",
+        empty: Empty = "zero",
+        ties: Ties = "average",
         min_relevance: float | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.denominator = checks.choice("denominator", denominator, ("relevant", "at_most_k"))
-        super().__init__(k=k, empty=empty, min_relevance=min_relevance, **options)
+        super().__init__(k=k, empty=empty, ties=ties, min_relevance=min_relevance, **options)
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        hits = self._hits(rows).astype(jnp.float32)
-        precision = hits.cumsum(axis=1) / jnp.arange(1, hits.shape[1] + 1, dtype="f4")[None]
+        start, size, total = rows.places(self.k)
+        relevant, place = total(self._is_relevant(rows.relevance)), jnp.arange(size.shape[1])[None]
+        hits = relevant / size
+        # Ahead of a relevant item lie the hits of earlier ties, and a share of those of its own.
+        earlier = jnp.where(place == start, relevant, 0).cumsum(axis=1) - relevant
+        within = (place - start).astype("f4") * (relevant - 1) / jnp.maximum(size - 1, 1)
+        precision = (earlier + within + 1) / (place + 1).astype("f4")
         most = self.k if self.k and self.denominator == "at_most_k" else np.inf
         return jnp.sum(hits * precision, axis=1) / jnp.minimum(num_relevant, most)
 
@@ -163,12 +191,13 @@ class AtK(MeanOverQueries):
         self,
         *,
         k: int,
-        empty: Empty = "skip",
+        empty: Empty = "zero",
+        ties: Ties = "average",
         min_relevance: float | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
-            k=checks.whole("k", k), empty=empty, min_relevance=min_relevance, **options
+            k=checks.whole("k", k), empty=empty, ties=ties, min_relevance=min_relevance, **options
         )
 
 
@@ -185,7 +214,7 @@ class PrecisionAtK(AtK):
     default_name = "precision_at"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        return self._hits(rows).sum(axis=1, dtype="f4") / float(self.k or 1)
+        return self._hits(rows) / float(self.k or 1)
 
 
 @built_in()
@@ -201,7 +230,7 @@ class RecallAtK(AtK):
     default_name = "recall_at"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        return self._hits(rows).sum(axis=1, dtype="f4") / num_relevant
+        return self._hits(rows) / num_relevant
 
 
 @built_in()
@@ -217,5 +246,4 @@ class HitRate(AtK):
     default_name = "hit_rate"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        rank = rows.first_rank(self._is_relevant(rows.relevance))
-        return (rank <= float(self.k or 1)).astype(jnp.float32)
+        return self._at_first_hit(rows, jnp.ones_like)

@@ -8,12 +8,13 @@ import numpy as np
 from metrix import accumulators
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
-from metrix._kernels import bins, limbs, wide
+from metrix._kernels import bins, verbatim, wide
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Extremes, Histogram, Moments
 from metrix.accumulators._kept import KeptRows
+from metrix.accumulators._moments import too_light
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Values
 from metrix.inputs._numbers import ValueRows
@@ -141,6 +142,9 @@ class Std(Metric):
         freedom = state.weight.value - self.ddof
         return np.sqrt(state.squares.value / freedom) if freedom > 0 else np.nan
 
+    def _objection(self, state: Moments) -> str | None:
+        return too_light(state, self.ddof)
+
 
 @built_in()
 class Quantile(Metric):
@@ -160,7 +164,6 @@ class Quantile(Metric):
         resolution: each power of two gets `2**resolution` bins. At 7, the state takes 1.3 MB.
     """
 
-    inputs = Values()
     _variant_options = ("q",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
@@ -173,6 +176,7 @@ class Quantile(Metric):
         **options: Unpack[Options],
     ) -> None:
         self.exact = checks.flag("exact", exact)
+        self.inputs = Values(_is_verbatim=self.exact)
         shares = [checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
         if not shares:
             raise ValueError("q is empty; pass one or more shares from 0 to 1")
@@ -186,13 +190,13 @@ class Quantile(Metric):
 
     def empty(self) -> Totals:
         if self.exact:
-            return {"rows": KeptRows.empty(limbs.LIMBS)}
+            return {"rows": KeptRows.empty(verbatim.width(1))}
         size = bins.num_bins(self.resolution)
         return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}
 
     def summarize(self, rows: ValueRows) -> Totals:
         if self.exact:
-            return {"rows": KeptRows.of(wide.as_limbs(rows.exact_values), rows.weights)}
+            return {"rows": KeptRows.of(verbatim.encode(rows._given), rows.weights)}
         index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
         return {
             "weights": Histogram.of(index, rows.weights, size),
@@ -203,7 +207,7 @@ class Quantile(Metric):
         """The weight, the least and the greatest value of each bin in use, or of each row."""
         if self.exact:
             table, weights = state["rows"].read()
-            values = limbs.to_host_float(table)
+            values = verbatim.decode(table)[:, 0].real
             order = values.argsort()
             return weights[order], values[order], values[order]
         used = np.flatnonzero(weights := state["weights"].value)
@@ -225,4 +229,4 @@ class Quantile(Metric):
             )
 
         # The slack keeps the rounding of `q` from deciding which side of a boundary it is on.
-        return (value_at(wanted * (1 - 1e-14)) + value_at(wanted * (1 + 1e-14))) / 2
+        return value_at(wanted * (1 - 1e-14)) / 2 + value_at(wanted * (1 + 1e-14)) / 2

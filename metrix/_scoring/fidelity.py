@@ -62,7 +62,11 @@ class Fidelity:
             has_classes or any(kinds) or from_logits is not None
         )
         self._may_classify = task != "embedding" and (has_classes or not any(kinds))
-        said = (it.from_logits for it in classes if it.from_logits or it._takes_probabilities)
+        said = (
+            it.from_logits
+            for it in classes
+            if it.from_logits or it._takes_probabilities(has_class_axis=True)
+        )
         declared = next(said, True if task == "next_token" else None)
         ignored = {getattr(each, "ignore_label", None) for each in members if not each._is_derived}
         self._ignore_label = ignored.pop() if len(ignored) == 1 else None

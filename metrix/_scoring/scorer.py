@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._core.base import EvalMetric, Names, pick
-from metrix._core.composite import CompositeEvalMetric, is_compiled
+from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
-from metrix._core.plain import takes
 from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import as_array, from_torch, holds_numbers
 from metrix._metrics.classification.accuracy import Accuracy, TopKAccuracy
@@ -73,7 +72,7 @@ class Scorer:
         for group in self.prepare(batch, outputs):
             labels, preds, *rest = fields(group.metrics[0], batch, outputs)
             scores = preds
-            if not _reads_groups(group):
+            if not group._reads_groups:
                 rest[2] = None
             if self._takes_lists(group.metrics[0]):
                 labels, preds = as_lists(labels, preds)
@@ -142,18 +141,7 @@ def check_read(batch: Batch, members: Sequence[EvalMetric], *, has_figures: bool
 
 def _reads_own_groups(member: EvalMetric) -> bool:
     """Whether it reads the batch's groups, and not those that its `on` names."""
-    return _reads_groups(member) and "group" not in member._extra_keys
-
-
-def _reads_groups(metric: EvalMetric) -> bool:
-    return any(
-        getattr(each, "_num_groups", None) is not None
-        or (
-            not (each._is_derived or is_compiled(each, "update"))
-            and takes(type(each).update, "group")
-        )
-        for each in metric._leaf_metrics()
-    )
+    return member._reads_groups and "group" not in member._extra_keys
 
 
 def default_metrics(batch: Batch, outputs: Outputs) -> list[EvalMetric]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import operator
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeGuard, TypeVar, dataclass_transform
 
@@ -49,10 +50,9 @@ class Accumulator(abc.ABC):
         stacked: Self = jax.tree.map(lambda x: np.broadcast_to(x, (count, *x.shape)), self)
         return stacked
 
-    def _entry(self, index: int) -> Self:
-        """One of those."""
-        entry: Self = jax.tree.map(lambda x: x[index, ...], self)
-        return entry
+    def _unstacked(self, count: int) -> list[Self]:
+        """Each of those."""
+        return [jax.tree.map(operator.itemgetter((index, ...)), self) for index in range(count)]
 
 
 def map_parts(change: Callable[[Accumulator], Accumulator], state: Tree) -> Tree:

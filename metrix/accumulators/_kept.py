@@ -17,6 +17,11 @@ from metrix.accumulators._weights import Weights, along_rows
 _WEIGHT, _GROUP = -2, -1
 
 
+def as_words(values: Array) -> Array:
+    is_words = values.dtype == jnp.uint32
+    return values if is_words else lax.bitcast_convert_type(values.astype("f4"), jnp.uint32)
+
+
 class KeptRows(Accumulator, _knows_groups=True):
     """Every row that counts, with its weight. It grows, so it is merged only on the host.
 
@@ -39,6 +44,7 @@ class KeptRows(Accumulator, _knows_groups=True):
 
         Args:
             values: of shape `(rows, width)`, or `(rows, entries, width)` to keep several for each.
+                They are kept as float32, unless they are uint32 words already.
             weights: the rows' weights.
             present: which of those entries exist.
             per_example: how many neighbouring rows are of one example, and so are drawn together.
@@ -50,8 +56,8 @@ class KeptRows(Accumulator, _knows_groups=True):
         )
         group = jnp.zeros(shape[0], "i4") if weights._groups is None else weights._groups.ids
         columns = [
-            lax.bitcast_convert_type(values.astype("f4"), jnp.uint32),
-            lax.bitcast_convert_type(jnp.broadcast_to(weight, shape).astype("f4"), "u4")[..., None],
+            as_words(values),
+            as_words(jnp.broadcast_to(weight, shape))[..., None],
             jnp.broadcast_to(along_rows(group * 2, weight), shape).astype("u4")[..., None],
         ]
         table = jnp.concatenate(columns, axis=-1).reshape(-1, values.shape[-1] + 2)
@@ -88,9 +94,12 @@ class KeptRows(Accumulator, _knows_groups=True):
     def _stacked(self, count: int) -> Self:
         return self
 
-    def _entry(self, index: int) -> Self:
-        own = (block[block[:, _GROUP] >> 1 == index] for block in self.blocks)
-        return type(self)((np.concatenate([0 * self.blocks[0][:1], *own]),))
+    def _unstacked(self, count: int) -> list[Self]:
+        table = self._table
+        groups = table[:, _GROUP] >> 1
+        ends = np.bincount(groups, minlength=count).cumsum()
+        each = np.split(table[groups.argsort(kind="stable")], ends[:-1])
+        return [type(self)((np.concatenate([0 * table[:1], own]),)) for own in each]
 
 
 class _Batch(Accumulator):

@@ -115,6 +115,18 @@ class Comoments(Accumulator, _knows_groups=True):
         return ratio(self.products, self.x.weight)
 
 
+def too_light(moments: Moments, ddof: int) -> str | None:
+    """Why a sample's variance cannot be had, if weights that count rows add up to hardly any."""
+    weight = float(moments.weight.value)
+    is_shares = weight < 2 or not weight.is_integer()  # Rows without weights give neither.
+    if not (ddof and is_shares and weight < ddof + 1 and np.any(moments.squares.value > 0)):
+        return None
+    return (
+        f"was given weights that add up to {weight:.3g}, but a sample's variance takes each weight "
+        "as a count of rows; scale them to add up to the number of rows"
+    )
+
+
 def pooled(mine: Sum, theirs: Sum, between: Array) -> Sum:
     """Products of deviations within both sides, and between them."""
     return mine.merge(Sum(limbs.from_float(limbs.to_float(theirs.limbs) + between)))

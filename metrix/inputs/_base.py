@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import wide
-from metrix._util.typing import AnyArray, ArrayLike
+from metrix._util.typing import AnyArray, ArrayLike, Shape
 from metrix.accumulators import Weights
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
@@ -69,9 +69,9 @@ class Inputs(abc.ABC):
         return self._needs_labels
 
     @property
-    def _takes_padding(self) -> bool:
-        """Whether `Arrays.width` is heeded, so that rows of scores may be padded."""
-        return False
+    def _padded_axes(self) -> Shape:
+        """The axes of a flat batch that may be padded, since `Arrays.width` is heeded for them."""
+        return ()
 
 
 @dataclasses.dataclass

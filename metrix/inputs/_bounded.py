@@ -43,9 +43,10 @@ class BoundedRows(PairRows):
         self._inputs = inputs
 
     def _faults(self) -> dict[Cause, Array]:
-        return super()._faults() | {
+        faults, is_outside = super()._faults(), _outside(self.preds, self._inputs.pred_bounds)
+        return faults | {
             Cause.BAD_LABEL: _outside(self.labels, self._inputs.label_bounds),
-            Cause.BAD_PREDICTION: _outside(self.preds, self._inputs.pred_bounds),
+            Cause.BAD_PREDICTION: is_outside | faults.get(Cause.BAD_PREDICTION, False),
         }
 
 

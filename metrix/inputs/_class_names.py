@@ -2,28 +2,60 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+import functools
+import math
+import re
+from collections.abc import Iterable, Sequence
 from numbers import Integral
+from typing import TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from metrix._kernels import wide
 from metrix._util.trees import are_batches
 from metrix._util.typing import ArrayLike
+from metrix.inputs._layout import squeezed
 
 # No class has this id, so a name that is not known is set aside as a label out of range is.
 _UNKNOWN = -(2**31)
 
 
-def checked_names(class_names: object) -> tuple[str, ...] | None:
+ClassNames: TypeAlias = Sequence[str] | Sequence[int]
+
+
+def checked_names(class_names: object) -> ClassNames | None:
     if class_names is None:
         return None
     is_list = isinstance(class_names, Iterable) and not isinstance(class_names, str | set | dict)
-    names = list(class_names) if is_list else []  # type: ignore[call-overload]
-    if not (names and all(isinstance(name, str) for name in names)):
-        raise TypeError(f"class_names must be a list of strings, in order; got {class_names!r}")
+    given = list(class_names) if is_list else []  # type: ignore[call-overload]
+    if given and all(isinstance(name, Integral) and abs(int(name)) < 2**31 - 1 for name in given):
+        names: ClassNames = tuple(map(int, given))
+    elif given and all(isinstance(name, str) for name in given):
+        names = tuple(map(str, given))
+    else:
+        raise TypeError(
+            "class_names must be a list of strings, or of integers that fit 32 bits, in order; "
+            f"got {class_names!r}"
+        )
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise ValueError(f"class_names has {repeated[0]!r} twice; each class needs its own name")
-    return tuple(map(str, names))
+    return names
+
+
+def are_numbers(names: ClassNames | None) -> bool:
+    return bool(names and isinstance(names[0], int))
+
+
+def ids_among(names: ClassNames, given: wide.Numbers) -> Array:
+    """The place of each number among names that are integers, or -1 if it is none of them."""
+    parts, order = wide.parts(given), np.argsort(names).astype(np.int32)
+    known = np.array(names, np.int32)[order]
+    whole = wide.join([part.astype(jnp.int32) for part in parts])
+    at = jnp.minimum(jnp.searchsorted(known, whole, method="scan_unrolled"), len(known) - 1)
+    is_known = wide.subtract(parts, wide.parts(jnp.asarray(known)[at])) == 0
+    return jnp.where(is_known, jnp.asarray(order)[at], -1)
 
 
 def class_count(num_classes: int | None, class_names: object) -> int | None:
@@ -37,24 +69,60 @@ def class_count(num_classes: int | None, class_names: object) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class NameEncoder:
-    """Turns strings into class ids, and leaves numbers as they are."""
+    """Turns strings into the numbers that stand for their classes, and leaves numbers as they are.
 
-    names: tuple[str, ...]
+    Args:
+        names: the classes' names.
+        reads_ids: whether labels are classes, and not a row over the classes.
+    """
+
+    names: ClassNames
+    reads_ids: bool
 
     def __call__(self, labels: ArrayLike, preds: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-        return self._ids(labels), self._ids(preds)
+        ids = self._ids(labels), self._ids(preds)
+        if self.reads_ids and (name := self._misleading_name):
+            first = [np.shape(x[0] if are_batches(x) else x) for x in ids]
+            has_ids = squeezed(first[0]) == squeezed(first[1]) and _holds_integers(preds)
+            if math.prod(first[0]) and (has_ids or not _holds_strings(labels)):
+                raise ValueError(
+                    f"class_names has the string {name!r}, and the classes are numbers, so "
+                    f"{int(name)} could be that name or an id; if the numbers are the names, pass "
+                    "class_names as integers, and if they are ids, pass the classes as strings"
+                )
+        return ids
+
+    @functools.cached_property
+    def _misleading_name(self) -> str | None:
+        """A name that spells another integer than its class's id."""
+        for number, name in enumerate(self.names):
+            if isinstance(name, str) and re.fullmatch(r"-?\d+", name) and int(name) != number:
+                return name
+        return None
 
     def _ids(self, given: ArrayLike) -> ArrayLike:
         if are_batches(given):
             return list(map(self._ids, given))
-        given = np.asarray(given) if hasattr(given, "columns") else given
-        # NumPy and pandas give a type's kind. Arrays whose types have none hold only numbers.
-        kind = getattr(getattr(given, "dtype", None), "kind", None)
-        if not (isinstance(given, str | list | tuple) or kind in ("U", "O", "T")):
+        if not _holds_strings(given):
             return given
         items = np.asarray(given, object)
-        if not any(isinstance(item, str) for item in items.flat):
-            return given
-        ids = {name: number for number, name in enumerate(self.names)}
+        ids = {
+            str(name): name if isinstance(name, int) else at for at, name in enumerate(self.names)
+        }
         found = (x if isinstance(x, Integral) else ids.get(x, _UNKNOWN) for x in items.flat)
         return np.fromiter(found, np.int64, items.size).reshape(items.shape)
+
+
+def _holds_strings(given: ArrayLike) -> bool:
+    if are_batches(given):
+        return all(map(_holds_strings, given))
+    given = np.asarray(given) if hasattr(given, "columns") else given
+    # NumPy and pandas give a type's kind. Arrays whose types have none hold only numbers.
+    kind = getattr(getattr(given, "dtype", None), "kind", None)
+    may_hold = isinstance(given, str | list | tuple) or kind in ("U", "O", "T")
+    return may_hold and any(isinstance(item, str) for item in np.asarray(given, object).flat)
+
+
+def _holds_integers(given: ArrayLike) -> bool:
+    first = given[0] if are_batches(given) else given
+    return "int" in str(first.dtype if hasattr(first, "dtype") else np.asarray(first).dtype).lower()

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Self
+import operator
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import order, wide
+from metrix._kernels import order, sort_keys, wide
 from metrix._kernels.row_stats import row_stats
 from metrix._kernels.scores import Scores
 from metrix._kernels.window import load
@@ -20,7 +20,14 @@ from metrix._util.messages import Message, Option
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
-from metrix.inputs._class_names import NameEncoder, checked_names, class_count
+from metrix.inputs._class_names import (
+    ClassNames,
+    NameEncoder,
+    are_numbers,
+    checked_names,
+    class_count,
+    ids_among,
+)
 from metrix.inputs._layout import Arrays, Layout, by_row, find_axis, same_rows, without
 
 _FROM_PROBABILITIES = ("label_log_probability", "confidence", "probabilities")
@@ -61,7 +68,7 @@ class Classes(Inputs):
         multilabel: whether each of `num_classes` entries along the class axis is a yes or no of
             its own. Each is then a row with two classes, and `column` says which entry it is.
         class_names: a name for each class, which gives their count. Labels and predicted classes
-            may then be those strings.
+            may then be those strings. If the names are integers, they must be those integers.
 
     Raises:
         TypeError: if an argument has the wrong type.
@@ -76,7 +83,7 @@ class Classes(Inputs):
     one_hot: bool = False
     soft_labels: bool = False
     multilabel: bool = False
-    class_names: Sequence[str] | None = None
+    class_names: ClassNames | None = None
 
     def __post_init__(self) -> None:
         uses = (self.uses,) if isinstance(self.uses, str) else self.uses
@@ -185,13 +192,25 @@ class Classes(Inputs):
 
     @property
     def _encoder(self) -> Encoder | None:
-        is_named = self.class_names and not self.multilabel
-        return NameEncoder(tuple(self.class_names or ())) if is_named else None
+        reads_ids = not (self.one_hot or self.soft_labels)
+        names = None if self.multilabel else self.class_names
+        return NameEncoder(names, reads_ids) if names else None
+
+    @property
+    def _has_own_ids(self) -> bool:
+        """Whether the numbers that stand for classes are `class_names`, and not those from 0."""
+        return are_numbers(self.class_names) and not (
+            self.multilabel or self.one_hot or self.soft_labels
+        )
+
+    def _ids(self, given: wide.Numbers) -> Array:
+        return ids_among(self.class_names or (), given) if self._has_own_ids else wide.to_ids(given)
 
     def _explain(self, cause: Cause) -> str:
         if self._encoder and cause in (Cause.BAD_LABEL, Cause.BAD_CLASS_ID):
             what = "a label" if cause is Cause.BAD_LABEL else "a predicted class"
-            return f"{what} that is none of class_names or their ids; spell it as it is there"
+            known = "class_names" if self._has_own_ids else "class_names or their ids"
+            return f"{what} that is none of {known}; spell it as it is there"
         return cause.explanation
 
     def _name_of(self, cause: Cause) -> str:
@@ -203,12 +222,11 @@ class Classes(Inputs):
         return self.num_classes or 2**31
 
     @property
-    def _takes_padding(self) -> bool:
+    def _padded_axes(self) -> Shape:
         is_open = self.num_classes is None and self.threshold is None and not self.soft_labels
-        return is_open and not {"scores", "probabilities"} & set(self.uses)
+        return (1,) if is_open and not {"scores", "probabilities"} & set(self.uses) else ()
 
-    @property
-    def _takes_probabilities(self) -> bool:
+    def _takes_probabilities(self, *, has_class_axis: bool) -> bool:
         """Whether scores must lie in [0, 1]."""
         uses_them = self.threshold is not None or any(u in _FROM_PROBABILITIES for u in self.uses)
         return uses_them and not self.from_logits
@@ -222,7 +240,7 @@ class Classes(Inputs):
             "rank": "rank" in uses,
             "argmax": bool(uses & {"predicted", "confidence"}),
             "log_loss": "label_log_probability" in uses and self.from_logits,
-            "improbable": self._takes_probabilities,
+            "improbable": self._takes_probabilities(has_class_axis=True),
         }
         return {name for name, is_needed in needs.items() if is_needed}
 
@@ -263,7 +281,9 @@ class ClassRows(Rows):
         super().__init__(batch, layout)
         self._inputs = inputs
         self._has_class_axis = bool(layout.pred_axes) and not inputs.multilabel
-        self._label_ids, self._bad_label = batch.once((layout, "labels"), self._read_labels)
+        # Metrics share their work on a batch only if they number its classes alike.
+        self._key = layout, inputs._has_own_ids and inputs.class_names
+        self._label_ids, self._bad_label = batch.once((self._key, "labels"), self._read_labels)
 
     @property
     def labels(self) -> Array:
@@ -331,6 +351,28 @@ class ClassRows(Rows):
         return table if self._has_class_axis else table.ravel()
 
     @property
+    def _exact_scores(self) -> wide.Numbers:
+        """`scores` in the type that they were given in."""
+        preds = self._batch.arrays.preds
+        if isinstance(preds, wide.Packed):
+            words = by_row(preds, self._layout.pred_axes).words
+            return wide.Packed(words if self._has_class_axis else words.reshape(-1, 2), preds.dtype)
+        table: Array = by_row(load(preds), self._layout.pred_axes)
+        return table if self._has_class_axis else table.ravel()
+
+    @property
+    def _score_of_class_1(self) -> wide.Numbers:
+        """One score for each row of a binary problem. For two logits, it is their difference."""
+        scores = self._exact_scores
+        if not self._has_class_axis:
+            return scores
+        first, second = (jax.tree.map(operator.itemgetter(np.s_[:, i]), scores) for i in (0, 1))
+        if not self._inputs.from_logits:
+            return cast(wide.Numbers, second)
+        lead = wide.subtract(wide.parts(second), wide.parts(first))
+        return jnp.where(jnp.isnan(lead), 0, lead)  # Equal infinities are equally likely.
+
+    @property
     def _probabilities(self) -> Array:
         if not self._inputs.from_logits:
             return self._scores
@@ -358,18 +400,18 @@ class ClassRows(Rows):
     @property
     def _predicted(self) -> Array:
         if not self._layout.scores:
-            return wide.to_ids(self._given_ids).ravel()
+            return self._inputs._ids(self._given_ids).ravel()
         threshold = self._inputs.threshold
         if threshold is None and self._has_class_axis:
             return self._stats["argmax"]
-        score, cut = self._scores, 0.5 if threshold is None else float(threshold)
-        if self._inputs.from_logits:
-            cut = float(logit(cut))
-            if self._has_class_axis:
-                score = self._logits_below_top[:, 1] - self._logits_below_top[:, 0]
-        elif self._has_class_axis:
-            score = score[:, 1]
-        return (order.key(score) > order.key(jnp.asarray(cut, score.dtype))).astype("i4")
+        score, cut = self._score_of_class_1, 0.5 if threshold is None else float(threshold)
+        cut = float(logit(cut)) if self._inputs.from_logits else cut
+        if isinstance(score, wide.Packed) and score.dtype.kind == "f":
+            bar: wide.Numbers = wide.pack(np.array(cut))
+        else:
+            score = order.widen(load(score))
+            bar = jnp.asarray(cut, score.dtype)
+        return sort_keys.above(sort_keys.of(score), sort_keys.of(bar)).astype("i4")
 
     @property
     def _given_ids(self) -> AnyArray:
@@ -388,12 +430,17 @@ class ClassRows(Rows):
 
     @functools.cached_property
     def _kernel(self) -> Scores:
-        arrays = self._batch.arrays
-        return Scores(arrays.preds, self._layout.pred_axes[0], arrays.width, self._batch.is_on_cpu)
+        scores, axis = self._batch.arrays.preds, self._layout.pred_axes[0]
+        return Scores(scores, axis, self._width, self._batch.is_on_cpu)
+
+    @property
+    def _width(self) -> Array | None:
+        width = self._batch.arrays.width
+        return None if width is None else width[:, 0]
 
     @property
     def _stats(self) -> dict[str, Array]:
-        return self._batch.once((self._layout, "stats"), self._find_stats)
+        return self._batch.once((self._key, "stats"), self._find_stats)
 
     def _find_stats(self) -> dict[str, Array]:
         """One pass over the scores, for all the metrics that read them."""
@@ -412,7 +459,7 @@ class ClassRows(Rows):
     def _read_labels(self) -> tuple[Array, Array]:
         """Ids that are safe to index the scores with, and whether each stands in for a bad one."""
         arrays, layout = self._batch.arrays, self._layout
-        ids = wide.to_ids(self._label_table)
+        ids = self._inputs._ids(self._label_table)
         if layout.label_axes and not layout.mask_axes:
             is_one_hot = jnp.all((ids == 0) | (ids == 1), axis=1) & (ids.sum(axis=1) == 1)
             classes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
@@ -421,7 +468,7 @@ class ClassRows(Rows):
         bad = ids < 0
         if self._has_class_axis:
             count = arrays.preds.shape[layout.pred_axes[0]]
-            bad |= ids >= (count if arrays.width is None else arrays.width)
+            bad |= ids >= (count if self._width is None else self._width)
         return jnp.where(bad, 0, ids), bad
 
     def _has_label(self, label: float) -> tuple[Array, None]:
@@ -447,6 +494,8 @@ class ClassRows(Rows):
         else:
             nan, improbable = jnp.isnan(wide.parts(self._given_ids)[0]).ravel(), None
             faults[Cause.BAD_CLASS_ID] = ~nan & ((self._predicted < 0) | (self._predicted > last))
-        if improbable is not None and inputs._takes_probabilities:
+        if improbable is not None and inputs._takes_probabilities(
+            has_class_axis=self._has_class_axis
+        ):
             faults[Cause.BAD_PROBABILITY] = improbable
         return faults | {Cause.NAN_PREDICTION: nan}

@@ -19,7 +19,7 @@ class MisfitError(ValueError):
 
 
 class Arrays(NamedTuple):
-    """One batch. Where rows of scores have been padded, `width` is each row's class count."""
+    """One batch. Where rows have been padded, `width` has each one's true sizes on those axes."""
 
     labels: AnyArray
     preds: AnyArray
@@ -38,7 +38,7 @@ class Layout:
         label_axes: the labels' axes within a row, or None if the labels aren't read.
         pred_axes: the predictions' axes within a row.
         mask_axes: the axes of `rows` that must stay whole, since their index has a meaning.
-        scores: whether predictions are class scores, which may be narrowed to float32.
+        scores: whether predictions are scores, and not class ids or plain numbers.
         items: the shape of the items within a row, such as a query's, if a mask may cover those.
     """
 

@@ -5,6 +5,7 @@ import functools
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, wide
@@ -13,6 +14,8 @@ from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, by_row, find_axis, same_rows, without
+
+_TOO_LARGE = "a number beyond 3e38, which is the range of the totals; pass it in a larger unit"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +35,19 @@ class Values(Inputs):
     ('meansquare', 5.0)
     """
 
+    # Whether the numbers are kept as they are, and so need not fit a float32.
+    _is_verbatim: bool = dataclasses.field(default=False, repr=False)
+
     def _layout(self, arrays: Arrays) -> Layout:
         if arrays.labels is None:
             return Layout(arrays.preds.shape, label_axes=None)
         return _elementwise(arrays.labels.shape, arrays.preds.shape)
 
     def _rows(self, batch: TracedBatch, layout: Layout) -> "ValueRows":
-        return ValueRows(batch, layout)
+        return ValueRows(batch, layout, self)
+
+    def _explain(self, cause: Cause) -> str:
+        return _TOO_LARGE if cause is Cause.BAD_PREDICTION else cause.explanation
 
     @property
     def _needs_labels(self) -> bool:
@@ -69,6 +78,8 @@ class Pairs(Inputs):
     axis: int | None = None
     # For vectors of separate outputs, how many there must be.
     _length: int | None = dataclasses.field(default=None, repr=False)
+    # Whether the numbers are kept as they are, and so need not fit a float32.
+    _is_verbatim: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.axis is not None:
@@ -92,7 +103,7 @@ class Pairs(Inputs):
 
     def _explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL:
-            return cause.explanation
+            return _TOO_LARGE if cause is Cause.BAD_PREDICTION else cause.explanation
         return "ignore_label for only some outputs; mask whole rows, or score each output apart"
 
     def _flat(self) -> Self:
@@ -112,6 +123,13 @@ def any_in_row(flags: Array) -> Array:
     return jnp.any(flags, axis=tuple(range(1, flags.ndim)))
 
 
+def _too_large(given: wide.Numbers, parts: wide.Parts) -> dict[Cause, Array]:
+    """The rows with a finite number that would count as infinite. Only a float64 can be one."""
+    if given.dtype != np.float64:
+        return {}
+    return {Cause.BAD_PREDICTION: any_in_row(wide.is_finite(given) & jnp.isinf(parts[0]))}
+
+
 class ValueRows(Rows):
     """What `summarize` receives for `Values`.
 
@@ -128,16 +146,22 @@ class ValueRows(Rows):
         exact_values: the same with every digit of 64-bit input, which only accumulators take.
     """
 
+    def __init__(self, batch: TracedBatch, layout: Layout, inputs: Values) -> None:
+        super().__init__(batch, layout)
+        self._is_verbatim = inputs._is_verbatim
+        self._given: wide.Numbers = by_row(batch.arrays.preds, ())
+
     @functools.cached_property
     def exact_values(self) -> wide.Parts:
-        return wide.parts(by_row(self._batch.arrays.preds, ()))
+        return wide.parts(self._given)
 
     @property
     def values(self) -> Array:
         return wide.join(self.exact_values)
 
     def _faults(self) -> dict[Cause, Array]:
-        return {Cause.NAN_PREDICTION: jnp.isnan(self.exact_values[0])}
+        too_large = {} if self._is_verbatim else _too_large(self._given, self.exact_values)
+        return too_large | {Cause.NAN_PREDICTION: jnp.isnan(self.exact_values[0])}
 
 
 class PairRows(Rows):
@@ -163,15 +187,16 @@ class PairRows(Rows):
 
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Pairs) -> None:
         super().__init__(batch, layout)
-        self._has_outputs = inputs._length is not None
+        self._has_outputs, self._is_verbatim = inputs._length is not None, inputs._is_verbatim
+        self._given: list[wide.Numbers] = [by_row(x, layout.pred_axes) for x in batch.arrays[:2]]
 
     @functools.cached_property
     def exact_labels(self) -> wide.Parts:
-        return wide.parts(by_row(self._batch.arrays.labels, self._layout.pred_axes))
+        return wide.parts(self._given[0])
 
     @functools.cached_property
     def exact_preds(self) -> wide.Parts:
-        return wide.parts(by_row(self._batch.arrays.preds, self._layout.pred_axes))
+        return wide.parts(self._given[1])
 
     @property
     def labels(self) -> Array:
@@ -196,7 +221,9 @@ class PairRows(Rows):
         return ~any_in_row(~matches), any_in_row(matches) if self._has_outputs else None
 
     def _faults(self) -> dict[Cause, Array]:
+        labels = self._given[0] if self._is_verbatim else self.exact_labels[0]
         return {
-            Cause.NON_FINITE_LABEL: any_in_row(~jnp.isfinite(self.exact_labels[0])),
+            Cause.NON_FINITE_LABEL: any_in_row(~wide.is_finite(labels)),
+            **({} if self._is_verbatim else _too_large(self._given[1], self.exact_preds)),
             Cause.NAN_PREDICTION: any_in_row(jnp.isnan(self.exact_preds[0])),
         }

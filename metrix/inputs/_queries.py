@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import order, reduce, wide
+from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.window import load
+from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, by_row
@@ -22,6 +26,8 @@ class Queries(Inputs):
     not retrieved, which still counts among the relevant ones.
     """
 
+    ties: Literal["average", "first"]
+
     def _layout(self, arrays: Arrays) -> Layout:
         relevance, scores = arrays.labels.shape, arrays.preds.shape
         if relevance != scores or not scores:
@@ -34,7 +40,7 @@ class Queries(Inputs):
         return Layout(scores[:-1], axes, axes, scores=True, items=scores[-1:])
 
     def _rows(self, batch: TracedBatch, layout: Layout) -> "QueryRows":
-        return QueryRows(batch, layout)
+        return QueryRows(batch, layout, self)
 
     def _explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL:
@@ -45,12 +51,35 @@ class Queries(Inputs):
         )
 
     @property
-    def _takes_padding(self) -> bool:
-        return True  # Padded items come last, and are not relevant.
+    def _padded_axes(self) -> Shape:
+        return (1,)
+
+
+class Places(NamedTuple):
+    """A ranking's first places, with the items that tie for each. Arrays are (queries, places).
+
+    Attributes:
+        start: the first place of the tie, from 0.
+        size: how many items are in it, including those beyond the last place.
+        total: from a number for each item, to the sum over each place's tie. Items that were not
+            retrieved add nothing.
+    """
+
+    start: Array
+    size: Array
+    total: Callable[[Array], Array]
+
+    def mean(self, per_item: Array) -> Array:
+        """What is in each place, as a mean over all orders of the tied items."""
+        return self.total(per_item) / self.size
 
 
 class QueryRows(Rows):
-    """What `summarize` receives for `Queries`. Ties go to the lowest index."""
+    """What `summarize` receives for `Queries`."""
+
+    def __init__(self, batch: TracedBatch, layout: Layout, inputs: Queries) -> None:
+        super().__init__(batch, layout)
+        self._shares_ties = inputs.ties == "average"
 
     @functools.cached_property
     def relevance(self) -> Array:
@@ -58,54 +87,100 @@ class QueryRows(Rows):
         given = wide.join(wide.parts(by_row(self._batch.arrays.labels, self._layout.pred_axes)))
         return jnp.where(self._present, given, 0)
 
-    def ranked(self, k: int | None) -> Array:
-        """The relevance of the first `k` items that were retrieved, in order, and then zeros."""
-        top, index = lax.top_k(self._scores, self._places(k))
-        found = jnp.take_along_axis(self.relevance, index, axis=1, mode="promise_in_bounds")
-        return jnp.where(top > self._not_retrieved, found, 0)
-
-    def ideal(self, k: int | None) -> Array:
-        """The same for the best ranking of all items."""
-        return lax.top_k(self.relevance, self._places(k))[0]
-
-    def first_rank(self, is_relevant: Array) -> Array:
-        """The place of the first relevant item, from 1, or infinity. Counting needs no sort."""
-        keys, missing = order.key(self._scores), order.key(self._not_retrieved)
-        index = lax.broadcasted_iota(jnp.int32, keys.shape, 1)
-        best = reduce.alone(reduce.maximum(jnp.where(is_relevant, keys, missing)), 1)[:, None]
-        first = reduce.alone(
-            reduce.minimum(jnp.where(is_relevant & (keys == best), index, 2**30)), 1
-        )
-        is_ahead = (keys > best) | ((keys == best) & (index < first[:, None]))
-        rank = 1 + reduce.alone(reduce.total(is_ahead), 1).astype(jnp.float32)
-        return jnp.where(best[:, 0] > missing, rank, jnp.inf)
-
-    def _places(self, k: int | None) -> int:
+    def depth(self, k: int | None) -> int:
+        """How many of the first `k` places can hold an item."""
         (items,) = self._layout.items
         return min(k or items, items)
 
+    def places(self, k: int | None) -> Places:
+        index = self._first_items(self.depth(k))
+        place, keys = lax.broadcasted_iota(jnp.int32, index.shape, 1), self._keys
+        top = sort_keys.at(keys, index, 1)
+        before = tuple(jnp.roll(key, 1, axis=1) for key in top)
+        goes_on = sort_keys.equal(top, before) & self._shares_ties
+        start, last = lax.cummax(jnp.where(goes_on, 0, place), 1), tuple(x[:, -1:] for x in top)
+
+        def total(per_item: Array) -> Array:
+            per_item = jnp.where(self._is_retrieved, per_item.astype(jnp.float32), 0)
+            sums = jnp.take_along_axis(per_item, index, 1, mode="promise_in_bounds")
+            if not self._shares_ties:
+                return sums
+            sums = jax.vmap(lambda x, at: jax.ops.segment_sum(x, at, len(x))[at])(sums, start)
+            if index.shape == per_item.shape:
+                return sums
+            # The tie for the last place may reach beyond it.
+            whole = reduce.alone(
+                reduce.total(jnp.where(sort_keys.equal(keys, last), per_item, 0)), 1
+            )
+            return jnp.where(sort_keys.equal(top, last), whole[:, None], sums)
+
+        return Places(start, jnp.maximum(total(self._is_retrieved), 1), total)
+
+    def first_relevant(self, is_relevant: Array) -> tuple[Array, Array, Array]:
+        """How many items are ahead of the best relevant one, how many tie with it, itself
+        included, and how many of those are relevant. Counting needs no sort.
+        """
+        keys, is_relevant = self._keys, is_relevant & self._is_retrieved
+        if not self._shares_ties:
+            keys = (*keys, -lax.broadcasted_iota(jnp.int32, is_relevant.shape, 1))
+        best = sort_keys.greatest(sort_keys.only(keys, is_relevant), 1)
+        is_tied = sort_keys.equal(keys, best) & self._is_retrieved
+        flags = sort_keys.above(keys, best), is_tied, is_tied & is_relevant
+        ahead, tied, relevant = reduce.fused(list(map(reduce.total, flags)), 1)
+        return ahead.astype("f4"), tied.astype("f4"), relevant.astype("f4")
+
+    def _first_items(self, count: int) -> Array:
+        if not self._is_rounded:
+            return lax.top_k(self._scores, count)[1]
+        # Sorting by all digits is slow, and is needed only if rounding may have made ties.
+        # Without the barrier, XLA's CPU backend sorts whole rows for a `top_k` that is sliced.
+        top, index = lax.optimization_barrier(lax.top_k(self._scores, self.depth(count + 1)))
+        has_ties = jnp.any((top[:, 1:] == top[:, :-1]) & (top[:, 1:] > -np.inf))
+        keys = [~key for key in self._keys]
+
+        def by_sorting() -> Array:
+            ids = lax.broadcasted_iota(jnp.int32, self._scores.shape, 1)
+            return lax.sort((*keys, ids), num_keys=len(keys) + 1)[-1][:, :count]
+
+        first: Array = lax.cond(has_ties, by_sorting, lambda: index[:, :count])
+        return first
+
+    @functools.cached_property
+    def _given(self) -> wide.Numbers:
+        preds = self._batch.arrays.preds
+        scores = preds if isinstance(preds, wide.Packed) else load(preds)
+        given: wide.Numbers = by_row(scores, self._layout.pred_axes)
+        return given
+
+    @functools.cached_property
+    def _is_retrieved(self) -> Array:
+        is_retrieved, width = self._present, self._batch.arrays.width
+        if width is not None:
+            is_retrieved &= lax.broadcasted_iota(jnp.int32, is_retrieved.shape, 1) < width
+        return is_retrieved & ~wide.equals(self._given, -np.inf)
+
     @functools.cached_property
     def _scores(self) -> Array:
-        scores = by_row(load(self._batch.arrays.preds), self._layout.pred_axes)
-        if order.is_float(scores) or scores.dtype.itemsize < 4:
-            scores = order.widen(scores)
-            scores = jnp.where(order.key(scores) == 0, 0, scores)  # `top_k` puts 0 ahead of -0.
-        elif scores.dtype.kind == "u":  # Zero must not be the least, which marks a missing item.
-            scores = jnp.minimum(scores, 2**31 - 1).astype(jnp.int32)
-        return jnp.where(self._present, scores, _least(scores))
+        """The scores as floats, for `top_k`. Only those that were not retrieved are -inf."""
+        scores = order.widen(load(self._given))
+        if self._is_rounded:
+            scores = jnp.maximum(scores, np.finfo(scores.dtype).min)
+        scores = jnp.where(order.key(scores) == 0, 0, scores)  # `top_k` puts 0 ahead of -0.
+        return jnp.where(self._is_retrieved, scores, -np.inf)
 
     @property
-    def _not_retrieved(self) -> Array:
-        return _least(self._scores)
+    def _is_rounded(self) -> bool:
+        """Whether different scores may be equal as those floats."""
+        dtype = self._given.dtype
+        return isinstance(self._given, wide.Packed) or (dtype.kind in "iu" and dtype.itemsize > 2)
+
+    @functools.cached_property
+    def _keys(self) -> sort_keys.Keys:
+        exact = sort_keys.of(self._given) if self._is_rounded else ()
+        return order.key(self._scores), *sort_keys.only(exact, self._is_retrieved)
 
     def _faults(self) -> dict[Cause, Array]:
         is_bad = ~((self.relevance >= 0) & (self.relevance < jnp.inf))
         flags = [reduce.total(each) for each in (is_bad, jnp.isnan(self._scores))]
         bad_labels, nans = reduce.fused(flags, 1)
         return {Cause.BAD_LABEL: bad_labels > 0, Cause.NAN_PREDICTION: nans > 0}
-
-
-def _least(scores: Array) -> Array:
-    return jnp.array(
-        -np.inf if order.is_float(scores) else np.iinfo(scores.dtype).min, scores.dtype
-    )

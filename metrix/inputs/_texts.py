@@ -14,8 +14,8 @@ from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
 
-# In place of its counts, a row with a missing string has one of these.
-_NO_REFERENCE, _NO_HYPOTHESIS = -1, -2
+# In place of its counts, a row that cannot be counted has one of these.
+BAD_REFERENCE, _NO_HYPOTHESIS = -1, -2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Texts(Inputs):
 
     @abc.abstractmethod
     def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        """The numbers of one row. None is negative."""
+        """The numbers of one row. None is negative, unless all are `BAD_REFERENCE`."""
 
     @property
     def _encoder(self) -> Encoder:
@@ -55,7 +55,7 @@ class Texts(Inputs):
         given = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
         references = [x for x in _listed("a row's references", given) if not _is_missing(x)]
         if not references or _is_missing(hypothesis):
-            return [_NO_HYPOTHESIS if references else _NO_REFERENCE] * self.width
+            return [_NO_HYPOTHESIS if references else BAD_REFERENCE] * self.width
         for text in (*references, hypothesis):
             if not isinstance(text, str):
                 raise TypeError(
@@ -93,7 +93,7 @@ class TextRows(Rows):
     def _faults(self) -> dict[Cause, Array]:
         first = self.counts[:, 0]
         return {
-            Cause.BAD_LABEL: first == _NO_REFERENCE,
+            Cause.BAD_LABEL: first == BAD_REFERENCE,
             Cause.BAD_PREDICTION: first == _NO_HYPOTHESIS,
         }
 

@@ -70,9 +70,47 @@ def feed_with_boxes(metric, rows):
     metric.update(LABELS[rows], SCORES[rows], group=group, truth=truth, found=found)
 
 
+def of_version_2():
+    """It has all the arrays that version 2 keeps in another way."""
+    metric = keeping_rows()
+    metric.add(metrix.AUROC(name="few", resolution=2))
+    feed_with_boxes(metric, slice(0, 6))
+    return metric
+
+
 def keeping_rows_mid_epoch():
     metric = keeping_rows()
     feed_with_boxes(metric, slice(0, 3))
     metric.reset_local()
     feed_with_boxes(metric, slice(3, 6))
     return metric
+
+
+def with_old_defaults():
+    """Metrics whose defaults or arrays have changed since version 1 of the checkpoint."""
+    queries, texts = {"labels": "relevance", "preds": "ranks"}, {"labels": "said", "preds": "heard"}
+    return metrix.Collection(
+        mrr=metrix.MRR().on(**queries),
+        ndcg=metrix.Rolling(metrix.NDCG(k=2, empty="zero"), last=3).on(**queries),
+        r2=metrix.R2().on(labels="outputs", preds="means"),
+        precision=metrix.AveragePrecision(class_names=["no", "yes"], resolution=2),
+        auroc=metrix.Bootstrap(metrix.AUROC(resolution=2), 2).on(preds="crowded"),
+        wer=metrix.WER().on(**texts),
+        boxes=metrix.DetectionAP(box_format="xywh").on(labels="truth", preds="found"),
+    )
+
+
+def feed_what_the_defaults_decide(metric):
+    metric.update(
+        [0, 1, 0, 0],
+        [0.1, 0.4, 0.6, 0.2],
+        crowded=[100.0, 100.1, 100.01, 100.02],
+        relevance=[[0, 0], [1, 0]],
+        ranks=[[1, 1], [1, 1]],
+        outputs=[[-1, 99], [1, 101]],
+        means=[[0, 100], [0, 100]],
+        said=["今天天气很好"],
+        heard=["今天天气很坏"],
+        truth=[[[0, 0, 9, 9, 0]]] * 2,
+        found=[[[0, 0, 9, 9, 1, 0], [50, 50, 9, 9, 1, 0]]] * 2,
+    )

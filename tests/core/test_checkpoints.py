@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from sklearn.metrics import roc_auc_score
 
 import metrix
 from tests.core import stored
@@ -48,7 +49,8 @@ def test_version_1_opens_whole_and_goes_on(load):
     assert loaded.get_global()[1][0] == 6 / 8
     assert loaded.get_global()[1][-2:] == [stored.SCORES.mean()] * 2
     assert loaded.get_metric("numpy_False").kept["sizes"] == [3, 3, 2]
-    assert loaded.get_config() == unbroken.get_config()
+    configs = [str(each.get_config()) for each in (loaded, unbroken)]
+    assert configs[0].replace("'pooled': True", "'pooled': False") == configs[1]
 
 
 def test_version_1_of_kept_rows_opens_whole_and_goes_on():
@@ -59,6 +61,40 @@ def test_version_1_of_kept_rows_opens_whole_and_goes_on():
     assert_same(loaded, unbroken)
     assert loaded.result()["median"] == np.median(stored.SCORES)
     assert 0 < loaded.result()["boxes/ap"] < 1
+
+
+def test_version_1_keeps_the_defaults_of_its_time():
+    loaded = metrix.load(FIXTURES / "old-defaults-v1.metrix")
+    wanted = {"mrr": 1, "ndcg": 0.5, "r2": 0.9996, "precision": 0.708333, "auroc": 0.5, "wer": 1}
+    assert loaded.result()["boxes/ap"] == 1
+    for _ in range(2):
+        assert_close({name: loaded.result()[name] for name in wanted}, wanted)
+        stored.feed_what_the_defaults_decide(loaded)
+
+
+def test_version_1_is_refused_by_a_metric_with_another_default():
+    path, like = FIXTURES / "old-defaults-v1.metrix", stored.with_old_defaults()
+    with pytest.raises(metrix.CheckpointError, match=r"holds mrr=MRR\(empty='skip'\)"):
+        metrix.load(path, like=like)
+    members = {member.name: member.clone() for member in like.metrics} | {
+        "mrr": metrix.MRR(empty="skip"),
+        "precision": metrix.AveragePrecision(
+            class_names=["no", "yes"], resolution=2, average="macro"
+        ),
+    }
+    assert metrix.load(path, like=metrix.Collection(members)).result()["mrr"] == 1
+
+
+def test_version_2_opens_whole_and_goes_on():
+    loaded, unbroken = metrix.load(FIXTURES / "checkpoint-v2.metrix"), stored.of_version_2()
+    restored = unbroken.clone()
+    with np.load(FIXTURES / "state-dict-v2.npz") as arrays:
+        restored.load_state_dict(dict(arrays))
+    for metric in (loaded, restored, unbroken):
+        stored.feed_with_boxes(metric, slice(6, 8))
+    assert_same(loaded, unbroken)
+    assert_same(restored, unbroken)
+    assert loaded.result()["few"] == roc_auc_score(stored.LABELS, stored.SCORES)
 
 
 def test_resuming_on_another_device_count(tmp_path):
@@ -136,7 +172,7 @@ def test_state_dict_through_orbax(tmp_path):
         (lambda state: state.pop("14.closed.tally"), "checksum"),
         (lambda state: state["0.window.totals.total.limbs"].fill(99), "checksum"),
         (lambda state: state.update(version=np.array(1.9)), "malformed"),
-        (lambda state: state.update(version=np.array(2)), "upgrade metrix"),
+        (lambda state: state.update(version=np.array(3)), "upgrade metrix"),
         (lambda s: s.update({"14.closed.tally": s["14.closed.tally"].ravel()}), "no array 14"),
     ],
 )
@@ -178,7 +214,7 @@ def good(tmp_path_factory):
         (lambda b: b + b"\n", "damaged"),
         (lambda b: b[:-40] + b"x" + b[-39:], "checksum"),
         (lambda b: b"PK\x03\x04" + b, "no metrix checkpoint"),
-        (lambda b: b[:8] + b"\x02" + b[9:], "upgrade metrix"),
+        (lambda b: b[:8] + b"\x03" + b[9:], "upgrade metrix"),
     ],
 )
 def test_bad_files(good, tmp_path, change, message):

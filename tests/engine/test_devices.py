@@ -157,7 +157,8 @@ def test_pad_batch():
 def test_every_kernel_lowers_for_cuda_and_tpu(name):
     metric = EVERY[name]()
     labels, preds = example_for(metric)
-    extras = {"weight": np.ones(len(preds), "f4"), "group": np.zeros(len(preds), "i4")}
+    extras = {"weight": np.ones(len(preds), "f4")}
+    extras |= {"group": np.zeros(len(preds), "i4")} if isinstance(metric, metrix.PerGroup) else {}
 
     def step(labels, preds, extras):
         return jax.tree.leaves(metric.accumulate(metric.init(), labels, preds, **extras))

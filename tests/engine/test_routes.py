@@ -100,18 +100,17 @@ def test_jax_batches_compile_once_for_each_shape(compilations):
     assert len(compilations) == 2
 
 
-def test_one_dispatch_for_an_update_and_one_for_a_new_window(monkeypatch):
+def test_one_dispatch_for_an_update_of_several_metrics(monkeypatch):
     calls = []
 
     def counting(name, real, *args):
         return lambda *operands: (calls.append(name), real(*args)(*operands))[1]
 
-    for name in ("update", "close"):
-        monkeypatch.setattr(programs, name, partial(counting, name, getattr(programs, name)))
+    monkeypatch.setattr(programs, "update", partial(counting, "update", programs.update))
     metric = metrix.create(["acc", "top_k_acc_5", metrix.CrossEntropy(from_logits=True)])
     metric.update(jnp.zeros(64, int), jnp.ones((64, 1000)))
     metric.reset_local()
-    assert (metric.get_global()[1][0], calls) == (1, ["update", "close"])
+    assert (metric.get_global()[1][0], calls) == (1, ["update"])
 
 
 def test_memory_is_constant_even_if_nobody_reads():

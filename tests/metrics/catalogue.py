@@ -73,7 +73,7 @@ FAMILIES = {
     "explained variance": lambda: metrix.ExplainedVariance(),
     "spearman": lambda: metrix.SpearmanCorrelation(),
     "ndcg": lambda: metrix.NDCG(k=3, gain="exponential"),
-    "mrr": lambda: metrix.MRR(empty="zero"),
+    "mrr": lambda: metrix.MRR(empty="skip"),
     "map": lambda: metrix.MeanAveragePrecision(),
     "precision at k": lambda: metrix.PrecisionAtK(k=2),
     "recall at k": lambda: metrix.RecallAtK(k=2, min_relevance=2),

@@ -161,7 +161,7 @@ def test_many_classes_need_no_matrix(rng):
     labels = rng.integers(99_900, 100_000, size=500)
     ids = np.where(rng.random(500) < 0.5, labels, rng.permutation(labels))
     assert_close(value(metric, labels, ids, parts=2), sk.f1_score(labels, ids, average="macro"))
-    with pytest.raises(ValueError, match=r"limit is 256 MB.*need no matrix"):
+    with pytest.raises(ValueError, match=r"limit is 512 MB.*need no matrix"):
         metrix.ConfusionMatrix(num_classes=100_000)
 
 

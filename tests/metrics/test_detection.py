@@ -48,10 +48,18 @@ def test_every_form_of_input_gives_the_same(rng):
         arrays = {key: np.stack([pad(x[key], np.nan) for x in pictures]) for key in pictures[0]}
         arrays["boxes"][..., :2] += arrays["boxes"][..., 2:] / 2
         arrays["mask"] = ~np.isnan(arrays["labels"])
-        mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
+        mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Explicit,))
         return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("data")))
 
-    assert_close(figures(padded(truth), padded(found), "cxcywh"), wanted)
+    sharded = padded(truth), padded(found)
+    with jax.debug_nans(True), jax.transfer_guard("disallow"):
+        assert_close(figures(*sharded, "cxcywh"), wanted)
+    plain = {key: sharded[0][key] for key in ("boxes", "labels", "mask")}
+    with jax.debug_nans(True), jax.transfer_guard("disallow"):
+        on_devices = figures(plain, sharded[1], "cxcywh")
+    assert_close(
+        on_devices, figures([{k: x[k] for k in ("boxes", "labels")} for x in truth], found)
+    )
     tables = ([np.column_stack(list(each.values())) for each in x] for x in (truth, found))
     assert_close(figures(*tables), wanted)
 
@@ -64,6 +72,21 @@ def test_cases_that_other_libraries_got_wrong():
     assert (
         figures([truth], [{"boxes": boxes, "scores": [0.7, 0.8, 0.9], "labels": [0] * 3}])[0] == 1
     )
+
+
+def test_ties_never_flatter():
+    truth, far = [[[*BOX, 0]]] * 2, [50, 50, 10, 10, 1, 0]
+    first, last = (
+        figures(truth, [boxes] * 2) for boxes in ([[*BOX, 1, 0], far], [far, [*BOX, 1, 0]])
+    )
+    assert_close(first, last)
+    assert (first[0], first[6], first[7]) == (0.5, 0, 1)
+    assert figures(truth, [[far, [*BOX, 1 + 1e-12, 0]]] * 2)[0] == 1
+
+
+def test_one_crowded_picture_among_others(rng):
+    truth, found = scenes(rng, 3, classes=1, detections=600)
+    assert_close(figures(truth, found), twelve_figures(*as_coco(truth, found)), 1e-9)
 
 
 def test_bad_input_is_named_and_nothing_is_lost():

@@ -32,6 +32,23 @@ def test_spearman_with_ties_and_every_digit(pairs):
     assert_close(found, 0.751469)
 
 
+@pytest.mark.parametrize(
+    "y", [[1e-90, 1e-70, 1e-50, 1e-3], [1e40, 1e50, 1e60, 1e300], 2**60 + np.arange(4)]
+)
+def test_numbers_beyond_float32_keep_their_order(y):
+    assert metrix.evaluate("spearmanr", [1, 2, 3, 4], y) == 1
+    assert metrix.evaluate("spearmanr", y, [4, 3, 2, 1]) == -1
+    assert value(metrix.Quantile(exact=True), None, y[:3]) == float(y[1])
+
+
+def test_many_groups_are_split_at_once(rng):
+    values, group = rng.normal(size=3000), rng.integers(999, size=3000)
+    found = value(metrix.PerGroup(metrix.Quantile(exact=True), 1000), None, values, group=group)[0]
+    assert_close(
+        found, [np.median(values[group == g]) if g in group else np.nan for g in range(1000)]
+    )
+
+
 def test_exact_quantiles(rng):
     values, shares = 1e9 + rng.normal(size=1000), [0, 0.25, 0.333, 1]
     found = value(metrix.Quantile(q=shares, exact=True), None, values, parts=2)
@@ -42,7 +59,7 @@ def test_exact_quantiles(rng):
 def test_exact_rankings_match_scikit_learn(rng, kind):
     labels, weight = rng.integers(3, size=300), rng.random(300).astype("f4")
     table = rng.integers(2, size=(300, 3)) if kind == "multilabel" else np.eye(3)[labels]
-    scores = (5 + (rng.normal(table) * 1e-5)).astype("f4")  # They would all share one bin.
+    scores = (0.3 + (rng.normal(table) * 1e-6)).astype("f4")  # They would all share one bin.
     options = {"num_classes": 3, "multilabel": kind == "multilabel", "average": "weighted"}
     if kind == "binary":
         table, scores, options = table[:, 0], scores[:, 0], {}

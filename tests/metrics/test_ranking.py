@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,9 +39,11 @@ ANY_FLOAT = st.floats(width=32, allow_nan=False, allow_infinity=False)
 def test_the_error_bound_holds(rows):
     labels, scores = zip((True, 1.0), (False, 1.0625), *rows, strict=True)
     metric = metrix.AUROC(resolution=2)
-    with warnings.catch_warnings(action="ignore"):
-        gap = abs(value(metric, labels, np.float32(scores)) - sk.roc_auc_score(labels, scores))
-    assert gap <= metric.error_bound() + 1e-12
+    for _ in range(2**14 // (100 * len(labels)) + 1):  # Fewer rows would be kept.
+        metric.update(np.tile(labels, 100), np.tile(np.float32(scores), 100))
+    false_positive_rate, true_positive_rate, _ = metric.curve()
+    area = np.trapezoid(true_positive_rate, false_positive_rate)
+    assert abs(area - sk.roc_auc_score(labels, scores)) <= metric.error_bound() + 1e-12
 
 
 @pytest.mark.parametrize("bits", [2, 7, 14])
@@ -86,8 +86,7 @@ def test_ties_and_curves_are_scikit_learns(rng):
     labels = rng.integers(2, size=400)
     scores = np.round(rng.normal(size=400) + labels) / 8
     auroc, precision = metrix.AUROC(), metrix.AveragePrecision()
-    with pytest.warns(RuntimeWarning, match="may be off by up to .* resolution above 7"):
-        assert_close(value(auroc, labels, scores), sk.roc_auc_score(labels, scores))
+    assert_close(value(auroc, labels, scores), sk.roc_auc_score(labels, scores))
     assert_close(value(precision, labels, scores), sk.average_precision_score(labels, scores))
     assert_close(auroc.curve(), sk.roc_curve(labels, scores, drop_intermediate=False))
     precisions, recalls, _ = sk.precision_recall_curve(labels, scores)
@@ -99,7 +98,7 @@ def test_nothing_is_guessed_from_a_batch():
     metric.update([0, 1], [-2, 1.2])
     metric.update([0, 1], [0.9, 0.95])
     assert metric.get() == ("auroc", 1.0)
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(metric.init())) < 1e6
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(metric.init())) < 1.5e6
 
 
 def test_one_class_alone_has_no_area():
@@ -108,10 +107,67 @@ def test_one_class_alone_has_no_area():
     assert value(metrix.AUROC(num_classes=3), [0, 1], [[0.8, 0.1, 0.1], [0.1, 0.8, 0.1]]) == 1
 
 
-def test_average_precision_warns_when_probabilities_round_to_one(rng):
-    labels = rng.integers(2, size=1000)
-    with pytest.warns(RuntimeWarning, match="logits in place of probabilities"):
-        value(metrix.AveragePrecision(), labels, expit(rng.normal(labels) + 17))
+REFERENCES = {"auroc": sk.roc_auc_score, "average_precision": sk.average_precision_score}
+CROWDED = {
+    "near 100": lambda z: 100 + 0.1 * z,
+    "near 5": lambda z: 5 + 0.1 * z,
+    "timestamps": lambda z: 1.7e9 + z,
+    "below float32": lambda z: 1e-60 * np.exp(z),
+    "in clusters": lambda z: 1.5 ** (np.arange(len(z)) % 100) * (1.001 + 1e-4 * z),
+}
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize("crowd", CROWDED)
+def test_crowded_scores_are_exact_or_refused(rng, name, crowd):
+    labels = rng.integers(2, size=20_000)
+    scores, metric = CROWDED[crowd](rng.normal(2 * labels)), metrix.create(name)
+    assert_close(metrix.evaluate(metric, labels, scores), REFERENCES[name](labels, scores))
+    few = labels[:10_000], scores[:10_000]
+    assert_close(value(metric, *few), REFERENCES[name](*few))
+    with pytest.raises(metrix.InvalidInputError, match=r"may be off by .* exact=True"):
+        value(metric, labels[10_000:], scores[10_000:])
+
+
+def test_equal_scores_read_however_many_they_are(rng):
+    labels = rng.integers(2, size=20_000)
+    scores = 0.1 + (rng.random(20_000) < 0.3 + 0.4 * labels) * 100
+    found = named({name: metrix.create(name) for name in REFERENCES}, labels, scores, parts=2)
+    assert_close(found, {name: each(labels, scores) for name, each in REFERENCES.items()})
+
+
+def test_each_group_is_exact_or_refused(rng):
+    labels, group = rng.integers(2, size=40_000), np.arange(40_000) % 200 // 100
+    scores, metric = (
+        rng.normal(labels) * np.where(group, 0.1, 30) + 100,
+        metrix.PerGroup("auroc", 2),
+    )
+    few = value(metric, labels[:9000], scores[:9000], group=group[:9000], parts=3)[0]
+    own = [np.flatnonzero(group[:9000] == each) for each in (0, 1)]
+    assert_close(few, [sk.roc_auc_score(labels[rows], scores[rows]) for rows in own])
+    with pytest.raises(metrix.InvalidInputError, match="in one group"):
+        value(metric, labels, scores, group=group)
+    assert metrix.evaluate([metric], labels, scores, group=group)["auroc_worst_group"] > 0.7
+
+
+@pytest.mark.parametrize("scores", [[1 - 2e-9, 1 - 1e-9], [2**60, 2**60 + 1], [-1e300, -1e299]])
+def test_scores_keep_all_their_digits(scores):
+    assert value(metrix.AUROC(exact=True), [0, 1], scores) == 1
+    assert value(metrix.AUROC(), [0, 1], scores) == 1
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_logits_of_classes_must_be_declared(rng, classes):
+    with pytest.raises(metrix.InvalidInputError, match="from_logits=True"):
+        value(metrix.AUROC(num_classes=classes), [0, 1], rng.normal(size=(2, classes)))
+
+
+def test_one_score_for_each_row_is_a_binary_problem():
+    labels, scores = ["no", "yes", "no", "no"], [0.1, 0.4, 0.6, 0.2]
+    metric = metrix.create(["average_precision", "auroc"], class_names=["no", "yes"])
+    metric.add(metrix.F1(class_names=["no", "yes"], threshold=0.3))
+    metric.update(labels, scores)
+    assert_close(metric.result(), {"average_precision": 0.5, "auroc": 2 / 3, "f1": 2 / 3})
 
 
 def test_a_nan_score_blanks_every_point_of_the_curve():

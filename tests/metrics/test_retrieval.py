@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,8 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 def by_trec_name(**options):
     return {
-        "ndcg": metrix.NDCG(empty=options["empty"]),
-        "ndcg_cut_5": metrix.NDCG(k=5, empty=options["empty"]),
+        "ndcg": metrix.NDCG(ties=options["ties"]),
+        "ndcg_cut_5": metrix.NDCG(k=5, ties=options["ties"]),
         "recip_rank": metrix.MRR(**options),
         "map": metrix.MeanAveragePrecision(**options),
         "map_cut_5": metrix.MeanAveragePrecision(k=5, **options),
@@ -34,11 +36,50 @@ def test_matches_trec_eval_with_ties_masks_and_missing_items(rng, level):
         {str(q): {str(99 - i): x[q, i].item() for i in np.flatnonzero(kept[q])} for q in range(60)}
         for x, kept in ((relevance, mask), (scores, mask & np.isfinite(scores)))
     )
-    metrics = by_trec_name(empty="zero", min_relevance=level)
+    metrics = by_trec_name(ties="first", min_relevance=level)
     each = pytrec_eval.RelevanceEvaluator(qrels, set(metrics), level).evaluate(run).values()
     wanted = {name: np.mean([query[name] for query in each]) for name in metrics}
     found = named(metrics, relevance, np.where(mask, scores, np.nan), mask=mask, parts=3)
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_ties_give_trec_evals_mean_over_all_orders(rng, dtype):
+    relevance = rng.choice([0, 0, 0, 1, 2], (12, 6))
+    scores = np.where(rng.random((12, 6)) < 0.1, -np.inf, rng.integers(3, size=(12, 6)))
+    qrels, run = {}, {}
+    for query, names in itertools.product(range(12), itertools.permutations("abcdef")):
+        key = f"{query}{names}"
+        qrels[key] = dict(zip(names, relevance[query].tolist(), strict=True))
+        run[key] = {n: x for n, x in zip(names, scores[query].tolist(), strict=True) if x >= 0}
+    metrics = by_trec_name(ties="average") | {
+        "map_cut_2": metrix.MeanAveragePrecision(k=2),
+        "success_2": metrix.HitRate(k=2),
+    }
+    each = pytrec_eval.RelevanceEvaluator(qrels, set(metrics)).evaluate(run).values()
+    wanted = {name: np.mean([query[name] for query in each]) for name in metrics}
+    assert_close(named(metrics, relevance, scores.astype(dtype)), wanted)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        [1.7e9, 1.7e9 + 30, 0],
+        [-1e300, 1e-70, 1e-90],
+        [2**60, 2**60 + 1, -(2**63)],
+        np.uint32([2**31, 2**31 + 1, 0]),
+    ],
+)
+def test_scores_keep_all_their_digits(scores):
+    assert metrix.evaluate(["mrr", "ndcg_1"], [[0, 1, 0]], [scores]) == {"mrr": 1, "ndcg_1": 1}
+
+
+def test_padding_never_joins_a_tie():
+    metric = metrix.create(["mrr", "recall_at_1"])
+    for width in (1, 2, 4):
+        metric.reset()
+        metric.update(np.eye(1, width, dtype="u1"), np.zeros((1, width), "u1"))
+    assert_close(metric.get()[1], [(1 + 1 / 2 + 1 / 3 + 1 / 4) / 4, 1 / 4])
 
 
 def test_weighted_ndcg_matches_scikit_learn_inside_jit(rng):
@@ -52,9 +93,9 @@ def test_weighted_ndcg_matches_scikit_learn_inside_jit(rng):
 @pytest.mark.parametrize(
     ("metric", "relevance", "scores", "wanted"),
     [
-        (metrix.NDCG(), [[0, 2, 0, 3]], [[-0.0, 0.0, -0.0, 0.0]], 0.599243),
-        (metrix.NDCG(), [[0, 1, 0], [0, 0, 0]], [[3, 2, 1]] * 2, 0.630930),
-        (metrix.NDCG(empty="zero"), [[0, 1, 0], [0, 0, 0]], [[3, 2, 1]] * 2, 0.315465),
+        (metrix.NDCG(ties="first"), [[0, 2, 0, 3]], [[-0.0, 0.0, -0.0, 0.0]], 0.599243),
+        (metrix.NDCG(empty="skip"), [[0, 1, 0], [0, 0, 0]], [[3, 2, 1]] * 2, 0.630930),
+        (metrix.NDCG(), [[0, 1, 0], [0, 0, 0]], [[3, 2, 1]] * 2, 0.315465),
         (metrix.NDCG(k=2, gain="exponential"), [[1, 0, 2, 3]], [[4, 3, 2, 1]], 0.112451),
         (metrix.NDCG(gain="exponential"), [[0, 500]], [[2, 1]], 0.630930),
         (metrix.NDCG(k=9), [[1, 0, 1]], [[2, 1, -np.inf]], 0.613147),
@@ -67,6 +108,9 @@ def test_weighted_ndcg_matches_scikit_learn_inside_jit(rng):
         ),
         (metrix.MRR(ignore_label=-1), [[0, 1, 0, -1, -1]], [[-2, -1, -3, 0, 0]], 1.0),
         (metrix.MRR(), jnp.array([0, 1]), jnp.array([2**24 + 1, 2**24 + 2]), 1.0),
+        (metrix.MRR(), [[0, 0], [1, 0]], [[2, 1]] * 2, 0.5),
+        (metrix.MRR(), np.eye(100)[[0, 57]], np.zeros((2, 100)), 0.051874),
+        (metrix.NDCG(k=10), np.eye(100)[[0, 57]], np.zeros((2, 100)), 0.045436),
     ],
 )
 def test_cases_that_other_libraries_got_wrong(metric, relevance, scores, wanted):

@@ -1,12 +1,14 @@
 """What a checkpoint holds, whatever it is stored in: plain JSON and named arrays."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
+from metrix._core.checkpoints import version_1
 from metrix._engine import store
 from metrix._engine.state import State
 from metrix._engine.store import SharedLock, Slot, StateStore, Transaction
@@ -17,7 +19,7 @@ from metrix.inputs._causes import Cause
 Json: TypeAlias = dict[str, Any]
 NamedArrays: TypeAlias = dict[str, HostArray]
 
-VERSION = 1
+VERSION = 2
 
 _SLOTS = {
     "window": Slot(closed=False, shared=False),
@@ -41,6 +43,7 @@ class CheckpointError(ValueError):
 class Contents(NamedTuple):
     header: Json
     arrays: NamedArrays
+    version: int = VERSION
 
 
 class Holder(Protocol):
@@ -77,7 +80,9 @@ def errors_of(what: str) -> Iterator[None]:
 def check_version(version: int) -> None:
     if not 1 <= version <= VERSION:
         remedy = "upgrade metrix" if version > VERSION else "it is damaged"
-        raise CheckpointError(f"its format is {version}, and this one reads {VERSION}; {remedy}")
+        raise CheckpointError(
+            f"its format is {version}, and this one reads up to {VERSION}; {remedy}"
+        )
 
 
 def capture(holders: Sequence[Holder], *, keep_empty: bool) -> Contents:
@@ -91,12 +96,15 @@ def capture(holders: Sequence[Holder], *, keep_empty: bool) -> Contents:
 def restore(holders: Sequence[Holder], stored: Contents) -> None:
     """Check all of it, and only then replace what the members hold."""
     entries, unread = stored.header["members"], dict(stored.arrays)
-    kinds, wanted = [entry["kind"] for entry in entries], [each.kind for each in holders]
+    kinds, wanted = kinds_of(stored, holders), [each.kind for each in holders]
     if kinds != wanted:
         raise CheckpointError(
             f"it holds {', '.join(kinds)}, not {', '.join(wanted)}; use a metric made the same way"
         )
-    steps = [each.check(str(n), Contents(entries[n], unread)) for n, each in enumerate(holders)]
+    steps = [
+        each.check(str(n), Contents(entries[n], unread, stored.version))
+        for n, each in enumerate(holders)
+    ]
     if unread:
         raise CheckpointError(f"no member has a place for its array {min(unread)}; it is damaged")
     with _shared_lock(holders).lock, store.Transaction() as changes:
@@ -104,14 +112,24 @@ def restore(holders: Sequence[Holder], stored: Contents) -> None:
             step(changes)
 
 
+def kinds_of(stored: Contents, holders: Sequence[Holder]) -> list[str]:
+    """The kinds of the stored members, to compare with those of these holders."""
+    kinds = [entry["kind"] for entry in stored.header["members"]]
+    if stored.version > 1:
+        return kinds
+    wanted = itertools.chain((each.kind for each in holders), itertools.repeat(""))
+    return list(map(version_1.kind, kinds, wanted))
+
+
 def _shared_lock(holders: Sequence[Holder]) -> SharedLock:
     return holders[0].shared if holders else SharedLock()
 
 
 class StateHolder:
-    """The `Holder` of a compiled metric."""
+    """The `Holder` of a compiled metric. `summarizer` is the class that defines its state."""
 
-    def __init__(self, held: StateStore, higher_is_better: bool | None) -> None:
+    def __init__(self, held: StateStore, higher_is_better: bool | None, summarizer: type) -> None:
+        self._summarizer = summarizer
         self._store, self._higher_is_better = held, higher_is_better
         self.kind, self.shared = held.spec.kind, held.shared
         self._slots = _SLOTS | {
@@ -135,6 +153,8 @@ class StateHolder:
     def check(self, prefix: str, stored: Contents) -> Callable[[Transaction], None]:
         def take(name: str, like: HostArray) -> HostArray:
             array = stored.arrays.pop(name, None)
+            if stored.version == 1:
+                array = version_1.array(array, name, like, self._summarizer)
             may_differ = int(self._store.spec.grows and like.dtype == np.uint32)  # The kept rows.
             wanted = like.shape[may_differ:], like.dtype
             if array is None or (array.shape[may_differ:], array.dtype) != wanted:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from metrix._core.base import EvalMetric, leaves
-from metrix._core.checkpoints import contents
+from metrix._core.checkpoints import contents, version_1
 from metrix._core.checkpoints.contents import VERSION, CheckpointError, Contents, check_version
 from metrix._core.metric import Metric
 from metrix._core.registry import create
@@ -48,7 +48,7 @@ def save(metric: EvalMetric, path: PathLike) -> None:
         OSError: if the file cannot be written.
     """
     leaves(metric)
-    header, arrays = contents.capture(metric._holders(), keep_empty=False)
+    header, arrays, _ = contents.capture(metric._holders(), keep_empty=False)
     config = metric.get_config()
     _write(Contents({"config": config if _is_json(config) else None, **header}, arrays), path)
 
@@ -94,10 +94,11 @@ def _rebuild(stored: Contents) -> EvalMetric:
     if not isinstance(config, dict):
         raise refusal("it is made of a function or another object that a file cannot hold")
     try:
-        metric = create(config)
+        metric = create(version_1.config(config) if stored.version == 1 else config)
     except (ValueError, TypeError) as error:
         raise refusal(str(error)[:200]) from None
-    if [holder.kind for holder in metric._holders()] != kinds:
+    holders = metric._holders()
+    if [holder.kind for holder in holders] != contents.kinds_of(stored, holders):
         raise refusal("another class is registered under its name")
     for member, entry in zip(leaves(metric), entries, strict=True):
         # It is no argument, and may have been set since the metric was made.
@@ -134,7 +135,9 @@ def _read(path: PathLike) -> Contents:
     if Path(path).exists() and not Path(path).is_file():
         raise CheckpointError("it is a folder or a device; name the file that metrix.save wrote")
     with Path(path).open("rb") as file:
-        header_size = _check_preamble(file.read(_PREAMBLE.size), os.fstat(file.fileno()).st_size)
+        version, header_size = _check_preamble(
+            file.read(_PREAMBLE.size), os.fstat(file.fileno()).st_size
+        )
         file.seek(0)
         content = memoryview(file.read())
     body = content[:-_CHECKSUM_BYTES]
@@ -146,11 +149,11 @@ def _read(path: PathLike) -> Contents:
         array = np.frombuffer(body, np.dtype(dtype), math.prod(map(int, shape)), start)
         arrays[name] = array.reshape(shape).astype(array.dtype.newbyteorder("="))
         start += array.nbytes
-    return Contents(header, arrays)
+    return Contents(header, arrays, version)
 
 
-def _check_preamble(preamble: bytes, size: int) -> int:
-    """All that can be refused before the file is read. Gives the header's length."""
+def _check_preamble(preamble: bytes, size: int) -> tuple[int, int]:
+    """All that can be refused before the file is read. Gives the version and header's length."""
     if not _MAGIC.startswith(preamble[: len(_MAGIC)]):
         raise CheckpointError("it is no metrix checkpoint; name a file that metrix.save wrote")
     if len(preamble) < _PREAMBLE.size:
@@ -164,4 +167,4 @@ def _check_preamble(preamble: bytes, size: int) -> int:
         raise CheckpointError(
             f"it is {fault}: {size:,} bytes, not {declared:,}; use an earlier one"
         )
-    return int(header_size)
+    return version, header_size

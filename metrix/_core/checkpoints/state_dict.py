@@ -46,14 +46,14 @@ def _unpack(state: object) -> Contents:
     if not (isinstance(state, Mapping) and {"version", "header"} <= state.keys()):
         raise CheckpointError("it has no version and header; pass what state_dict() gave")
     arrays = {name: np.array(array) for name, array in state.items()}
-    check_version(operator.index(arrays.pop("version")))
+    check_version(version := operator.index(arrays.pop("version")))
     header = json.loads(arrays.pop("header").tobytes())
     if header["sha256"] != _checksum(header["members"], arrays):
         raise CheckpointError(
             "its checksum is wrong, so an entry has been changed, added or dropped; pass what "
             "state_dict() gave"
         )
-    return Contents(header, arrays)
+    return Contents(header, arrays, version)
 
 
 def _checksum(members: list[Json], arrays: NamedArrays) -> str:

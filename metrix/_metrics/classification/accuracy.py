@@ -1,6 +1,5 @@
 """How often the label is the first class, or among the first few."""
 
-from collections.abc import Sequence
 from typing import Unpack
 
 from jax import Array
@@ -11,6 +10,7 @@ from metrix._core.registry import built_in
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
 from metrix.inputs import Classes
+from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
@@ -46,7 +46,7 @@ class Accuracy(MeanOf):
         threshold: float | None = None,
         from_logits: bool = False,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.axis = axis
@@ -90,7 +90,7 @@ class BinaryAccuracy(MeanOf):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.inputs = Classes(
@@ -140,7 +140,7 @@ class TopKAccuracy(MeanOf):
         num_classes: int | None = None,
         from_logits: bool = False,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.top_k = checks.whole("top_k", top_k, least=1)

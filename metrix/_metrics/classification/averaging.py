@@ -1,6 +1,6 @@
 """What `average` means, for metrics that have a value for each class."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -10,6 +10,7 @@ from metrix._core.base import EvalMetric
 from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import HostArray, Value
+from metrix.inputs._class_names import ClassNames, are_numbers
 
 Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted", "samples"] | None
 
@@ -19,8 +20,14 @@ _PER_BATCH = (
 )
 
 
-def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Averaging:
-    """What `average` comes to. Without `num_classes`, only class 1 is scored."""
+def resolve(
+    average: Averaging, num_classes: int | None, multilabel: bool, *, has_one_score: bool = False
+) -> Averaging:
+    """What `average` comes to.
+
+    By default only class 1 is scored if there is no `num_classes`, or if two classes are told apart
+    by one score for each row.
+    """
     checks.choice("average", average, (*get_args(get_args(Averaging)[0]), None))
     if average == "samples" and not multilabel:
         fault = 'average="samples" scores the several labels of each example; pass '
@@ -33,11 +40,12 @@ def resolve(average: Averaging, num_classes: int | None, multilabel: bool) -> Av
         raise ValueError(Message(f"average={average!r} needs ", Option("num_classes"), meaning))
     if average == "binary" and (multilabel or num_classes != 2):
         raise ValueError('average="binary" is for two classes; pass "macro", "micro" or None')
-    return "macro" if average == "auto" else average
+    is_binary = has_one_score and num_classes == 2 and not multilabel
+    return average if average != "auto" else "binary" if is_binary else "macro"
 
 
 def chosen_classes(
-    classes: Iterable[int | str] | None, count: int, names: Sequence[str] | None
+    classes: Iterable[int | str] | None, count: int, names: ClassNames | None
 ) -> tuple[int, ...]:
     """The ids of the classes that `classes` asks for, by id or by name."""
     if classes is None:
@@ -45,9 +53,11 @@ def chosen_classes(
     if isinstance(classes, str) or not isinstance(classes, Iterable):
         raise TypeError(f"classes must be a list of ids or names, such as [1, 2]; got {classes!r}")
     by_name = {name: number for number, name in enumerate(names or ())}
-    given = [by_name.get(each, each) if isinstance(each, str) else each for each in classes]
-    if unknown := [each for each in given if isinstance(each, str)]:
+    classes = list(classes)
+    named = [each for each in classes if isinstance(each, str) or are_numbers(names)]
+    if unknown := [each for each in named if each not in by_name]:
         raise ValueError(f"classes has {unknown[0]!r}, which is none of class_names")
+    given = [by_name.get(each, each) for each in classes]
     ids = tuple(checks.whole("each of classes", each, least=0, most=count - 1) for each in given)
     if not ids or len(set(ids)) < len(ids):
         raise ValueError(f"classes must name one or more classes, each once; got {list(ids)}")

@@ -1,6 +1,5 @@
 """Whether a classifier's probabilities can be taken at their word."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from metrix._util import checks
 from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes
+from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
@@ -55,7 +55,7 @@ class CalibrationError(Metric):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.num_bins = checks.whole("num_bins", num_bins, least=1)
@@ -120,7 +120,7 @@ class BrierScore(MeanOf):
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.inputs = Classes(

@@ -1,6 +1,5 @@
 """How much probability a classifier gives the label."""
 
-from collections.abc import Sequence
 from typing import Unpack
 
 import jax
@@ -16,6 +15,7 @@ from metrix._util import checks
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes
+from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
@@ -48,7 +48,7 @@ class CrossEntropy(MeanOf):
         from_logits: bool = False,
         one_hot: bool = False,
         soft_labels: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[RowOptions],
     ) -> None:
         self.eps = checks.number("eps", eps, least=0, most=1)
@@ -122,7 +122,7 @@ class Perplexity(MeanOf):
         from_logits: bool = False,
         one_hot: bool = False,
         on_invalid: OnInvalid = "raise",
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
     ) -> None:
         self.axis = axis
         self.inputs: Classes = Classes(

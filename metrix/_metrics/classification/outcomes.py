@@ -1,6 +1,5 @@
 """The base of metrics that need only each class's hits, misses and false alarms."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from metrix._core.metric import Metric, Options, RowOptions
 from metrix._util.typing import Floats, HostArray, PyTree, Value
 from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes
-from metrix.inputs._class_names import class_count
+from metrix.inputs._class_names import ClassNames, class_count
 from metrix.inputs._classes import ClassRows
 
 _MANY_ROWS = 2**15
@@ -23,7 +22,7 @@ class ClassRowOptions(RowOptions, total=False):
     threshold: float | None
     from_logits: bool
     one_hot: bool
-    class_names: Sequence[str] | None
+    class_names: ClassNames | None
 
 
 class ClassOptions(ClassRowOptions, Options, total=False):
@@ -82,7 +81,8 @@ class FromOutcomes(Metric):
         """The classes that an average covers: those labelled or predicted, less the ignored one."""
         seen = outcomes.labelled + outcomes.false_alarms > 0
         if not self.inputs.multilabel:
-            seen &= np.arange(len(seen)) != self.ignore_label
+            labels = self.inputs.class_names if self.inputs._has_own_ids else range(len(seen))
+            seen &= np.array(labels) != self.ignore_label
         return seen
 
     def empty(self) -> PyTree:

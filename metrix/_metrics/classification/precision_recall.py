@@ -23,7 +23,7 @@ from metrix._util import checks
 from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
 from metrix.accumulators import Average, Histogram
 from metrix.accumulators._weights import safe_divide
-from metrix.inputs._class_names import checked_names, class_count
+from metrix.inputs._class_names import are_numbers, checked_names, class_count
 from metrix.inputs._classes import ClassRows
 
 
@@ -43,8 +43,12 @@ class ClassScore(FromOutcomes):
         **options: Unpack[ClassOptions],
     ) -> None:
         names = checked_names(options.get("class_names"))
+        # Unlike `num_classes`, names for the two sides of a threshold don't ask to score both.
+        is_named_cut = options.get("threshold") is not None and not (num_classes or classes)
         num_classes = class_count(num_classes, names)
-        self.average = averaging.resolve(average, num_classes, multilabel)
+        self.average = averaging.resolve(
+            average, num_classes, multilabel, has_one_score=is_named_cut
+        )
         self.default_name = averaging.variant_name(self.default_name, self.average)
         self._classes: tuple[int, ...] | None = None
         if classes is not None:
@@ -52,14 +56,16 @@ class ClassScore(FromOutcomes):
                 raise ValueError('classes= needs num_classes, and an average other than "binary"')
             count = checks.whole("num_classes", num_classes, least=1)
             self._classes = averaging.chosen_classes(classes, count, names)
-            self._arguments["classes"] = list(self._classes)
+            self._arguments["classes"] = [
+                names[x] if names and are_numbers(names) else x for x in self._classes
+            ]
         super().__init__(num_classes, multilabel, **options)
 
     def _state_arguments(self) -> dict[str, object]:
         return averaging.resolved_arguments(self, self.average)
 
     def _entry_names(self, name: str) -> Sequence[str] | None:
-        names = self.inputs.class_names
+        names = super()._entry_names(name)
         if self._classes is None:
             return names
         return [names[each] if names else str(each) for each in self._classes]

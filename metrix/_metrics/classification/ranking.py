@@ -1,49 +1,35 @@
-"""How well scores put the positives ahead of the negatives, from a histogram of fixed size."""
+"""How well scores put the positives ahead of the negatives, from a state of a fixed size."""
 
 import abc
-from collections.abc import Sequence
+import dataclasses
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
-from metrix._kernels import score_bins
+from metrix._kernels import order, score_bins, verbatim, wide
+from metrix._kernels.window import load
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.averaging import Averaging
 from metrix._metrics.classification.outcomes import ratio_or_zero
+from metrix._metrics.classification.ranked import Ranked, from_histogram, from_rows, likely_error
 from metrix._util import checks
-from metrix._util.typing import Floats, HostArray, Totals, Value
+from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
-from metrix.accumulators._kept import KeptRows
+from metrix.accumulators._first import FirstRows
+from metrix.accumulators._kept import KeptRows, as_words
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Classes
-from metrix.inputs._class_names import class_count
+from metrix.inputs._class_names import ClassNames, class_count
 from metrix.inputs._classes import ClassRows, logit
 
-_TOLERATED_ERROR = 0.01
-
-
-class Ranked(NamedTuple):
-    """One class against the rest: the bins that hold any weight, highest scores first.
-
-    If the rows were kept, each different score is a bin.
-
-    Attributes:
-        edges: each bin's lower edge.
-        positives: the weight of its positives.
-        negatives: that of its negatives.
-        low: its lowest score, or its edge if that is not known.
-        high: its highest score, likewise.
-    """
-
-    edges: HostArray
-    positives: Floats
-    negatives: Floats
-    low: HostArray
-    high: HostArray
+_DEFAULT_RESOLUTION = 7
+# How far off a value may be at that resolution or above. Each step below it doubles this.
+_TOLERATED_ERROR = 1e-3
+# Beside each class's histogram lie this many words for rows, which hold 16,384 of one score.
+_WORDS_FOR_ROWS = 6 * 2**14
 
 
 class RocCurve(NamedTuple):
@@ -56,6 +42,14 @@ class PrecisionRecallCurve(NamedTuple):
     recall: Floats
     precision: Floats
     thresholds: Floats
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RankedScores(Classes):
+    """One score for each row may be any number. Logits of classes differ by a shift in each row."""
+
+    def _takes_probabilities(self, *, has_class_axis: bool) -> bool:
+        return has_class_axis and not self.from_logits
 
 
 class Ranking(Metric):
@@ -74,12 +68,12 @@ class Ranking(Metric):
         num_classes: int | None = None,
         average: Averaging = "auto",
         multilabel: bool = False,
-        resolution: int = 7,
+        resolution: int = _DEFAULT_RESOLUTION,
         exact: bool = False,
         from_logits: bool = False,
         axis: int = -1,
         one_hot: bool = False,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.resolution = checks.whole(
@@ -89,7 +83,7 @@ class Ranking(Metric):
         if average == "samples":
             raise ValueError('a ranking has no average="samples"; see MeanAveragePrecision')
         num_classes = class_count(num_classes, class_names)
-        self.inputs = Classes(
+        self.inputs = _RankedScores(
             uses=("scores",),
             num_classes=2 if num_classes is None and not multilabel else num_classes,
             multilabel=multilabel,
@@ -98,9 +92,11 @@ class Ranking(Metric):
             one_hot=one_hot,
             class_names=class_names,
         )
-        self.average = averaging.resolve(average, num_classes, multilabel)
+        self.average = averaging.resolve(average, num_classes, multilabel, has_one_score=True)
         self.default_name = averaging.variant_name(self.default_name, self.average)
         self._columns = 1 if self.average in ("binary", "micro") else self.inputs._class_limit
+        is_one_score = multilabel or self.average == "binary"
+        self._scores_per_row = 1 if is_one_score else self.inputs._class_limit
         self._bins = score_bins.num_bins(self.resolution)
         super().__init__(**options)
 
@@ -112,74 +108,61 @@ class Ranking(Metric):
         """The value for one class; NaN if it has none."""
 
     @abc.abstractmethod
-    def _uncertainty(self, ranked: Ranked) -> float:
-        """How far the order within bins could move that value."""
+    def _swing(self, ranked: Ranked) -> Floats:
+        """How far the order within each bin could move that value either way."""
 
     @abc.abstractmethod
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         """The curve's x and y, from the positives and the negatives at or above each threshold."""
 
     def empty(self) -> Totals:
+        width = 2 + verbatim.width(self._scores_per_row)
         if self.exact:
-            is_one_score = self.inputs.multilabel or self.average == "binary"
-            return {"rows": KeptRows.empty(2 + (1 if is_one_score else self.inputs._class_limit))}
-        return {"weights": Histogram.empty(self._columns * self._bins * 2)}
+            return {"rows": KeptRows.empty(width)}
+        return {
+            "weights": Histogram.empty(self._columns * self._bins * 2),
+            "spans": Spans.empty(self._columns * self._bins),
+            "first": FirstRows.empty(max(1, self._columns * _WORDS_FOR_ROWS // (width + 1)), width),
+        }
 
     def summarize(self, rows: ClassRows) -> Totals:
+        scores, weights, size = self._scores(rows), rows.weights, self._columns * self._bins
+        ids = (as_words(x) for x in (rows.labels, rows.column))
+        words = jnp.column_stack([*ids, verbatim.encode(scores)])
         if self.exact:
-            table = jnp.column_stack(
-                [x.astype("f4") for x in (rows.labels, rows.column, self._scores(rows))]
-            )
-            return {"rows": KeptRows.of(table, rows.weights, per_example=rows._entries_per_row)}
-        _, bins, is_positive = self._binned(rows)
-        size = self._columns * self._bins * 2
-        return {"weights": Histogram.of(bins * 2 + is_positive, rows.weights, size)}
-
-    def _scores(self, rows: ClassRows) -> Array:
-        """The scores to rank: one for each row, or one for each class."""
-        scores = rows.scores
-        if scores.ndim == 2 and self.inputs.from_logits:
-            scores = rows._log_odds
-        if self.inputs.multilabel or self.average == "binary":
-            return scores[:, 1] if scores.ndim == 2 else scores
-        if scores.ndim == 1:
-            return jnp.stack([-scores if self.inputs.from_logits else 1 - scores, scores], 1)
-        return scores
-
-    def _binned(self, rows: ClassRows) -> tuple[Array, Array, Array]:
-        """The scores to rank, their bins among those of all classes, and which are positives."""
-        scores, is_positive, column = self._scores(rows), rows.labels == 1, rows.column
-        if scores.ndim == 2:
+            return {"rows": KeptRows.of(words, weights, per_example=rows._entries_per_row)}
+        is_positive, column = rows.labels == 1, rows.column
+        if len(scores.shape) == 2:
             column = jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
             is_positive = rows.labels[:, None] == column
-        bins = score_bins.score_bin(scores, self.resolution) + column % self._columns * self._bins
-        return scores, bins, is_positive.astype(jnp.int32)
+        bins = score_bins.score_bin(order.widen(load(scores)), self.resolution)
+        bins += column % self._columns * self._bins
+        return {
+            "weights": Histogram.of(bins * 2 + is_positive.astype(jnp.int32), weights, size * 2),
+            "spans": Spans.of(bins, score_bins.witness(scores), weights, size),
+            "first": FirstRows.of(words, weights),
+        }
+
+    def _scores(self, rows: ClassRows) -> wide.Numbers:
+        """The scores to rank: one for each row, or one for each class."""
+        if self.inputs.multilabel or self.average == "binary":
+            return rows._score_of_class_1
+        if not rows._has_class_axis:
+            scores = rows.scores
+            return jnp.stack([-scores if self.inputs.from_logits else 1 - scores, scores], 1)
+        return rows._log_odds if self.inputs.from_logits else rows._exact_scores
 
     def _ranked(self, state: Totals) -> list[Ranked]:
-        if self.exact:
-            return self._ranked_rows(*state["rows"].read())
-        found = []
-        for column, table in enumerate(state["weights"].value.reshape(self._columns, -1, 2)):
-            bins = np.flatnonzero(table[:, 0] + table[:, 1])[::-1]
-            negatives, positives = table[bins].T.astype(np.float64)
-            low = high = edges = score_bins.lower_edges(self.resolution)[bins]
-            if spans := state.get("spans"):
-                low, high = (x[column * self._bins + bins] for x in (spans.low, spans.high))
-            found.append(Ranked(edges, positives, negatives, low, high))
-        return found
-
-    def _ranked_rows(self, table: HostArray, weights: Floats) -> list[Ranked]:
-        labels, columns, scores = table[:, :1], table[:, 1], table[:, 2:]
-        is_positive = labels == (np.arange(scores.shape[1]) if scores.shape[1] > 1 else 1)
-        spread = np.broadcast_to(weights[:, None], scores.shape)
-        picks: Sequence[Any] = [...]
-        if self._columns > 1 and self.inputs.multilabel:
-            order = np.argsort(columns)
-            picks = np.split(order, np.searchsorted(columns[order], range(1, self._columns)))
-        elif self._columns > 1:
-            picks = [(..., column) for column in range(self._columns)]
+        if self.exact or state["first"].is_whole:
+            table, weights = state["rows" if self.exact else "first"].read()
+            return from_rows(table, weights, self._columns)
+        tables = state["weights"].value.reshape(self._columns, -1, 2)
+        lows, highs = (
+            x.reshape(self._columns, -1) for x in (state["spans"].low, state["spans"].high)
+        )
+        edges = score_bins.lower_edges(self.resolution)
         return [
-            _by_score(*(x[pick].ravel() for x in (scores, is_positive, spread))) for pick in picks
+            from_histogram(t, edges, *span) for t, *span in zip(tables, lows, highs, strict=True)
         ]
 
     def _averaged(self, values: list[float], ranked: list[Ranked]) -> Value:
@@ -192,21 +175,29 @@ class Ranking(Metric):
         ranked = self._ranked(state)
         return self._averaged([self._area(each) for each in ranked], ranked)
 
-    def _error_bound(self, state: Totals) -> Value:
-        ranked = self._ranked(state)
-        with np.errstate(all="ignore"):
-            return self._averaged([self._uncertainty(each) for each in ranked], ranked) * (
-                not self.exact
-            )
+    def _swings(self, ranked: Ranked) -> Floats:
+        return np.where(ranked.steps > 1, self._swing(ranked), 0)
 
-    def _caveat(self, state: Totals) -> str | None:
-        bound = 0 if self.exact else np.nan_to_num(self._error_bound(state)).max()
-        if bound <= _TOLERATED_ERROR:
+    def _objection(self, state: Totals) -> str | None:
+        # Rows from a checkpoint of version 1 have an infinite count, and are read as they were.
+        if self.exact or state["first"].is_whole or np.isinf(state["first"].count):
+            return None
+        ranked = self._ranked(state)
+        values = [self._area(each) for each in ranked]
+        row_weight = state["weights"].value.sum() / state["first"].count / self._scores_per_row
+        errors = np.array([likely_error(each, self._swings(each), row_weight) for each in ranked])
+        shares = np.diag(~np.isnan(values)).astype(np.float64)
+        if self.average in ("macro", "weighted"):
+            support = [each.positives.sum() if self.average == "weighted" else 1 for each in ranked]
+            shares = (support @ shares)[None] / (support @ shares).sum()
+        bound, bias, variance = np.nan_to_num(errors).T
+        error = np.minimum(shares @ bound, shares @ bias + 3 * np.sqrt(shares**2 @ variance)).max()
+        if not error > _TOLERATED_ERROR * 2 ** max(_DEFAULT_RESOLUTION - self.resolution, 0):
             return None
         return (
-            f"may be off by up to {bound:.2g}, since many positives share a bin with negatives; "
-            f"unless those scores are really equal, pass exact=True, a resolution above "
-            f"{self.resolution}, or logits in place of probabilities that round to 1"
+            f"reads about {np.round(self._averaged(values, ranked), 4)} but may be off by "
+            f"{error:.2g}, since positives and negatives with different scores share bins of its "
+            f"histogram; pass exact=True, or a resolution above {self.resolution}"
         )
 
     def curve(self, *, local: bool = False) -> Any:
@@ -227,17 +218,10 @@ class Ranking(Metric):
         return curves[0] if self.average in ("binary", "micro") else curves
 
 
-def _by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Ranked:
-    different, place = np.unique(-scores, return_inverse=True)
-    positives, negatives = (
-        np.bincount(place, weights * x).astype(np.float64) for x in (is_positive, ~is_positive)
-    )
-    return Ranked(-different, positives, negatives, -different, -different)
-
-
 def _thresholds(edges: Floats, *, from_logits: bool) -> Floats:
     """For each bin's lower edge, the highest threshold that a score on the edge is above."""
     below = np.nextafter(edges.astype(np.float32), np.float32(-np.inf)).astype(np.float64)
+    below[:-1] = np.maximum(below[:-1], edges[1:])  # Scores of 64 bits may lie closer than that.
     if not from_logits:
         return below
     probabilities = 1 / (1 + np.exp(-below))
@@ -251,10 +235,10 @@ def _thresholds(edges: Floats, *, from_logits: bool) -> Floats:
 class AUROC(Ranking):
     """The area under the ROC curve: the chance that a positive scores above a negative.
 
-    Scores are any real numbers: one for class 1, or one for each class. They are counted in bins,
-    and two in one bin count as a tie; `error_bound` says how much that can matter. A class with no
-    positives or no negatives reads NaN, and is left out of averages. `curve` gives the false
-    positive rate as x and the true positive rate as y.
+    Scores are any real number for class 1, or a probability or logit for each class. The value is
+    exact for up to 16,384 rows. More are counted in bins, and reading raises if that may move it by
+    over 1e-3. A class with no positives or no negatives reads NaN, and is left out of averages.
+    `curve` gives the false positive rate as x and the true positive rate as y.
 
     >>> metric = AUROC()
     >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
@@ -262,10 +246,10 @@ class AUROC(Ranking):
     (('auroc', 0.75), 0.0)
 
     Args:
-        num_classes: rank each of this many classes against the rest; None for a binary problem.
-        resolution: each power of two gets `2**resolution` bins. At 7, a class takes 0.8 MB.
-        from_logits: whether scores along a class axis must go through a softmax to be compared
-            between rows.
+        num_classes: rank each of this many classes against the rest. Two are a binary problem,
+            unless `average` says otherwise.
+        resolution: each power of two gets `2**resolution` bins. At 7, a class takes 1.5 MB.
+        from_logits: whether scores along a class axis are logits, and not probabilities.
     """
 
     default_name = "auroc"
@@ -282,21 +266,24 @@ class AUROC(Ranking):
     def error_bound(self, *, local: bool = False) -> Value:
         """How far the value since `reset()`, or the window's, can be from the exact one."""
         state = self._read(local=local)
-        bound = self._error_bound(state.totals) * (1 if self._is_readable(state) else np.nan)
+        ranked = self._ranked(state.totals)
+        with np.errstate(all="ignore"):
+            bounds = [self._swings(each).sum() + 0 * self._area(each) for each in ranked]
+            bound = self._averaged(bounds, ranked) * (1 if self._is_readable(state) else np.nan)
         return bound if np.ndim(bound) else float(bound)
 
-    def _uncertainty(self, ranked: Ranked) -> float:
+    def _swing(self, ranked: Ranked) -> Floats:
         positives, negatives = ranked.positives, ranked.negatives
-        return float(positives @ negatives / (2 * positives.sum() * negatives.sum()))
+        return np.asarray(positives * negatives / (2 * positives.sum() * negatives.sum()))
 
 
 @built_in()
 class AveragePrecision(Ranking):
     """The mean, over the positives, of the precision at each one's score.
 
-    Scores are counted in bins. Equal scores are one threshold, as in scikit-learn; different ones
-    in one bin are taken to be evenly mixed. A class with no positives reads NaN, and is left out of
-    averages. `curve` gives recall as x and precision as y.
+    Scores are read and counted as for `AUROC`. Equal ones are one threshold, as in scikit-learn. A
+    class with no positives reads NaN, and is left out of averages. `curve` gives recall as x and
+    precision as y.
 
     >>> metric = AveragePrecision()
     >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
@@ -304,31 +291,19 @@ class AveragePrecision(Ranking):
     0.8333
 
     Args:
-        num_classes: rank each of this many classes against the rest; None for a binary problem.
+        num_classes: rank each of this many classes against the rest. Two are a binary problem,
+            unless `average` says otherwise.
         resolution: each power of two gets `2**resolution` bins.
-        from_logits: whether scores along a class axis must go through a softmax to be compared
-            between rows.
+        from_logits: whether scores along a class axis are logits, and not probabilities.
     """
 
     default_name = "average_precision"
     _curve_type = PrecisionRecallCurve
 
-    def empty(self) -> Totals:
-        spans = {} if self.exact else {"spans": Spans.empty(self._columns * self._bins)}
-        return super().empty() | spans
-
-    def summarize(self, rows: ClassRows) -> Totals:
-        if self.exact:
-            return super().summarize(rows)
-        scores, bins, _ = self._binned(rows)
-        spans = Spans.of(bins, scores, rows.weights, self._columns * self._bins)
-        return super().summarize(rows) | {"spans": spans}
-
     def _area(self, ranked: Ranked) -> float:
-        _, positives, negatives, low, high = ranked
+        _, positives, negatives, steps, _ = ranked
         if not positives.any():
             return np.nan
-        steps = score_bins.floats_between(low, high)
         # A positive counts itself and its ties. The lightest bin stands in for one row's weight.
         own = np.clip(positives[positives > 0].min(), positives / steps, positives)
         other_positives = positives - own
@@ -341,12 +316,16 @@ class AveragePrecision(Ranking):
         mixed = at_top * inertia + np.where(growth > 0, other_positives / others, 0) * (1 - inertia)
         return float(np.where(positives > 0, mixed, 0) @ positives / positives.sum())
 
-    def _uncertainty(self, ranked: Ranked) -> float:
-        _, positives, negatives, low, high = ranked
-        is_tie = (low == high) & ((low != 1) | (len(low) <= 2))  # Many probabilities round to 1.
+    def _swing(self, ranked: Ranked) -> Floats:
+        positives, negatives = ranked.positives, ranked.negatives
+        # The middle one of a bin's positives has none of its negatives ahead of it, or all.
         found, seen = positives.cumsum(), (positives + negatives).cumsum()
-        spread = found / (seen - negatives) - found / seen
-        return float(np.where(is_tie | (positives == 0), 0, spread) @ positives / positives.sum())
+        behind = np.where(
+            positives > 0, (positives - positives[positives > 0].min(initial=np.inf)) / 2, 0
+        )
+        found, seen = found - behind, seen - behind
+        spread = np.where(positives > 0, found / (seen - negatives) - found / seen, 0)
+        return np.asarray(spread / 2 * positives / positives.sum())
 
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         return true / true[-1], np.append(1, true[1:] / (true + false)[1:])

@@ -21,6 +21,8 @@ BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 MAX_BOXES = 2**12
 _FEWEST_SLOTS = 32
 _NO_BOX = -1
+# A detection's six columns are followed by what a float32 rounds off its score.
+_TABLE_WIDTH = 7
 
 
 class _Side(NamedTuple):
@@ -98,8 +100,9 @@ class DetectionRows(Rows):
         return self._boxes(self._batch.arrays.preds, _FOUND)
 
     @property
-    def scores(self) -> Array:
-        return jnp.asarray(self._batch.arrays.preds[..., 4])
+    def scores(self) -> tuple[Array, Array]:
+        """Each score as a float32, and what that rounded off."""
+        return self._batch.arrays.preds[..., 4], self._batch.arrays.preds[..., 6]
 
     def _boxes(self, table: Array, side: _Side) -> Boxes:
         x, y, third, fourth = (table[..., column] for column in range(4))
@@ -160,7 +163,12 @@ def _table(given: ArrayLike, side: _Side, ndim: int) -> AnyArray:
         raise ValueError(
             f"{side.name} of a picture are {count:,}, and the limit is {MAX_BOXES:,}; keep the best"
         )
-    return limbs.namespace(*columns).concatenate([x.astype(np.float32) for x in columns], axis=-1)
+    xp = limbs.namespace(*columns)
+    if side is _FOUND:
+        scores = columns[1] if columns[1:] else columns[0][..., 4:5]
+        scores = xp.where(xp.isfinite(scores), scores, xp.zeros_like(scores))
+        columns.append(scores - scores.astype(np.float32).astype(scores.dtype))
+    return xp.concatenate([x.astype(np.float32) for x in columns], axis=-1)
 
 
 def _named_columns(given: Mapping[str, ArrayLike], side: _Side, ndim: int) -> list[AnyArray]:
@@ -203,7 +211,7 @@ def _padded(pictures: Sequence[HostArray] | HostArray, side: _Side) -> HostArray
     """Padding to a power of two keeps the number of compiled programs small."""
     most = max((len(each) for each in pictures), default=0)
     slots = max(_FEWEST_SLOTS, 1 << (most - 1).bit_length())
-    table = np.full((len(pictures), slots, side.width), _NO_BOX, np.float32)
+    table = np.full((len(pictures), slots, _TABLE_WIDTH), _NO_BOX, np.float32)
     for row, picture in zip(table, pictures, strict=True):
         row[: len(picture)] = picture
     return table

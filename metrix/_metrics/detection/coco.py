@@ -8,7 +8,7 @@ from jax import Array
 
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
-from metrix._kernels import matching
+from metrix._kernels import matching, order
 from metrix._kernels.matching import SIZES, THRESHOLDS
 from metrix._metrics.detection.boxes import BOX_FORMATS, MAX_BOXES, DetectionRows, Detections
 from metrix._util import checks
@@ -17,10 +17,10 @@ from metrix.accumulators._kept import KeptRows
 
 _RECALLS = np.linspace(0, 1, 101)
 _SIZE_NAMES = ("small", "medium", "large")
-# A kept box has a class, a score and a rank, and then a number for each range of sizes. For a
+# A kept box has a class, a score in two parts, a rank, and a number for each range of sizes. For a
 # detection, that has a bit for each threshold at which it is a hit, and one for each at which it
 # counts. A true box has the rank -1, and the number says whether it counts.
-_LABEL, _SCORE, _RANK, _FLAGS = 0, 1, 2, slice(3, None)
+_LABEL, _SCORE, _RANK, _FLAGS = 0, slice(1, 3), 3, slice(4, None)
 _BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
 
 
@@ -40,8 +40,8 @@ class DetectionAP(Metric):
 
     The values are "detection/ap", "ap50", "ap75", "ap_small", "ap_medium" and "ap_large", then
     "ar1", "ar10", "ar100" and the three sizes likewise. A size without true boxes reads NaN. Equal
-    scores in different pictures count as one threshold, so the pictures' order never matters. The
-    metric keeps 36 bytes for each box, so it cannot be used inside `jit`.
+    scores count as one threshold, so the order of pictures and boxes never matters. The metric
+    keeps 40 bytes for each box, so it cannot be used inside `jit`.
 
     >>> metric = DetectionAP(box_format="xyxy")
     >>> truth = [{"boxes": [[0, 0, 10, 10]], "labels": [3]}]
@@ -81,19 +81,19 @@ class DetectionAP(Metric):
         return KeptRows.empty(_FLAGS.start + len(SIZES))
 
     def summarize(self, rows: DetectionRows) -> object:
-        truth, rank = rows.truth, matching.ranks(rows.found, rows.scores)
-        found = rows.found._replace(
-            label=jnp.where(rank < self.max_detections, rows.found.label, -1)
-        )
-        flags = jnp.concatenate(matching.match(truth, rows.is_crowd, found, rank), axis=1)
-        packed = jnp.where(flags, _BITS[None, :, None, None], 0).sum(axis=1)
+        truth, found, scores = rows.truth, rows.found, rows.scores
+        keys = tuple(map(order.key, scores))
+        rank, flags = matching.match(truth, rows.is_crowd, found, keys, self.max_detections)
+        packed = jnp.unstack(jnp.where(flags, _BITS[None, None, :, None], 0).sum(axis=2), axis=1)
         unranked, counts = jnp.full_like(truth.label, -1), truth.has_size & ~rows.is_crowd[None]
 
         def table(*columns: Array) -> Array:
             return jnp.stack([each.astype(jnp.float32) for each in columns], axis=-1)
 
-        detections = table(found.label, rows.scores, rank, *packed)
-        boxes = jnp.concatenate([detections, table(truth.label, unranked, unranked, *counts)], 1)
+        detections = table(
+            jnp.where(rank < self.max_detections, found.label, -1), *scores, rank, *packed
+        )
+        boxes = jnp.concatenate([detections, table(truth.label, *[unranked] * 3, *counts)], 1)
         return KeptRows.of(boxes, rows.weights, present=boxes[..., _LABEL] >= 0)
 
     def finalize(self, state: KeptRows) -> dict[str, Value]:
@@ -102,9 +102,9 @@ class DetectionAP(Metric):
         limits = 1, 10, self.max_detections
         precision = np.zeros((len(labels), len(SIZES), len(THRESHOLDS)))
         recall = np.zeros((len(labels), len(limits), len(SIZES), len(THRESHOLDS)))
-        order = np.lexsort([boxes[:, _RANK], -boxes[:, _SCORE], boxes[:, _LABEL]])
-        ends = (np.searchsorted(boxes[order, _LABEL], labels, side) for side in ("left", "right"))
-        for index, own in enumerate(order[start:stop] for start, stop in zip(*ends, strict=True)):
+        ranking = np.lexsort([*-boxes[:, _SCORE].T[::-1], boxes[:, _LABEL]])
+        ends = (np.searchsorted(boxes[ranking, _LABEL], labels, side) for side in ("left", "right"))
+        for index, own in enumerate(ranking[start:stop] for start, stop in zip(*ends, strict=True)):
             precision[index], recall[index] = _one_class(boxes[own], weights[own], limits)
 
         found = {"ap": precision[:, 0], "ap50": precision[:, 0, 0], "ap75": precision[:, 0, 5]}
@@ -127,7 +127,7 @@ def _one_class(boxes: HostArray, weights: Floats, limits: tuple[int, ...]) -> tu
     hits, counts = np.split(flags, 2, axis=1)
 
     # Only a hit can raise the precision, so the curve is read at the end of each tie that has one.
-    is_new = np.any(boxes[1:, _SCORE : _RANK + 1] != boxes[:-1, _SCORE : _RANK + 1], axis=1)
+    is_new = np.any(boxes[1:, _SCORE] != boxes[:-1, _SCORE], axis=1)
     ends = np.flatnonzero(np.append(is_new, True))
     at_hits = np.flatnonzero(hits.any(axis=(0, 1)))
     points = np.unique(ends[np.searchsorted(ends, at_hits)])

@@ -10,10 +10,12 @@ from jax import Array
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
 from metrix._engine.convert import as_array, is_array_list
+from metrix._engine.placement import partitioned_by_compiler
 from metrix._kernels import limbs
 from metrix._util import checks
 from metrix._util.typing import AnyArray, ArrayLike, Floats, Totals, Value
 from metrix.accumulators._covariances import Covariances
+from metrix.accumulators._moments import too_light
 from metrix.inputs import PairRows, Pairs
 from metrix.inputs._base import Encoder
 
@@ -57,8 +59,12 @@ class Features(Pairs):
 
 def _marked(features: AnyArray, rows: int) -> AnyArray:
     xp = limbs.namespace(features)
-    marked = xp.concatenate([features, xp.ones_like(features[:, :1])], axis=1)
-    return xp.pad(marked, [(0, rows - len(features)), (0, 0)])
+
+    def mark(given: AnyArray) -> AnyArray:
+        marked = xp.pad(given, [(0, 0), (0, 1)], constant_values=1)
+        return marked if rows == len(given) else xp.pad(marked, [(0, rows - len(given)), (0, 0)])
+
+    return mark(features) if rows == len(features) else partitioned_by_compiler(mark, features)
 
 
 @built_in("fid")
@@ -108,6 +114,9 @@ class FrechetDistance(Metric):
         # These singular values add up to the trace of sqrt(ab), and unlike it, are never complex.
         shared = np.linalg.svd(_root(a).T @ _root(b), compute_uv=False).sum()
         return max(float(gap @ gap + a.trace() + b.trace() - 2 * shared), 0.0)
+
+    def _objection(self, state: Totals) -> str | None:
+        return too_light(state["real"].moments, 1) or too_light(state["generated"].moments, 1)
 
 
 def _root(covariance: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """How close each picture is to its original, as a mean over the pictures."""
 
-import math
 from typing import Unpack
 
 import jax.numpy as jnp
@@ -8,13 +7,10 @@ from jax import Array
 
 from metrix._core.metric import Options
 from metrix._core.registry import built_in
-from metrix._kernels import reduce, ssim, wide
+from metrix._kernels import ssim, wide
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
-from metrix.inputs import PairRows
-from metrix.inputs._pictures import Pictures
-
-_MAX_CHANNELS = 16
+from metrix.inputs._pictures import PictureRows, Pictures
 
 
 class PictureQuality(MeanOf):
@@ -26,7 +22,7 @@ class PictureQuality(MeanOf):
         self, *, data_range: float, channel_axis: int | None = -1, **options: Unpack[Options]
     ) -> None:
         self.data_range = checks.number("data_range", data_range, least=1e-15, most=1e15)
-        self.inputs = Pictures(channel_axis, self._min_size)
+        self.inputs = Pictures(channel_axis, self.data_range, self._min_size)
         super().__init__(**options)
 
 
@@ -43,8 +39,8 @@ class PSNR(PictureQuality):
     20.0
     """
 
-    def _per_row(self, rows: PairRows) -> Array:
-        return -10 * jnp.log10(_picture_mean((rows.errors / self.data_range) ** 2))
+    def _per_row(self, rows: PictureRows) -> Array:
+        return -10 * jnp.log10(rows.mean((rows.errors / self.data_range) ** 2))
 
 
 @built_in()
@@ -65,7 +61,7 @@ class SSIM(PictureQuality):
 
     _min_size = ssim.WINDOW
 
-    def _per_row(self, rows: PairRows) -> Array:
+    def _per_row(self, rows: PictureRows) -> Array:
         def as_planes(x: Array) -> Array:
             """Channels that come first count as pictures of their own, which moves no data."""
             is_last = self.inputs.channel_axis in (-1, 3)
@@ -76,11 +72,7 @@ class SSIM(PictureQuality):
         total = jnp.add(*map(wide.subtract, both, corners))
         offset = jnp.add(*map(wide.join, corners))
         lost = ssim.dissimilarity(total, offset, as_planes(rows.errors), self.data_range)
-        return 1 - _picture_mean(lost.reshape(len(rows.labels), -1, lost.shape[-1]))
-
-
-def _picture_mean(values: Array) -> Array:
-    """Each picture's mean. One long float32 sum would drift, so it is taken in two steps."""
-    line = values.shape[-1] if values.shape[-1] > _MAX_CHANNELS else math.prod(values.shape[2:])
-    sums = reduce.alone(reduce.total(values.reshape(len(values), -1, line)), 2)
-    return sums.sum(axis=1) / float(math.prod(values.shape[1:]))
+        margin, shape = ssim.WINDOW - 1, list(rows.labels.shape)
+        for axis in self.inputs.pixel_axes:
+            shape[axis] -= margin
+        return 1 - rows.mean(lost.reshape(shape), margin)

@@ -9,7 +9,7 @@ from jax import Array
 from metrix._core.base import Names
 from metrix._core.metric import Metric, Options, RowOptions
 from metrix._core.registry import built_in
-from metrix._kernels import limbs, wide
+from metrix._kernels import verbatim
 from metrix._metrics.classification import averaging
 from metrix._metrics.mean_of import MeanOf
 from metrix._util import checks
@@ -72,20 +72,19 @@ class SpearmanCorrelation(Metric):
     ('spearmanr', 1.0)
     """
 
-    inputs = Pairs()
+    inputs = Pairs(_is_verbatim=True)
     default_name = "spearmanr"
     higher_is_better = True
 
     def empty(self) -> KeptRows:
-        return KeptRows.empty(2 * limbs.LIMBS)
+        return KeptRows.empty(2 * verbatim.width(1))
 
     def summarize(self, rows: PairRows) -> object:
-        both = [wide.as_limbs(parts) for parts in (rows.exact_labels, rows.exact_preds)]
-        return KeptRows.of(jnp.concatenate(both, axis=1), rows.weights)
+        return KeptRows.of(jnp.hstack(list(map(verbatim.encode, rows._given))), rows.weights)
 
     def finalize(self, state: KeptRows) -> Value:
         values, weights = state.read()
-        x, y = (_centred_ranks(limbs.to_host_float(v), weights) for v in np.hsplit(values, 2))
+        x, y = (_centred_ranks(verbatim.decode(v)[:, 0], weights) for v in np.hsplit(values, 2))
         spread = np.sqrt((weights @ x**2) * (weights @ y**2))
         return float(np.clip(weights @ (x * y) / spread, -1, 1))
 

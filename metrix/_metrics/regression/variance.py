@@ -1,5 +1,6 @@
 """How much of the labels' variance the predictions account for."""
 
+import dataclasses
 from typing import Unpack
 
 import numpy as np
@@ -7,9 +8,31 @@ import numpy as np
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
 from metrix._metrics.regression.errors import outputs_shape, pairs_for
+from metrix._util import checks
+from metrix._util.messages import Message, Option
 from metrix._util.typing import Totals, Value
 from metrix.accumulators import Moments, Sum
-from metrix.inputs._numbers import PairRows
+from metrix.inputs._layout import Arrays, Layout, squeezed
+from metrix.inputs._numbers import PairRows, Pairs
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _OneSeries(Pairs):
+    """Pooling outputs would count the gaps between their means as variance that is explained."""
+
+    def _layout(self, arrays: Arrays) -> Layout:
+        layout = super()._layout(arrays)
+        if len(squeezed(layout.rows)) > 1:
+            raise ValueError(
+                Message(
+                    f"labels {layout.rows} have several numbers for each example; pass ",
+                    Option("num_outputs", layout.rows[-1]),
+                    " for the mean of each output's score, as in scikit-learn, or ",
+                    Option("pooled", True),
+                    " to take all elements as one series",
+                )
+            )
+        return layout
 
 
 @built_in()
@@ -25,13 +48,20 @@ class R2(Metric):
 
     Args:
         num_outputs: score each of this many entries of the last axis apart, and give their mean.
-            By default, all elements are one series.
+        pooled: whether all elements are one series, such as a number for each token. Labels with
+            several axes need this or `num_outputs`.
     """
 
     higher_is_better = True
+    _not_in_state = ("pooled",)
 
-    def __init__(self, *, num_outputs: int | None = None, **options: Unpack[Options]) -> None:
-        self._shape, self.inputs = outputs_shape(num_outputs), pairs_for(num_outputs)
+    def __init__(
+        self, *, num_outputs: int | None = None, pooled: bool = False, **options: Unpack[Options]
+    ) -> None:
+        if checks.flag("pooled", pooled) and num_outputs:
+            raise ValueError("pooled=True takes all outputs as one series; leave num_outputs out")
+        self._shape = outputs_shape(num_outputs)
+        self.inputs = pairs_for(num_outputs) if pooled or num_outputs else _OneSeries()
         super().__init__(**options)
 
     def empty(self) -> Totals:
@@ -61,7 +91,8 @@ class ExplainedVariance(R2):
 
     Args:
         num_outputs: score each of this many entries of the last axis apart, and give their mean.
-            By default, all elements are one series.
+        pooled: whether all elements are one series, such as a number for each token. Labels with
+            several axes need this or `num_outputs`.
     """
 
     default_name = "explained_variance"

@@ -1,13 +1,55 @@
 """What the text metrics share: a sum of each row's counts, and n-grams."""
 
 import collections
+import dataclasses
+import re
 from collections.abc import Hashable, Sequence
 
 from metrix._core.metric import Metric
 from metrix.accumulators import Average
+from metrix.inputs._causes import Cause
 from metrix.inputs._texts import TextRows, Texts
 
 Ngrams = collections.Counter[Hashable]
+
+# Scripts without spaces between words, each with how many characters make about one syllable:
+# Chinese characters; Japanese kana; and Thai, Lao, Tibetan, Burmese and Khmer.
+_UNSPACED = {
+    re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af]"): 1,
+    re.compile("[\u3041-\u30ff\uff66-\uff9f]"): 2,
+    re.compile("[\u0e00-\u109f\u1780-\u17ff]"): 2.5,
+}
+_SYLLABLES_OF_A_PHRASE = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Words(Texts):
+    """Texts that are compared word by word, which a sentence without spaces defeats.
+
+    Args:
+        segmented: whether the caller vouches that spaces part the words in every script.
+        remedy: what to do about such a sentence.
+    """
+
+    segmented: bool
+    remedy: str
+
+    def are_phrases(self, words: Sequence[str]) -> bool:
+        """Whether a text is mostly in such a script, in pieces that are longer than words."""
+        if self.segmented or all(map(str.isascii, words)):
+            return False
+        sizes = [sum(len(s.findall(word)) / per for s, per in _UNSPACED.items()) for word in words]
+        unspaced = sum(size > 0 for size in sizes)
+        return sum(sizes) >= max(_SYLLABLES_OF_A_PHRASE * unspaced, len(words) - unspaced, 1)
+
+    def _explain(self, cause: Cause) -> str:
+        if cause is not Cause.BAD_LABEL or self.segmented:
+            return super()._explain(cause)
+        return (
+            "a reference in a script without spaces, such as Chinese, whose phrases would each "
+            f"count as one word; {self.remedy}, or if spaces do part its words, pass "
+            f"segmented=True. Or it had {super()._explain(cause)}"
+        )
 
 
 class FromTextCounts(Metric):
@@ -15,6 +57,7 @@ class FromTextCounts(Metric):
 
     inputs: Texts
     higher_is_better = True
+    _not_in_state = ("segmented",)
 
     def empty(self) -> Average:
         return Average.empty((self.inputs.width,))

@@ -9,12 +9,12 @@ from typing import Literal, TypeAlias, Unpack
 
 from metrix._core.metric import Options
 from metrix._core.registry import built_in
-from metrix._metrics.text.base import FromTextCounts
+from metrix._metrics.text.base import FromTextCounts, Words
 from metrix._util import checks
 from metrix._util.extras import require
 from metrix._util.typing import Value
 from metrix.accumulators import Average
-from metrix.inputs._texts import Texts
+from metrix.inputs._texts import BAD_REFERENCE, Texts
 
 Normalizer: TypeAlias = Callable[[str], str]
 Normalize: TypeAlias = Literal["basic", "squad"] | Normalizer | None
@@ -38,7 +38,7 @@ def _normalizer(normalize: Normalize) -> Normalizer:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Edits(Texts):
+class _Edits(Words):
     """The edit distance, and the reference's length."""
 
     normalizer: Normalizer
@@ -49,19 +49,20 @@ class _Edits(Texts):
 
     def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
         wanted = self.split(self.normalizer(references[0]))
+        if self.are_phrases(wanted):
+            return [BAD_REFERENCE] * self.width
         return self.distance(wanted, self.split(self.normalizer(hypothesis))), len(wanted)
+
+
+def _edits(normalize: Normalize, split: Callable[[str], Sequence[str]], segmented: bool) -> _Edits:
+    distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
+    return _Edits(_normalizer(normalize), split, distance, segmented=segmented, remedy="use CER")
 
 
 class ErrorRate(FromTextCounts):
     """The base of `WER` and `CER`. As in jiwer, empty references give the count of insertions."""
 
     higher_is_better = False
-    _split: Callable[[str], Sequence[str]]
-
-    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
-        distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
-        self.inputs = _Edits(_normalizer(normalize), type(self)._split, distance)
-        super().__init__(**options)
 
     def finalize(self, state: Average) -> Value:
         edits, length = state.total.value
@@ -81,7 +82,11 @@ class WER(ErrorRate):
     ('wer', 0.25)
     """
 
-    _split = staticmethod(str.split)
+    def __init__(
+        self, *, normalize: Normalize = None, segmented: bool = False, **options: Unpack[Options]
+    ) -> None:
+        self.inputs = _edits(normalize, str.split, checks.flag("segmented", segmented))
+        super().__init__(**options)
 
 
 @built_in("character_error_rate")
@@ -96,7 +101,9 @@ class CER(ErrorRate):
     ('cer', 0.25)
     """
 
-    _split = staticmethod(str.strip)
+    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
+        self.inputs = _edits(normalize, str.strip, segmented=True)
+        super().__init__(**options)
 
 
 @dataclasses.dataclass(frozen=True)

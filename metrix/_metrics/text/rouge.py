@@ -20,6 +20,7 @@ Sentences = list[list[str]]
 
 _VARIANTS = (*"123456789", "L", "Lsum")
 _MEASURES = ("f1", "precision", "recall")
+_MAX_WORD_PAIRS = 10**9
 # These scripts put no spaces between words, so each of their characters is a token.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _TOKEN = (
@@ -65,10 +66,16 @@ def _scores(variant: str, reference: Sentences, hypothesis: Sentences) -> tuple[
     if variant == "L":
         shared = require("rapidfuzz.distance.LCSseq", extra="text").similarity(wanted, found)
     elif variant == "Lsum":
+        if len(wanted) * len(found) > _MAX_WORD_PAIRS:
+            raise ValueError(
+                f"ROUGE-Lsum compares up to {_MAX_WORD_PAIRS:,} pairs of words in a row, and got "
+                f'{len(wanted):,} x {len(found):,}; score shorter pieces, or use the variant "L"'
+            )
+        others = [(other, _places_of_words(other)) for other in hypothesis]
         covered = (
             line[place]
             for line in reference
-            for place in {place for other in hypothesis for place in _common_places(line, other)}
+            for place in {place for other in others for place in _common_places(line, *other)}
         )
         shared = matches(collections.Counter(covered), collections.Counter(found))
     else:
@@ -77,23 +84,34 @@ def _scores(variant: str, reference: Sentences, hypothesis: Sentences) -> tuple[
     return f_score(precision, recall), precision, recall
 
 
-def _common_places(a: Sequence[str], b: Sequence[str]) -> Iterator[int]:
+def _places_of_words(line: Sequence[str]) -> dict[str, int]:
+    """For each word, an integer with a bit for each of its places."""
+    places: dict[str, int] = {}
+    for place, word in enumerate(line):
+        places[word] = places.get(word, 0) | 1 << place
+    return places
+
+
+def _common_places(a: Sequence[str], b: Sequence[str], in_b: dict[str, int]) -> Iterator[int]:
     """Where a longest common subsequence lies in `a`.
 
-    There are often several, and the choice moves the score. RapidFuzz's is not rouge-score's.
+    There are often several, and the choice moves the score. RapidFuzz's is not rouge-score's. A row
+    of the usual table is one integer, with a zero bit wherever the length grows (Hyyrö, 2004).
     """
-    lengths = [[0] * (len(b) + 1)]
-    for token in a:
-        above, row = lengths[-1], [0]
-        for j, other in enumerate(b):
-            row.append(above[j] + 1 if token == other else max(above[j + 1], row[j]))
-        lengths.append(row)
-    i, j = len(a), len(b)
+    rows = [whole := (1 << len(b)) - 1]
+    for word in a:
+        matched = rows[-1] & in_b.get(word, 0)
+        rows.append(((rows[-1] + matched) | (rows[-1] - matched)) & whole)
+
+    def length(i: int, j: int) -> int:
+        return j - (rows[i] & ((1 << j) - 1)).bit_count()
+
+    i, j = len(a), len(b) if rows[-1] != whole else 0
     while i and j:
         if a[i - 1] == b[j - 1]:
             i, j = i - 1, j - 1
             yield i
-        elif lengths[i][j - 1] > lengths[i - 1][j]:
+        elif length(i, j - 1) > length(i - 1, j):
             j -= 1
         else:
             i -= 1

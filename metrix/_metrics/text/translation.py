@@ -10,27 +10,27 @@ from typing import Literal, Unpack
 
 from metrix._core.metric import Options
 from metrix._core.registry import built_in
-from metrix._metrics.text.base import FromTextCounts, Ngrams, f_score, matches, ngrams
+from metrix._metrics.text.base import FromTextCounts, Ngrams, Words, f_score, matches, ngrams
 from metrix._util import checks
 from metrix._util.extras import require
 from metrix._util.typing import Value
 from metrix.accumulators import Average
-from metrix.inputs._texts import Texts
+from metrix.inputs._texts import BAD_REFERENCE, Texts
 
 _MAX_ORDER = 16
 
 
 @functools.cache
 def _tokenizer(name: str) -> Callable[[str], str]:
-    scorer = require("sacrebleu", extra="text").BLEU
-    tokenizer: Callable[[str], str] = scorer(
-        tokenize=checks.choice("tokenizer", name, scorer.TOKENIZERS)
-    ).tokenizer
+    """Some tokenizers download a model, so none is made before there is text for it."""
+    tokenizer: Callable[[str], str] = (
+        require("sacrebleu", extra="text").BLEU(tokenize=name).tokenizer
+    )
     return tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class _BleuCounts(Texts):
+class _BleuCounts(Words):
     """Both lengths, the matching n-grams of each order, and all n-grams of each order."""
 
     tokenizer: str
@@ -43,6 +43,8 @@ class _BleuCounts(Texts):
 
     def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
         found, *wanted = map(self._tokens, (hypothesis, *references))
+        if any(map(self.are_phrases, wanted)):
+            return [BAD_REFERENCE] * self.width
         closest = min(map(len, wanted), key=lambda length: (abs(length - len(found)), length))
         right = []
         for order in range(1, self.max_order + 1):
@@ -87,12 +89,19 @@ class BLEU(FromTextCounts):
         lowercase: bool = False,
         max_order: int = 4,
         smoothing: Literal["exp", "floor", "add-k", "none"] = "exp",
+        segmented: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        _tokenizer(tokenizer)
+        checks.choice("tokenizer", tokenizer, require("sacrebleu", extra="text").BLEU.TOKENIZERS)
         self.smoothing = checks.choice("smoothing", smoothing, ("exp", "floor", "add-k", "none"))
         max_order = checks.whole("max_order", max_order, least=1, most=_MAX_ORDER)
-        self.inputs = _BleuCounts(tokenizer, checks.flag("lowercase", lowercase), max_order)
+        self.inputs = _BleuCounts(
+            tokenizer,
+            checks.flag("lowercase", lowercase),
+            max_order,
+            segmented=checks.flag("segmented", segmented),
+            remedy='pass tokenizer="zh" for Chinese or "char" for the others',
+        )
         super().__init__(**options)
 
     def finalize(self, state: Average) -> Value:

@@ -2,13 +2,15 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
-from metrix._core import subclassing
+import jax
+
+from metrix._core import arguments, subclassing
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import MetricLike, create
 from metrix._util.typing import PyTree, Value
-from metrix.accumulators._base import map_parts
+from metrix.accumulators._base import is_accumulator, map_parts
 
 
 class Wrapper(Metric):
@@ -47,6 +49,14 @@ class Wrapper(Metric):
     def _shares_passes(self) -> bool:
         return False
 
+    @property
+    def _innermost(self) -> Metric:
+        return self._inner._innermost
+
+    def _exact(self) -> Self:
+        inner = self._inner._exact() if arguments.is_built_in(self) else self._inner
+        return self if inner is self._inner else self._but(wrapped=inner)
+
     def _stacked_empty(self, count: int) -> PyTree:
         return map_parts(lambda part: part._stacked(count), self._inner.empty())
 
@@ -59,13 +69,16 @@ class Wrapper(Metric):
     def _entry_names(self, name: str) -> Sequence[str] | None:
         return self._inner._entry_names(name)
 
-    def _caveat(self, state: PyTree) -> str | None:
-        return self._inner._caveat(self._whole(state))
+    def _objection(self, state: PyTree) -> str | None:
+        return self._inner._objection(self._whole(state))
 
     @abc.abstractmethod
     def _whole(self, state: PyTree) -> PyTree:
         """The inner metric's plain state."""
 
 
-def entry(stacked: PyTree, index: int) -> PyTree:
-    return map_parts(lambda part: part._entry(index), stacked)
+def unstacked(stacked: PyTree, count: int) -> list[PyTree]:
+    """The `count` states that `_stacked_empty` holds side by side."""
+    parts, structure = jax.tree.flatten(stacked, is_leaf=is_accumulator)
+    each = zip(*(part._unstacked(count) for part in parts), strict=True)
+    return [jax.tree.unflatten(structure, own) for own in each]

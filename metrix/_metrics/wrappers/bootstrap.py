@@ -13,7 +13,7 @@ from jax import Array, lax
 from metrix._core.metric import Options
 from metrix._core.registry import MetricLike, built_in
 from metrix._kernels import limbs
-from metrix._metrics.wrappers.base import Wrapper, entry
+from metrix._metrics.wrappers.base import Wrapper, unstacked
 from metrix._util import checks
 from metrix._util.typing import AnyArray, PyTree, Totals
 from metrix.accumulators import Accumulator, Count
@@ -155,7 +155,8 @@ class Bootstrap(Wrapper):
     def _resamples(self, state: Totals) -> Iterator[PyTree]:
         if self._reads_own_state:
             drew_rows = np.flatnonzero((state["weights"].value > 0) | self.is_total).tolist()
-            return (entry(state["replicates"], index) for index in drew_rows or [0])
+            replicates = unstacked(state["replicates"], self.replicates)
+            return (replicates[index] for index in drew_rows or [0])
         rng = np.random.default_rng(self.seed)
 
         def draw(part: Accumulator) -> Accumulator:

@@ -1,6 +1,8 @@
 """A metric for each slice of the data."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Unpack
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 
 from metrix._core.metric import Options
 from metrix._core.registry import MetricLike, built_in
-from metrix._metrics.wrappers.base import Wrapper, entry
+from metrix._metrics.wrappers.base import Wrapper, unstacked
 from metrix._util import checks
 from metrix._util.typing import PyTree, Totals, Value
 from metrix.accumulators import Count, merge
@@ -68,10 +70,15 @@ class PerGroup(Wrapper):
         return {"groups": groups, "weights": Count.of(grouped.keep, grouped)}
 
     def _whole(self, state: Totals) -> PyTree:
-        whole = self._inner.empty()
-        for group in np.flatnonzero(state["weights"].value).tolist():
-            whole = merge(whole, entry(state["groups"], group))
-        return whole
+        return functools.reduce(merge, self._with_rows(state), self._inner.empty())
+
+    def _with_rows(self, state: Totals) -> Iterator[PyTree]:
+        groups = unstacked(state["groups"], self.num_groups)
+        return itertools.compress(groups, state["weights"].value)
+
+    def _objection(self, state: Totals) -> str | None:
+        each = map(self._inner._objection, self._with_rows(state))
+        return next((f"in one group {x}" for x in each if x), super()._objection(state))
 
     def finalize(self, state: Totals) -> Value:
         return next(iter(self._finalize_all(state).values()))
@@ -84,7 +91,7 @@ class PerGroup(Wrapper):
         return None if name.endswith("_by_group") else super()._entry_names(name)
 
     def _finalize_all(self, state: Totals) -> dict[str, Value]:
-        groups = [entry(state["groups"], group) for group in range(self.num_groups)]
+        groups = unstacked(state["groups"], self.num_groups)
         each, has_rows = list(map(self._inner._finalize_all, groups)), state["weights"].value > 0
         found: dict[str, Value] = {}
         for suffix, whole in super()._finalize_all(state).items():

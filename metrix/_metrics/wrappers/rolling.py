@@ -30,7 +30,8 @@ class Rolling(Wrapper):
 
     Args:
         metric: a compiled metric, in any form that `create` takes. It is not changed. Given a
-            composite or a `Collection`, this makes a like one whose members all roll.
+            composite or a `Collection`, this gives a copy of it in which every member has such a
+            window, as do those that are added later.
         last: how many updates the window holds. Each takes the memory of one state.
     """
 
@@ -47,7 +48,9 @@ class Rolling(Wrapper):
         def rolling(member: EvalMetric) -> EvalMetric:
             return member if member._is_derived else cls(member, last, **options)
 
-        return composite._with_members(rolling)
+        composite = composite._with_members(rolling)
+        composite._last = last
+        return composite
 
     def __init__(self, metric: MetricLike, last: int = 100, **options: Unpack[Options]) -> None:
         self.last = checks.whole("last", last, least=1)

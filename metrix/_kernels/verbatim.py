@@ -1,0 +1,62 @@
+"""Numbers of any type as 32-bit words that the host reads back with every digit.
+
+A row of numbers becomes a code for their type, then each one's low word, then each high word.
+Checkpoints store these rows.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from metrix._kernels import order, wide
+from metrix._util.typing import HostArray
+
+_FLOAT32, _FLOAT64, _INT64, _UINT64 = range(4)
+
+
+def width(count: int) -> int:
+    """How many words a row of this many numbers takes."""
+    return 1 + 2 * count
+
+
+def encode(x: wide.Numbers) -> Array:
+    """The words of an array shaped `(rows,)` or `(rows, count)`."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        code = _FLOAT64 if x.dtype.itemsize == 8 else _FLOAT32
+    else:
+        code = _UINT64 if x.dtype.kind == "u" else _INT64
+    return jnp.column_stack([jnp.full(x.shape[0], code, jnp.uint32), *words(x)])
+
+
+def words(x: wide.Numbers) -> tuple[Array, Array]:
+    """The low and the high word of each number."""
+    if isinstance(x, wide.Packed) or x.dtype.itemsize == 8:
+        return wide.words(x)
+    if order.is_float(x):
+        return order.bits(x).astype(jnp.uint32), jnp.zeros(x.shape, jnp.uint32)
+    return x.astype(jnp.uint32), -(x < 0).astype(jnp.uint32)
+
+
+def encode_on_host(values: HostArray) -> NDArray[np.uint32]:
+    """The words of float64 values shaped `(rows, count)`."""
+    bits = np.ascontiguousarray(values, np.float64).view(np.uint64)
+    return np.hstack([np.full_like(bits[:, :1], _FLOAT64), bits, bits >> 32]).astype(np.uint32)
+
+
+def decode(table: HostArray) -> HostArray:
+    """The numbers, shaped `(rows, count)`, in float64.
+
+    If that would round an integer, they are complex, with what was rounded off as the imaginary
+    part. NumPy sorts those in the integers' order.
+    """
+    codes, (low, high) = table[:, :1].view(np.uint32), np.hsplit(table[:, 1:].view(np.uint32), 2)
+    if not codes.any():
+        return low.view(np.float32).astype(np.float64)
+    bits = high.astype(np.uint64) << 32 | low
+    upper = np.where(codes == _INT64, high.view(np.int32), high) * 2.0**32
+    with np.errstate(invalid="ignore"):  # The words of other types may look like NaN.
+        floats = np.where(codes == _FLOAT64, bits.view(np.float64), low.view(np.float32))
+    values = np.where(codes < _INT64, floats, upper + low)
+    rest = np.where(codes < _INT64, 0, low - ((upper + low) - upper))
+    return values + 1j * rest if rest.any() else values
