@@ -99,7 +99,7 @@ else:
 
 _turn_off_telemetry()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AUROC",

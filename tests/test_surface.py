@@ -1,4 +1,4 @@
-"""What is public stays so."""
+"""The names that the user docs show keep working. No others are promised."""
 
 import contextlib
 import importlib
@@ -19,12 +19,16 @@ from metrix.inputs._base import Rows
 from metrix.quant import LayerPlan, Plan, QuantizedModel, Statistics
 from metrix.quant._statistics import Counts
 
-PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
+ROOT = Path(__file__).parents[1]
+PINNED = ROOT / "tests" / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
 PACKAGES += [".integrations.keras", ".integrations.lightning", ".integrations.transformers"]
 TUPLES = [Counts, Pair, PrecisionRecallCurve, ReliabilityCurve, RocCurve]
-# What an accumulator is built of is not promised, nor are the constructors of results.
-PARTS = {"limbs", "centre", "squares", "products", "low", "high", "total"}
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+# What a page says of a file's format names no attribute.
+TEXTS = (page.read_text() for page in PAGES if page.name != "architecture.md")
+GUIDES = "".join(text.partition("\n## Format")[0] for text in TEXTS)
+# The docs show these being read, and never being made.
 RESULTS = (Accumulator, Rows, LayerPlan, Plan, QuantizedModel, Statistics)
 RESULTS += (metrix.Comparison, metrix.Difference, metrix.Report, metrix.Score, metrix.Verdict)
 
@@ -58,6 +62,18 @@ def surface():
                 yield f"$ metrix {command} {name} (default {action.default})"
 
 
+def is_shown(member, cls, bases):
+    """Whether a guide shows it, or the reference does, which is built from the docstrings."""
+    described = (vars(base).get(member) for base in bases)
+    if any(hasattr(each, "__get__") and each.__doc__ for each in described):
+        return True
+    docstrings = "".join(base.__doc__ or "" for base in bases)
+    # A metric's arguments are named in prose too, which doesn't promise them as attributes.
+    if issubclass(cls, metrix.EvalMetric) and member in inspect.signature(cls.__init__).parameters:
+        return bool(re.search(rf"[\w)]\.{member}\b", GUIDES + docstrings))
+    return bool(re.search(rf"[.`]{member}\b|\n +{member}: ", GUIDES + docstrings))
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield name + (arguments(value) if callable(value) else "")
@@ -75,15 +91,15 @@ def describe(name, value):
         if value not in (metrix.EvalMetric, metrix.Metric):
             base = metrix.Mean() if issubclass(value, metrix.Metric) else metrix.EvalMetric("name")
             members -= set(dir(base))
-    for member in sorted(members - (PARTS if issubclass(value, Accumulator) else set())):
-        if not member.startswith("_"):
+    for member in sorted(members):
+        if not member.startswith("_") and is_shown(member, value, own):
             found = getattr(value, member, None)
             is_method = inspect.isfunction(found) or inspect.ismethod(found)
             yield f"{name}.{member}{arguments(found) if is_method else ''}"
 
 
 def test_the_public_surface_is_the_pinned_one():
-    """Run this file as a script after adding to it. A line may only gain optional keywords."""
+    """Run this file as a script after adding to it. A line that changes needs an upgrade step."""
     assert list(surface()) == PINNED.read_text().splitlines()
 
 
