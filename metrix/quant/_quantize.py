@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jax.typing import DTypeLike
 
@@ -33,17 +33,25 @@ from metrix.quant._weights_file import WeightsFile
 Stored = TypeVar("Stored", Statistics, Plan)
 
 
+class _Default(str):
+    """An argument's default, which a plan overrides, unlike the same text from the caller."""
+
+
+_INT8, _AUTO, _NEAREST = map(_Default, ("int8", "auto", "nearest"))
+_USUAL = Scheme().arguments()
+
+
 def quantize_model(
     model: ModelLike,
     stats: Statistics | PathLike | None = None,
     *,
-    weights: DTypeLike = "int8",
-    activations: DTypeLike | None = "int8",
-    embeddings: DTypeLike | None = "auto",
+    weights: DTypeLike = _INT8,
+    activations: DTypeLike | None = _INT8,
+    embeddings: DTypeLike | None = _AUTO,
     block_size: int | None = None,
     symmetric: bool = False,
     smooth: float | None = None,
-    rounding: str = "nearest",
+    rounding: str = _NEAREST,
     method: str | None = None,
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
@@ -102,19 +110,19 @@ def quantize_model(
         {'hidden': 'int8', 'head': 'float32'}
     """
     source = as_float_model(model, provider)
-    scheme = Scheme.of(
-        weights=weights,
-        activations=activations,
-        embeddings=embeddings,
-        block_size=block_size,
-        symmetric=symmetric,
-        smooth=smooth,
-        rounding=rounding,
-    )
+    options: dict[str, Any] = {
+        "weights": weights,
+        "activations": activations,
+        "embeddings": embeddings,
+        "rounding": rounding,
+    }
+    given = {name: value for name, value in options.items() if not isinstance(value, _Default)}
+    extras = {"block_size": block_size, "symmetric": symmetric, "smooth": smooth}
+    given |= {name: it for name, it in extras.items() if it is not _USUAL[name]}
     stats, plan = loaded(stats, Statistics, "stats"), loaded(plan, Plan, "plan")
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    scheme = _settled(scheme, method, stats, plan)
+    scheme = _settled(given, method, stats, plan)
     examples = [(it.inputs, position_mask(it)) for it in stats._examples] if stats else []
     names_tables = scheme.embeddings and str(embeddings) != "auto"
 
@@ -192,9 +200,11 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
 
 
 def _settled(
-    scheme: Scheme, method: str | None, stats: Statistics | None, plan: Plan | None
+    given: dict[str, Any], method: str | None, stats: Statistics | None, plan: Plan | None
 ) -> Scheme:
     """The scheme to follow, once the arguments are known to fit together."""
+    planned: dict[str, Any] = plan._scheme.arguments() if plan else {}
+    scheme = Scheme.of(**planned | given)
     checks.choice("method", method, (*METHODS, "dynamic", None))
     idle = None
     if plan:
@@ -213,8 +223,9 @@ def _settled(
                 "stats would do nothing, since the plan already has its ranges, and statistics "
                 "from a file hold no examples to check it on; leave them out"
             )
-        if scheme not in (Scheme(), plan._scheme):
-            raise ValueError(f"the plan was made with {plan._scheme}, so leave out {scheme}")
+        if scheme != plan._scheme:
+            options = ", ".join(f"{name}={value!r}" for name, value in given.items())
+            raise ValueError(f"the plan was made with {plan._scheme}, so leave out {options}")
         scheme = plan._scheme
     if scheme.rounding == "gptq" and not (stats and stats._examples):
         raise ValueError(

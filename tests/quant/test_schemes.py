@@ -137,6 +137,15 @@ def test_smoothing_is_the_paper_s_and_replays_from_a_plan(tmp_path):
     assert_array_equal(again(x), model(x))
 
 
+def test_a_format_beside_a_plan_must_be_the_plan_s():
+    stats = quant.collect_statistics(linear, [X])
+    plan = quant.quantize_model(linear, stats, weights="int4", activations=None, check=False).plan
+    assert quant.quantize_model(linear, plan=plan, weights="int4").plan == plan
+    for name in ("weights", "activations"):
+        with pytest.raises(ValueError, match=f"so leave out {name}='int8'"):
+            quant.quantize_model(linear, plan=plan, **{name: "int8"})
+
+
 def test_a_channel_that_calibration_left_idle_still_works():
     stats = quant.collect_statistics(linear, [X * np.float32([0] + [1] * 39)])
     assert error(quant.quantize_model(linear, stats, smooth=0.5, method="dynamic")(X), X @ W) < 0.05
