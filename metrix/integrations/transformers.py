@@ -88,7 +88,13 @@ class ComputeMetrics:
         labels = np.asarray(as_array(labels, "labels"))
         preds = _output_for(labels, outputs)
         keep = ~self._padding(labels, preds)
-        if self._shift is None and labels.ndim == 2 and self._may_predict_next():
+        model = _model_under_evaluation()
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            if self._shift:
+                raise ValueError(
+                    "an encoder-decoder's logits already line up with its labels; leave out shift="
+                )
+        elif self._shift is None and labels.ndim == 2 and self._may_predict_next(model):
             raise ValueError(
                 "a causal language model's logits predict the next position's label, and other "
                 "models' their own; give ComputeMetrics shift=True for the former, or shift=False"
@@ -128,10 +134,7 @@ class ComputeMetrics:
             )
         return np.broadcast_to(np.expand_dims(filled, tuple(range(2, labels.ndim))), labels.shape)
 
-    def _may_predict_next(self) -> bool:
-        model = _model_under_evaluation()
-        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            return False
+    def _may_predict_next(self, model: Any) -> bool:
         generates = hasattr(model, "can_generate") and model.can_generate()
         return generates or any(isinstance(m, Perplexity) for m in self.metric._leaf_metrics())
 

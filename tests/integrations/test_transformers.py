@@ -67,6 +67,18 @@ def test_a_causal_model_has_the_perplexity_of_its_logits(trainer, tokens, make, 
         assert evaluate(rows[part])["eval_perplexity"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_an_encoder_decoder_takes_no_shift(trainer, tokens):
+    ids, labels, rows = tokens
+    sizes = {"vocab_size": 11, "d_model": 8, "d_ff": 4, "num_layers": 1, "num_heads": 1}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    metric, expected = metrix.Perplexity(from_logits=True), model(ids, labels=labels).loss.exp()
+    found = trainer(model, ComputeMetrics(metric), 10).evaluate(rows)
+    assert found["eval_perplexity"] == pytest.approx(expected.item(), rel=1e-4)
+    with pytest.raises(ValueError, match="leave out shift="):
+        trainer(model, ComputeMetrics(metric, shift=True), 10).evaluate(rows)
+
+
 def test_shift_must_be_given_where_it_may_be_needed(trainer, tokens):
     (ids, labels, rows), tagger = tokens, gpt2(transformers.GPT2ForTokenClassification)
     for model, metric in [(gpt2(), "accuracy"), (tagger, metrix.Perplexity(from_logits=True))]:
