@@ -14,7 +14,7 @@ from metrix._scoring.batch import Batch, kept_rows, num_rows, picked
 from metrix._scoring.outputs import main_output, on_host
 from metrix._util.messages import Message, Option
 from metrix._util.trees import is_array, map_in_order
-from metrix._util.typing import ArrayLike, Shape
+from metrix._util.typing import ArrayLike, HostArray, Shape
 
 IGNORED_LABEL = -100  # Hugging Face and PyTorch both mark a token that is not scored with this.
 _ATTENTION = "attention_mask"
@@ -27,13 +27,16 @@ def without_padding(
 
     Only a model's outputs tell whether they are, so `run` is called once, on a padded batch.
     """
-    by_token = True if task == "next_token" else None
+    by_token = None
     for batch in batches:
         is_text = _text(batch, task)
         if is_text is not None and task:
             batch = _masked(batch, is_text)
-        if by_token is None and _masks_with_zeros(batch, is_text, task):
-            by_token = _is_by_token(batch, run(batch), is_text, task)
+        if by_token is None:
+            masks = _masks(batch, is_text)
+            may_decode = task == "next_token" and ("labels" in masks or _has_decoder(batch.inputs))
+            if may_decode or not all(mask.all() for mask in masks.values()):
+                by_token = _is_by_token(batch, run(batch), masks, task)
         if by_token and is_text is not None and (task or not _masks_otherwise(batch, is_text)):
             batch = _masked(batch, is_text)
             if task or _has_token_labels(batch, is_text):
@@ -77,34 +80,70 @@ def _text(batch: Batch, task: str | None) -> Mask:
     return is_text
 
 
-def _masks_with_zeros(batch: Batch, is_text: Mask, task: str | None) -> dict[str, Shape]:
-    """The name and the shape of each mask of tokens that may mark padding."""
-    found = {} if is_text is None or is_text.all() else {_ATTENTION: is_text.shape}
-    if is_text is None and not task and batch.mask is None and isinstance(batch.inputs, Mapping):
-        masks = {k: x for k, x in batch.inputs.items() if str(k).lower().endswith("mask")}
-        masks = {k: on_host(x) for k, x in masks.items() if is_array(x) and len(x.shape) == 2}
-        found = {name: x.shape for name, x in masks.items() if x.any() and not x.all()}
+def _masks(batch: Batch, is_text: Mask) -> dict[str, NDArray[np.bool_]]:
+    """By name, the tokens that are kept by `is_text`, and by each input that may mark padding."""
+    found = {} if is_text is None else {_ATTENTION: is_text}
+    for name, matrix, has_name in _matrices(batch.inputs):
+        if name == "labels":
+            found[name] = on_host(matrix) != IGNORED_LABEL
+        elif name != _ATTENTION and (name.lower().endswith("mask") or not has_name):
+            mask = on_host(matrix)
+            # Without a name, only a mask's form tells it from data: ones on one side of each row.
+            if mask.any() and (has_name or _is_one_sided(mask)):
+                found[name] = mask != 0
     return found
 
 
-def _is_by_token(batch: Batch, outputs: Outputs, is_text: Mask, task: str | None) -> bool:
-    """Whether the outputs have an entry for each token of `is_text`. If in doubt, it raises."""
+def _matrices(inputs: Inputs, path: str = "") -> Iterator[tuple[str, ArrayLike, bool]]:
+    """The inputs with two axes, each with its path, and whether that ends in a name."""
+    inputs = inputs._asdict() if hasattr(inputs, "_asdict") else inputs
+    if isinstance(inputs, Mapping):
+        for key, each in inputs.items():
+            yield from _matrices(each, f"{path}.{key}" if path else str(key))
+    elif isinstance(inputs, tuple | list):
+        for index, each in enumerate(inputs):
+            yield from _matrices(each, f"{path or 'inputs'}[{index}]")
+    elif path and is_array(inputs) and len(inputs.shape) == 2:
+        yield path, inputs, not path.endswith("]")
+
+
+def _is_one_sided(mask: HostArray) -> bool:
+    ones = mask == 1
+    starts_at_an_end = ones[:, 0].all() or ones[:, -1].all()
+    return bool(starts_at_an_end and (mask == ones).all() and (np.diff(ones).sum(1) <= 1).all())
+
+
+def _has_decoder(*trees: object) -> bool:
+    """Whether inputs or outputs are named as those of Hugging Face's encoder-decoders are."""
+    names = (name for tree in trees if isinstance(tree, Mapping) for name in tree)
+    return any(str(name).startswith(("decoder_", "encoder_last_")) for name in names)
+
+
+def _is_by_token(
+    batch: Batch, outputs: Outputs, masks: Mapping[str, NDArray[np.bool_]], task: str | None
+) -> bool:
+    """Whether the outputs have an entry for each token of the texts. If in doubt, it raises."""
     shape, labels = tuple(main_output(outputs).shape), getattr(batch.labels, "shape", None)
-    names = [*(batch.inputs if isinstance(batch.inputs, Mapping) else ())]
-    names += outputs if isinstance(outputs, Mapping) else ()
-    if any(str(name).startswith(("decoder_", "encoder_last_")) for name in names):
+    if _has_decoder(batch.inputs, outputs):
+        if task == "next_token":
+            remedy = (
+                " is for models without an encoder. Leave it out, give the decoder's labels as the "
+                "batch's, and ask for Perplexity(from_logits=True, ignore_label=-100)"
+            )
+            raise ValueError(Message(Option("task", task), remedy))
         # An encoder's mask says nothing about its decoder's tokens, however many those are.
-        inputs = {k: x for k, x in batch.inputs.items() if k != _ATTENTION}
-        batch, is_text = dataclasses.replace(batch, inputs=inputs), None
-    for name, tokens in _masks_with_zeros(batch, is_text, task).items():
+        names = masks.keys() - {_ATTENTION}
+    else:
+        names = {_ATTENTION} if _ATTENTION in masks else masks.keys() - {"labels"}
+    for name in sorted(names):
+        tokens = masks[name].shape
         is_flat = shape[:1] == (math.prod(tokens),) and tokens[1] > 1
         fits = is_flat or (len(shape) > 2 and tokens in (shape[:2], labels))
-        if fits and name == _ATTENTION:
-            return True
-        # A classifier may have as many classes as there are tokens, and a model may drop a token.
-        is_shifted = len(shape) > 2 and shape[:2] == (tokens[0], tokens[1] - 1)
-        may_fit = fits or is_shifted or (shape == tokens and labels != tokens[:1])
-        if may_fit and not task and not _marks_its_padding(batch):
+        if name == _ATTENTION and (fits or task):
+            return fits or task == "next_token"
+        # A model may drop tokens or join them to frames, and have as many classes as tokens.
+        may_fit = fits or len(shape) == 3 or (shape == tokens and labels != tokens[:1])
+        if may_fit and not (masks[name].all() or _marks_its_padding(batch)):
             raise ValueError(
                 Message(
                     f"{name} may mark padding in the outputs, which have shape {shape}; give the "
@@ -113,7 +152,7 @@ def _is_by_token(batch: Batch, outputs: Outputs, is_text: Mask, task: str | None
                     ", or all ones if every position does",
                 )
             )
-    return False
+    return task == "next_token"
 
 
 def _marks_its_padding(batch: Batch) -> bool:

@@ -122,6 +122,7 @@ def test_calibration_leaves_the_padding_out(side, pools):
         ("padding_mask", tagger()),
         ("attention_mask", lambda batch: tagger()(batch)[..., 0]),
         ("attention_mask", lambda batch: tagger()(batch)[:, :-1]),
+        ("attention_mask", lambda batch: tagger()(batch)[:, ::2]),
     ],
 )
 def test_a_mask_that_may_or_may_not_fit_the_outputs_is_an_error(name, model):
@@ -129,6 +130,37 @@ def test_a_mask_that_may_or_may_not_fit_the_outputs_is_an_error(name, model):
     with pytest.raises(ValueError, match=f"{name} may mark padding .* batch's mask="):
         metrix.compare(model, model, [inputs])
     assert metrix.compare(model, model, [Batch(inputs, mask=np.ones(4))]).num_examples == 4
+
+
+@SIDES
+@pytest.mark.parametrize("task", [None, "embedding", "next_token"])
+def test_a_mask_in_a_tuple_or_an_inner_dict_is_not_overlooked(side, task):
+    ids, mask = tokenized(side).values()
+    for inputs, name, model in [
+        ((ids, mask), r"inputs\[1\]", lambda x: tagger()(x[0])),
+        ({"text": tokenized(side)}, "text.attention_mask", lambda x: tagger()(x["text"])),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} may mark padding"):
+            metrix.score(model, [(inputs, ids)], task=task)
+        assert metrix.score(model, [Batch(inputs, ids, mask=mask)], task=task).num_examples == 4
+
+
+def test_a_tuple_is_scored_if_no_padding_can_reach_the_outputs():
+    ids, mask = tokenized("right").values()
+    assert metrix.score(lambda x: tagger()(x[0])[:, 0], [Batch((ids, mask))]).num_examples == 4
+    assert metrix.score(lambda x: tagger()(x[0]), [Batch((ids, ids % 2))]).num_examples == 4
+
+
+def test_a_decoders_labels_are_neither_shifted_nor_scored_with_their_padding():
+    def model(batch):
+        return {"logits": tagger()(batch), "encoder_last_hidden_state": TOKENS[:4]}
+
+    ids = padded("right")
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": ids}
+    with pytest.raises(ValueError, match="is for models without an encoder"):
+        metrix.score(model, [inputs], task="next_token")
+    with pytest.raises(ValueError, match="labels may mark padding"):
+        metrix.compare(model, model, [inputs | {"labels": np.where(ids, ids, -100)}])
 
 
 def test_an_encoders_mask_is_not_laid_over_the_decoders_tokens():
