@@ -8,7 +8,15 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring.batch import Batch, BatchLike, kept_rows, num_rows, read_batches, take_rows
+from metrix._scoring.batch import (
+    Batch,
+    BatchLike,
+    even_rows,
+    kept_rows,
+    num_rows,
+    read_batches,
+    take_rows,
+)
 from metrix._scoring.outputs import on_host
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import HostArray
@@ -28,10 +36,14 @@ class Half:
     def __iter__(self) -> Iterator[Batch]:
         waiting: Batch | None = None
         size = 0
-        for batch in map(_on_host, read_batches(self.batches)):
+        for given in read_batches(self.batches):
+            batch = _on_host(given)
             size = max(size, num_rows(batch))
             rows = np.flatnonzero(kept_rows(batch) & (_sides(batch) == self.side))
             if not len(rows):
+                continue
+            if not all(getattr(x, "is_fully_replicated", 1) for x in jax.tree.leaves(given.inputs)):
+                yield even_rows(given, rows, num_rows(batch))  # A model may insist on its sharding.
                 continue
             part = take_rows(batch, rows)
             if waiting is not None and _layout(part) and _layout(part) == _layout(waiting):

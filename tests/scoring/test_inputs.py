@@ -111,9 +111,13 @@ def test_batches_on_a_mesh_with_explicit_axes():
     with jax.set_mesh(mesh):
         int8 = quant.quantize_model(model, quant.collect_statistics(model, [x]))
         assert metrix.compare(model, int8, [(x, y)], max_examples=51).agreement > 0.9
+        stats = quant.collect_statistics(model, [x])
+        _, tuned = quant.tune(model, stats, [(x, y)], max_drop=0.5, progress=False)
         scale = np.full((100, 2), 0.1)
         codes = quant.quantize(x, scale, block_size=4)
     np.testing.assert_array_equal(codes, quant.quantize(X, scale, block_size=4))
+    _, expected = quant.tune(lambda x: x @ W, stats, [(X, Y)], max_drop=0.5, progress=False)
+    assert (tuned.num_examples, tuned.agreement) == (expected.num_examples, expected.agreement)
 
 
 def test_labels_inside_a_dict_are_mentioned():
