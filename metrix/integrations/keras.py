@@ -5,11 +5,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import keras
 import numpy as np
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.trainers.compile_utils import CompileMetrics
 
 from metrix._core import results
@@ -20,13 +22,6 @@ from metrix.callbacks._best import direction_of
 from metrix.inputs._causes import InvalidInputError
 
 __all__ = ["KerasMetric"]
-
-
-class _Mask(keras.losses.Loss):  # type: ignore[misc]
-    """Keras has no public way to read an output's mask, but it multiplies a loss of 1 by it."""
-
-    def call(self, y_true: ArrayLike, y_pred: ArrayLike) -> float:
-        return 1.0
 
 
 class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
@@ -76,8 +71,7 @@ class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
         self, y_true: ArrayLike, y_pred: ArrayLike, sample_weight: ArrayLike = None
     ) -> None:
         """Add a batch, less the masked positions if Keras has attached a mask to `y_pred`."""
-        mask = _Mask(reduction=None)(y_true, y_pred)
-        extras = {"mask": mask if mask.ndim else None, "weight": sample_weight}
+        extras = {"mask": get_keras_mask(y_pred), "weight": sample_weight}
         self._store(self._metric.accumulate(self._load(), y_true, y_pred, **extras))
 
     def result(self) -> dict[str, AnyArray]:
@@ -170,8 +164,10 @@ def _with_values_apart(build: Callable[..., None]) -> Callable[..., None]:
         given = {
             each: list(each.metrics) for each in filter(None, compiled._flat_metrics + weighted)
         }
+        # Keras names the other metrics as it reads them, but some can't be read before an update.
         for place, metrics in given.items():
-            place.metrics = [metric for metric in metrics if not isinstance(metric, KerasMetric)]
+            names = (metric.name for metric in metrics if not isinstance(metric, KerasMetric))
+            place.metrics = [SimpleNamespace(name=name, result=float) for name in names]
         taken = {"loss", *(f"{place.output_name}_loss" for place in given), *compiled.result()}
         used: set[KerasMetric] = set()
         for place, metrics in given.items():
@@ -207,5 +203,40 @@ def _split(
     return values
 
 
+def _with_masks(train_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the outputs' masks reach the metrics in training, as they do in evaluation.
+
+    Keras attaches a mask to its array, and `jax.grad` returns new arrays.
+    """
+
+    @functools.wraps(train_step)
+    def wrapper(model: keras.Model, *batch: object, **options: object) -> Any:
+        listed = (each for metric in model.metrics for each in getattr(metric, "metrics", ()))
+        if not any(isinstance(each, _Value) for each in listed):
+            return train_step(model, *batch, **options)
+        compute_loss, compute_metrics = model.compute_loss_and_updates, model.compute_metrics
+
+        def with_masks(*args: object, **kwargs: object) -> Any:
+            loss, (unscaled, y_pred, *state) = compute_loss(*args, **kwargs)
+            masks = list(map(get_keras_mask, jax.tree.leaves(y_pred)))
+            return loss, (unscaled, (y_pred, masks), *state)
+
+        def from_masks(x: Any, y: Any, outputs: Any, *args: object, **kwargs: object) -> Any:
+            y_pred, masks = outputs
+            for output, mask in zip(jax.tree.leaves(y_pred), masks, strict=True):
+                set_keras_mask(output, mask)
+            return compute_metrics(x, y, y_pred, *args, **kwargs)
+
+        vars(model).update(compute_loss_and_updates=with_masks, compute_metrics=from_masks)
+        try:
+            return train_step(model, *batch, **options)
+        finally:
+            del vars(model)["compute_loss_and_updates"], vars(model)["compute_metrics"]
+
+    return wrapper
+
+
 CompileMetrics.build = _with_values_apart(CompileMetrics.build)
+if keras.backend.backend() == "jax":
+    keras.Model.train_step = _with_masks(keras.Model.train_step)
 keras.saving.register_keras_serializable("metrix")(KerasMetric)

@@ -27,8 +27,7 @@ def test_weights_masks_and_a_saved_model(rng, tmp_path):
     model = passing_through((5, 3), keras.layers.Masking(), weighted_metrics=[metric])
     steps = []
     record = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: steps.append(logs))
-    # In training, Keras gives no metric the mask.
-    run = model.fit(scores, labels, 4, 2, 0, [record], sample_weight=weights * keep)
+    run = model.fit(scores, labels, 4, 2, 0, [record], sample_weight=weights)
 
     rows, weighted = (labels[keep], scores.argmax(-1)[keep]), {"sample_weight": weights[keep]}
     expected = {
@@ -57,6 +56,11 @@ ROWS, ZEROS, WEIGHTS = np.array([[1.0], [3.0]]), np.zeros((2, 1)), np.array([3.0
 def test_evaluate_lists_values_in_the_order_given():
     model = doubling(metrics=[KerasMetric(["mse", "mae"]), "mape", KerasMetric("max")])
     assert model.evaluate(ROWS, 2 * ROWS, verbose=0) == [5, 5, 2, 50, 3]
+
+
+def test_beside_a_metric_of_kerass_that_cannot_be_read_before_an_update():
+    model = doubling(metrics=[keras.metrics.R2Score(), KerasMetric("r2")])
+    assert model.evaluate(ROWS, 2 * ROWS, verbose=0) == [5, -0.25, -0.25]
 
 
 def test_a_released_file_loads():
