@@ -5,6 +5,8 @@ Equinox and Flax linen modules need nothing, since calling them cannot change th
 """
 
 import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -50,7 +52,7 @@ class Modules:
         # Tied weights share an address. A tensor whose values are not in memory has none.
         sizes = {(it.device, it.data_ptr() or id(it)): _nbytes(it) for it in parts}
         # With none in sight, the weights may lie where PyTorch can't show them.
-        return sum(sizes.values()) - _saved_by_float16(module) if sizes else None
+        return sum(sizes.values()) if sizes else None
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -79,51 +81,66 @@ def _set_modes(modes: Sequence[tuple[Any, bool]]) -> None:
         if _is_training(module) != is_training:
             # What `torch.export` gives runs in the mode that it was exported in, and refuses these.
             with contextlib.suppress(NotImplementedError):
-                (module.train if is_training else module.eval)()
+                if all(_switches_modes(each.__class__) for each in module.modules()):
+                    (module.train if is_training else module.eval)()
+            module.training = is_training
+
+
+@functools.lru_cache(maxsize=1024)
+def _switches_modes(cls: Any) -> bool:
+    """Whether `train` and `eval` are as PyTorch means them. Some classes name their loops so."""
+    train, evaluate = (
+        list(inspect.signature(method).parameters.values())[1:] for method in (cls.train, cls.eval)
+    )
+    return bool(train) and all(
+        isinstance(it.default, bool) or it.name in ("mode", "args", "kwargs")
+        for it in train + evaluate
+    )
 
 
 def torch_tensors(module: Any) -> Iterator[Tensor]:
     """The tensors that a PyTorch module runs on, its parameters first. Some come twice."""
-    # A quantized layer's packed weights are no parameters, and show only in its state dict.
-    held = [*module.parameters(), *module.buffers(), *module.state_dict(keep_vars=True).values()]
+    torch = sys.modules["torch"]
+    held = [*module.parameters(), *module.buffers()]
     for each in module.modules():
-        if isinstance(each, sys.modules["torch"].jit.ScriptModule):
-            held += _script_constants(each)
+        if isinstance(each, torch.jit.ScriptModule):
+            held += _script_values(each)
         elif next(each.parameters(recurse=False), None) is None:
             # Beside parameters, a plain tensor is made from them, as in pruning or weight norm.
-            held += filter(is_tensor, vars(each).values())
+            held += (x for x in vars(each).values() if is_tensor(x) or _is_packed(x))
+    # Other libraries' quantized layers show some of their tensors only in the state dict.
+    if not any(map(_is_packed, held)):
+        held += module.state_dict(keep_vars=True).values()
     return _unpacked(held)
 
 
-def _script_constants(module: Any) -> list[Any]:
-    """Freezing a TorchScript module moves its weights into its code."""
-    try:
-        graph = module.graph
-    except (AttributeError, RuntimeError):  # A container has no code.
-        return []
-    outputs = (node.output() for node in graph.findAllNodes("prim::Constant"))
-    kinds = ("TensorType", "ListType", "ClassType")
-    held = [each.toIValue() for each in outputs if each.type().kind() in kinds]
-    return held + [node.t("value") for node in graph.findAllNodes("prim::ConstantMKLDNNTensor")]
+def _script_values(module: Any) -> list[Any]:
+    """A TorchScript module's attributes, and the weights that freezing has moved into its code."""
+    members = sys.modules["torch"]._C._jit_debug_module_iterators(module._c)
+    held = [value for _, value in members["named_attributes"]]
+    with contextlib.suppress(AttributeError, RuntimeError):  # A container has no code.
+        outputs = (node.output() for node in module.graph.findAllNodes("prim::Constant"))
+        kinds = ("TensorType", "ListType", "ClassType")
+        held += [it.toIValue() for it in outputs if it.uses() and it.type().kind() in kinds]
+        held += [it.t("value") for it in module.graph.findAllNodes("prim::ConstantMKLDNNTensor")]
+    return held
 
 
-def _saved_by_float16(module: Any) -> int:
-    """Layers that are quantized to float16 hold their matrices so, but show them in float32."""
-    layers = (it for it in module.modules() if type(it).__module__.startswith("torch.ao.nn.quant"))
-    halved = (it for it in layers if getattr(it, "dtype", None) == sys.modules["torch"].float16)
-    shown = _unpacked([list(layer.state_dict().values()) for layer in halved])
-    return sum(tensor.nbytes // 2 for tensor in shown if tensor.ndim > 1)
+def _is_packed(value: Any) -> bool:
+    """Whether it is one of the opaque objects that PyTorch's quantized layers keep weights in."""
+    return type(value) is sys.modules["torch"].ScriptObject and value._has_method("__getstate__")
 
 
 def _unpacked(held: object) -> Iterator[Tensor]:
-    """The tensors in `held`, and in the opaque objects that quantized layers pack theirs into."""
     for leaf in jax.tree.leaves(held):
         if is_tensor(leaf):
             yield leaf
-        elif isinstance(leaf, sys.modules["torch"].ScriptObject) and leaf._has_method(
-            "__getstate__"
-        ):
-            yield from _unpacked(leaf.__getstate__()[0])
+        elif _is_packed(leaf):
+            is_linear = leaf._type().name() == "LinearPackedParamsBase"
+            for each in _unpacked(leaf.__getstate__()[0]):
+                # A matrix that is packed in float16 is shown in float32, and takes float32 inputs.
+                is_halved = is_linear and each.ndim > 1 and each.is_floating_point()
+                yield each.half().view(sys.modules["torch"].int16) if is_halved else each
 
 
 def _nbytes(tensor: Tensor) -> int:

@@ -182,8 +182,7 @@ def test_a_pytorch_modules_size_counts_tied_weights_once_and_packed_ones_too():
     tied[1].weight = tied[0].weight
     candidates = {"tied": lambda x: tied(x), "int8": int8, "two": lambda x: tied(net(x))}
     sizes = {name: it.weight_bytes for name, it in metrix.compare(net, candidates, TENSORS).items()}
-    # Each quantized layer has 16 codes, a float32 scale and an int64 zero point.
-    assert sizes == {"tied": (128, 64), "int8": (128, 2 * (16 + 4 + 8)), "two": (128, None)}
+    assert sizes == {"tied": (128, 64), "int8": (128, 2 * 16), "two": (128, None)}
 
 
 def test_a_module_that_caches_in_evaluation_mode_is_scored_as_it_is_after_training():
@@ -198,6 +197,22 @@ def test_a_module_that_caches_in_evaluation_mode_is_scored_as_it_is_after_traini
     fresh.attention_bias_cache = {}
     assert levit.training
     assert metrix.compare(fresh, levit, [x]).snr_db == np.inf
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        {"train": lambda self: pytest.fail("trained")},
+        {"train": lambda self, epochs=10: pytest.fail("trained")},
+        {"eval": lambda self, loader: pytest.fail("evaluated")},
+    ],
+)
+def test_a_loop_that_is_named_like_a_mode_is_not_run(loop):
+    own = type("Own", (torch.nn.Dropout,), loop)(0.9)
+    for module in (own, torch.nn.Sequential(own)):
+        assert metrix.score(module, TENSORS).metrics == {"accuracy": 1}
+        assert module.training
+        assert own.training
 
 
 def test_an_exported_module_runs_though_it_has_no_modes():
@@ -217,12 +232,13 @@ def test_weights_count_wherever_pytorch_keeps_them():
     assert size_of(int8, torch.ones(2, 3, 64)) == pytest.approx(2 * 256 * (64 + 4), rel=0.01)
 
     net, x = torch.nn.Sequential(torch.nn.Linear(64, 64)).eval(), torch.ones(2, 64)
-    for module, each in ((net, 4), (torch.ao.quantization.quantize_dynamic(net), 1)):
-        frozen = torch.jit.freeze(torch.jit.trace(module, x))
-        assert size_of(frozen, x) == pytest.approx(64 * (64 * each + 4), rel=0.01)
-
-    half = torch.ao.quantization.quantize_dynamic(net, dtype=torch.float16)
-    assert size_of(half, x) == pytest.approx(64 * (64 * 2 + 4), rel=0.01)
+    half, int8 = (
+        torch.ao.quantization.quantize_dynamic(net, dtype=it) for it in (torch.half, torch.qint8)
+    )
+    for module, each in ((net, 4), (half, 2), (int8, 1)):
+        forms = module, torch.jit.script(module), torch.jit.freeze(torch.jit.trace(module, x))
+        for form in (*forms, torch.jit.optimize_for_inference(torch.jit.script(module))):
+            assert size_of(form, x) == 64 * (64 * each + 4)
 
     plain = Calling(lambda x: x @ plain.weight)
     plain.weight = torch.eye(64).to_sparse_csr()
