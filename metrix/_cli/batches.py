@@ -106,10 +106,12 @@ def decoded_ahead(
 
 
 def _is_sorted(labels: HostArray | None) -> bool:
-    """Whether the labels rise or fall throughout, so that no run of them is a fair sample."""
+    """Whether the labels rise, fall or come class by class, so that no run is a fair sample."""
     if labels is None or labels.ndim > 1 or labels[0] == labels[-1]:
         return False
-    return bool((labels[:-1] <= labels[1:]).all() or (labels[:-1] >= labels[1:]).all())
+    before, after = labels[:-1], labels[1:]
+    is_by_class = (before != after).sum() < len(np.unique(labels)) <= len(labels) / 2
+    return bool(is_by_class or (before <= after).all() or (before >= after).all())
 
 
 @contextlib.contextmanager

@@ -194,8 +194,9 @@ def test_speed_only(run):
     assert run("compare net.onnx worse.onnx --random-input --json")["agreement"] == 0
 
 
-def test_a_part_of_sorted_examples_is_a_fair_sample(run):
-    labels = np.arange(600) // 100
+@pytest.mark.parametrize("classes", [range(6), [2, 0, 5, 1, 4, 3]])
+def test_a_part_of_sorted_examples_is_a_fair_sample(run, classes):
+    labels = np.repeat(classes, 100)
     np.savez("sorted.npz", x=np.eye(6, dtype="f4")[labels % 3], y=labels)
     result = run("score net.onnx --data sorted.npz --max-examples 200 --json")
     assert result["metrics"]["accuracy"] == pytest.approx(0.5, abs=0.1)
