@@ -18,6 +18,7 @@ from metrix._util.typing import ArrayLike, HostArray, Shape
 
 IGNORED_LABEL = -100  # Hugging Face and PyTorch both mark a token that is not scored with this.
 _ATTENTION = "attention_mask"
+_UNUSUAL = f"this form of {_ATTENTION}"
 
 
 def without_padding(
@@ -45,9 +46,14 @@ def without_padding(
 
 
 def attended(inputs: Inputs) -> Mask:
-    """Which tokens the inputs' `attention_mask` keeps, if they have one."""
+    """Which tokens the inputs' `attention_mask` keeps, if they have one of the usual form."""
+    mask = _attention_mask(inputs)
+    return mask != 0 if mask.ndim == 2 and not (mask < 0).any() else None
+
+
+def _attention_mask(inputs: Inputs) -> HostArray:
     mask = inputs.get(_ATTENTION) if isinstance(inputs, Mapping) else None
-    return on_host(mask) != 0 if len(getattr(mask, "shape", ())) == 2 else None
+    return on_host(mask) if is_array(mask) else np.ones(())
 
 
 def position_mask(batch: Batch) -> Mask:
@@ -74,7 +80,10 @@ def per_token(batch: Batch, shape: Shape) -> NDArray[np.bool_]:
 def _text(batch: Batch, task: str | None) -> Mask:
     """The tokens that are not padding. Without an `attention_mask`, a task goes by the batch's."""
     is_text = attended(batch.inputs)
-    if is_text is None and task and np.ndim(batch.mask) == 2 and len(batch.mask) == num_rows(batch):
+    if is_text is not None and not is_text.any() and np.ndim(batch.mask) == 2:
+        is_text = None  # A mask that is added to the scores is all zeros if nothing is padded.
+    can_move = is_text is None and task and _attention_mask(batch.inputs).ndim <= 2
+    if can_move and np.ndim(batch.mask) == 2 and len(batch.mask) == num_rows(batch):
         # A token that is masked in mid-text is still the context of those after it.
         return np.logical_or.accumulate(on_host(batch.mask) != 0, axis=1)
     return is_text
@@ -83,6 +92,11 @@ def _text(batch: Batch, task: str | None) -> Mask:
 def _masks(batch: Batch, is_text: Mask) -> dict[str, NDArray[np.bool_]]:
     """By name, the tokens that are kept by `is_text`, and by each input that may mark padding."""
     found = {} if is_text is None else {_ATTENTION: is_text}
+    if is_text is None and (mask := _attention_mask(batch.inputs)).ndim >= 2:
+        # It is added to the scores, or has axes for heads and queries. No query attends to padding.
+        kept = mask != 0 if mask.max() > 0 else mask == 0
+        tokens = kept.shape[-1] if kept.shape[-1] > 1 else kept[0].size
+        found[_UNUSUAL] = kept.reshape(len(kept), -1, tokens).any(axis=1)
     for name, matrix, has_name in _matrices(batch.inputs):
         if name == "labels":
             found[name] = on_host(matrix) != IGNORED_LABEL
@@ -132,7 +146,7 @@ def _is_by_token(
             )
             raise ValueError(Message(Option("task", task), remedy))
         # An encoder's mask says nothing about its decoder's tokens, however many those are.
-        names = masks.keys() - {_ATTENTION}
+        names = masks.keys() - {_ATTENTION, _UNUSUAL}
     else:
         names = {_ATTENTION} if _ATTENTION in masks else masks.keys() - {"labels"}
     for name in sorted(names):

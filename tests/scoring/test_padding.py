@@ -145,6 +145,30 @@ def test_a_mask_in_a_tuple_or_an_inner_dict_is_not_overlooked(side, task):
         assert metrix.score(model, [Batch(inputs, ids, mask=mask)], task=task).num_examples == 4
 
 
+@pytest.mark.parametrize("task", [None, "next_token"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda mask: (1 - mask) * -1e9,
+        lambda mask: mask[..., None],
+        lambda mask: np.tril(mask[:, None, None, :].repeat(5, axis=2)),
+        lambda mask: np.where(mask[:, None, None, :], 0, -np.inf),
+    ],
+)
+def test_an_attention_mask_of_another_form_is_not_overlooked(form, task):
+    ids, mask = tokenized("right").values()
+
+    def score(inputs, **options):
+        return metrix.score(tagger(), [Batch(inputs, ids, **options)], task=task).metrics
+
+    inputs = {"input_ids": ids, "attention_mask": form(mask)}
+    with pytest.raises(ValueError, match="this form of attention_mask may mark padding"):
+        score(inputs)
+    assert score(inputs, mask=mask) == score(tokenized("right"))
+    ones = np.ones_like(mask)
+    assert score(inputs | {"attention_mask": form(ones)}, mask=ones) == score(ids)
+
+
 def test_a_tuple_is_scored_if_no_padding_can_reach_the_outputs():
     ids, mask = tokenized("right").values()
     assert metrix.score(lambda x: tagger()(x[0])[:, 0], [Batch((ids, mask))]).num_examples == 4
