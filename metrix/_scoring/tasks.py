@@ -65,6 +65,15 @@ def _next_tokens(batch: Batch) -> Batch:
     is_text = per_token(batch, tokens.shape)
     scored = is_text & np.roll(is_text & (tokens != IGNORED_LABEL), -1, axis=1)
     scored[:, -1] = False
+    ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else batch.inputs
+    if is_array(ids) and tuple(ids.shape) == tokens.shape:
+        is_other = (on_host(ids) != tokens) & np.roll(scored, 1, axis=1)
+        if is_other.sum() > scored.sum() / 2:
+            remedy = (
+                " shifts the labels itself, so they must be the inputs' own tokens or -100, but "
+                "most are not; leave out labels that are shifted, and give a mask as the batch's "
+            )
+            raise ValueError(Message(Option("task", "next_token"), remedy, Option("mask")))
     # A token's weight and group go with the token.
     weight, group = (
         np.roll(on_host(each), -1, axis=1) if np.ndim(each) == 2 else each

@@ -89,6 +89,12 @@ def test_quantiles_are_numpys_to_within_a_bin(values, share):
     assert quantiles.at(share) == pytest.approx(expected, rel=0.006, abs=0)
 
 
+@pytest.mark.parametrize("labels", [np.roll(IDS, -1, axis=1), np.int32(IS_TEXT)])
+def test_labels_that_are_shifted_or_are_a_mask_are_refused(labels):
+    with pytest.raises(ValueError, match="shifts the labels itself"):
+        metrix.score(bigram(A), [(IDS, labels)], task="next_token")
+
+
 @pytest.mark.parametrize(
     "batch",
     [
