@@ -13,9 +13,8 @@ import metrix
 
 SOURCE = Path(metrix.__file__).parent
 LAYERS = ["__main__", "_cli", "integrations", "testing", "__init__", "callbacks", "quant"]
-LAYERS += ["_scoring", "_models"]
-LAYERS += ["_plot", "_metrics", "_core", "_engine", "inputs", "accumulators", "_kernels"]
-LAYERS += ["_util"]
+LAYERS += ["_scoring", "_models", "_plot", "_metrics", "_core", "_statistics", "_engine"]
+LAYERS += ["inputs", "accumulators", "_kernels", "_util"]
 
 
 def names_imported(source, package):

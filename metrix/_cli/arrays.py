@@ -42,15 +42,17 @@ def npz_names(path: Path) -> list[str]:
         return list(_members(archive))
 
 
-def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[np.generic]]:
-    """The named arrays. Others in the archive are not read."""
+def read_npz(
+    path: Path, names: Sequence[str], ids: str | None = None
+) -> dict[str, NDArray[np.generic]]:
+    """The named arrays, of which `ids` may hold strings. Others in the archive are not read."""
     with _reading(path, "an .npz"), zipfile.ZipFile(path) as archive:
         members = _members(archive)
         for name in names:
             if name not in members:
                 raise InputError(
                     f"{path}: no array is named {name!r} (found: {first_few(members, 8) or 'none'})"
-                    "; choose with --input-key, --label-key and --mask-key"
+                    "; choose with --input-key, --label-key, --mask-key and --cluster-key"
                 )
             if members[name].compress_type not in _BOUNDED:
                 raise InputError(f"{path}: unusual compression; save it with numpy.savez")
@@ -63,7 +65,9 @@ def read_npz(path: Path, names: Sequence[str]) -> dict[str, NDArray[np.generic]]
         for name in names:
             with archive.open(members[name]) as member:
                 array = np.lib.format.read_array(member, allow_pickle=False)
-            arrays[name] = _checked(array, f"{path}: array {name!r}")
+            arrays[name] = _checked(
+                array, f"{path}: array {name!r}", "biufUS" if name == ids else "biuf"
+            )
         return arrays
 
 
@@ -71,8 +75,8 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
 
 
-def _checked(array: NDArray[np.generic], where: str) -> NDArray[np.generic]:
-    if array.dtype.kind not in "biuf":
+def _checked(array: NDArray[np.generic], where: str, kinds: str = "biuf") -> NDArray[np.generic]:
+    if array.dtype.kind not in kinds:
         raise InputError(f"{where} holds {array.dtype}, where numbers are needed")
     if array.ndim == 0 or array.size == 0:
         raise InputError(f"{where} has shape {array.shape}, which holds no rows")

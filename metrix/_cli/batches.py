@@ -40,6 +40,7 @@ class Examples:
     mask: HostArray | None = None
     files: Sequence[Path] = ()
     named_classes: int | None = None
+    clusters: HostArray | None = None
 
 
 class Batches:
@@ -70,12 +71,12 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         with _progress_bar(sum(map(len, self._rows))) as advance:
             for rows, inputs in zip(self._rows, self.examples.read(self._rows), strict=True):
-                columns = self.examples.labels, self.examples.mask
-                labels, mask = (None if each is None else take(each, rows) for each in columns)
+                columns = self.examples.labels, self.examples.mask, self.examples.clusters
+                labels, mask, cluster = (None if x is None else take(x, rows) for x in columns)
                 if labels is not None and self._label_offset:
                     # A negative label marks a row to ignore, and must not become a class.
                     labels = np.where(labels < 0, labels, labels + np.int64(self._label_offset))
-                yield Batch(inputs, labels, mask=mask)
+                yield Batch(inputs, labels, mask=mask, cluster=cluster)
                 advance(len(rows))
 
     def first_inputs(self) -> Inputs:

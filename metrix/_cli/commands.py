@@ -163,7 +163,11 @@ def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
         if args.data is None:
             raise InputError("--max-drop tunes on examples; name them with --data")
     else:
-        refuse(args, ["html", "metrics"], "without --max-drop; compare reports on any two models")
+        refuse(
+            args,
+            ["html", "metrics", "cluster_key"],
+            "without --max-drop; compare reports on any two models",
+        )
         if args.data is None:
             refuse_data_flags(args)
         else:

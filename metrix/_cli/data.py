@@ -20,7 +20,7 @@ from metrix._util.typing import HostArray
 DEFAULTS = {"batch_size": 32, "skip_batches": 0}
 _NOISE_BATCHES = 10
 _LABEL_FLAGS = ("labels", "label_offset", "metrics")
-_ARCHIVE_FLAGS = ("input_key", "label_key", "mask_key")
+_ARCHIVE_FLAGS = ("input_key", "label_key", "mask_key", "cluster_key")
 _DECODER_FLAGS = ("image_size", "resize", "mean", "std", "channels", "layout", "decode_threads")
 _PICTURE_FLAGS = ("class_names", *_DECODER_FLAGS)
 
@@ -73,9 +73,9 @@ def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -
     if args.data.suffix.lower() == ".npy":
         refuse(args, _ARCHIVE_FLAGS, "with a .npy file, which holds one array")
         x: Inputs = arrays.read_npy(args.data)
-        labels = mask = None
+        labels = mask = clusters = None
     else:
-        x, labels, mask = _from_archive(args, inputs, optional)
+        x, labels, mask, clusters = _from_archive(args, inputs, optional)
     if args.labels is not None:
         refuse(args, ["label_key"], "with --labels")
         if args.labels.suffix.lower() != ".npy":
@@ -86,8 +86,9 @@ def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -
     count = counts.pop()
     if labels is not None and len(labels) != count:
         raise InputError(f"{args.labels or args.data}: {len(labels)} labels for {count} examples")
-    if mask is not None and len(mask) != count:
-        raise InputError(f"{args.data}: the mask has {len(mask)} rows for {count} examples")
+    for name, column in (("mask", mask), ("cluster array", clusters)):
+        if column is not None and len(column) != count:
+            raise InputError(f"{args.data}: the {name} has {len(column)} rows for {count} examples")
     if len(inputs) == 1 and inputs[0].dtype.kind == "f" and getattr(x, "dtype", None) == np.uint8:
         note(f"{args.data}: the inputs are bytes, and reach the model unscaled, from 0 to 255")
 
@@ -95,12 +96,12 @@ def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -
         for rows in batches:
             yield jax.tree.map(lambda array, rows=rows: take(array, rows), x)
 
-    return Examples(count, read, labels, mask)
+    return Examples(count, read, labels, mask, clusters=clusters)
 
 
 def _from_archive(
     args: Namespace, inputs: Sequence[Input], optional: Sequence[str]
-) -> tuple[Inputs, HostArray | None, HostArray | None]:
+) -> tuple[Inputs, HostArray | None, HostArray | None, HostArray | None]:
     present = arrays.npz_names(args.data)
     fed = [name for name in optional if name in (args.input_key or present)]
     keys = _input_keys(args.input_key, [*(each.name for each in inputs), *fed], present)
@@ -108,8 +109,11 @@ def _from_archive(
     label_key = args.label_key
     if label_key is None and args.labels is None and "y" in present and "y" not in names:
         label_key = "y"
-    found = arrays.read_npz(args.data, jax.tree.leaves([names, label_key, args.mask_key]))
-    return jax.tree.map(found.__getitem__, keys), found.get(label_key), found.get(args.mask_key)
+    cluster_key = getattr(args, "cluster_key", None)  # Only commands with verdicts have it.
+    columns = label_key, args.mask_key, cluster_key
+    found = arrays.read_npz(args.data, jax.tree.leaves([names, columns]), cluster_key)
+    labels, mask, clusters = map(found.get, columns)
+    return jax.tree.map(found.__getitem__, keys), labels, mask, clusters
 
 
 def _input_keys(

@@ -169,9 +169,12 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:
-    _flag(parser, "--max-drop", "DROP", values.drop, f"{summary} (0.01 is a point of accuracy)")
+    units = "0.01 is a point of accuracy, and 1%% is relative to the baseline"
+    _flag(parser, "--max-drop", "DROP", values.drop, f"{summary} ({units})")
     figures = "another metric, or without labels: agreement, kl_divergence or cosine"
     _flag(parser, "--judge-by", "NAME", str, f"what --max-drop is for: {figures}")
+    clusters = "the .npz array of ids that join examples, such as the chunks of a document"
+    _flag(parser, "--cluster-key", "KEY", str, clusters)
     _file(parser, "--html", "also write the report as one self-contained page")
 
 

@@ -26,8 +26,10 @@ def with_verdict(result: metrix.Report | metrix.Comparison, args: Namespace, tex
     if args.html is not None:
         result.to_html(args.html, max_drop=max_drop, metric=metric)
         note(f"wrote {args.html}")
-    reports = [result] if isinstance(result, metrix.Report) else result.values()
-    verdicts = [] if max_drop is None else [each.verdict(max_drop, metric) for each in reports]
+    verdicts = []
+    if max_drop is not None:
+        table = result if isinstance(result, metrix.Comparison) else metrix.Comparison({"": result})
+        verdicts = list(table._verdicts(max_drop, metric).values())
     status = next((status for outcome, status in _STATUS.items() if outcome in verdicts), 0)
     return Outcome(text, result.to_json(max_drop=max_drop, metric=metric), status)
 

@@ -34,13 +34,14 @@ def whole(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
     return read
 
 
-def drop(text: str) -> float:
-    if not 0 <= (value := _number(text)) < math.inf:
+def drop(text: str) -> float | str:
+    """A number, or a percentage as it was typed."""
+    if not 0 <= (value := _number(text.strip().removesuffix("%"))) < math.inf:
         raise ArgumentTypeError(
             f"expected a number from 0 up, in the metric's units, but got {text!r}; "
-            "one point of accuracy is 0.01"
+            "one point of accuracy is 0.01, and 1% is a hundredth of the baseline's value"
         )
-    return value
+    return f"{value:g}%" if "%" in text else value
 
 
 def shape(text: str) -> tuple[int, ...]:

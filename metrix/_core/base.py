@@ -5,12 +5,12 @@ import functools
 import inspect
 import math
 import types
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypedDict, Unpack, cast
 
 import numpy as np
 
-from metrix._core import arguments, results, subclassing, totals
+from metrix._core import arguments, code, results, subclassing, totals
 from metrix._core.checkpoints.attributes import AttributeHolder
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
@@ -18,6 +18,8 @@ from metrix._core.totals import Total, WideTotal
 from metrix._engine.convert import by_example
 from metrix._engine.functional import PureState
 from metrix._engine.store import SharedLock
+from metrix._statistics.estimates import Estimate, Scale
+from metrix._statistics.intervals import ends
 from metrix._util.typing import ArrayLike, Value
 
 Names: TypeAlias = Sequence[str] | None
@@ -33,6 +35,7 @@ class ExtraKeys(TypedDict, total=False):
     mask: str | None
     weight: str | None
     group: str | None
+    cluster: str | None
 
 
 class EvalMetric:
@@ -65,6 +68,8 @@ class EvalMetric:
     """
 
     higher_is_better: bool | None = None
+    # The least and the greatest value, which intervals need in order to allow for harm unseen.
+    value_range: tuple[float, float] = (-math.inf, math.inf)
     sum_metric: Total = 0.0
     num_inst: Total = 0
 
@@ -77,6 +82,9 @@ class EvalMetric:
     # Subclasses don't inherit this; see `arguments.is_built_in`.
     _is_built_in = True
     _has_global_stats = False
+    # With `value_range`, these make up its `Scale`.
+    _broken_value: float | None = None
+    _is_continuous = False
     # Whether the value is worked out from other members' values, and not from rows.
     _is_derived = False
     # Those members, by the names of their values.
@@ -170,8 +178,8 @@ class EvalMetric:
             labels: the keyword of its labels.
             preds: the keyword of its predictions.
             values: the same, for a metric of plain values.
-            **extras: the keywords of its `mask`, `weight` or `group`. With None it takes none,
-                even if the other members share one.
+            **extras: the keywords of its `mask`, `weight`, `group` or `cluster`. With None it takes
+                none, even if the other members share one.
 
         Raises:
             TypeError: if an argument is unknown or no string, or this is a composite.
@@ -179,7 +187,9 @@ class EvalMetric:
         if self._opens(True):
             raise TypeError("a composite has no inputs of its own; call .on() on each member")
         if unknown := extras.keys() - ExtraKeys.__annotations__.keys():
-            raise TypeError(f"on() takes labels, preds, values, mask, weight, group; not {unknown}")
+            raise TypeError(
+                f"on() takes labels, preds, values, mask, weight, group and cluster; not {unknown}"
+            )
         if preds and values:
             raise TypeError("preds and values are two words for one input; give on() only one")
         for key in (labels, preds, values, *extras.values()):
@@ -213,6 +223,9 @@ class EvalMetric:
             local: whether to read the window instead.
             prefix: what each name begins with, such as "val/".
         """
+        return self._flat(self.get_name_value() if local else self.get_global_name_value(), prefix)
+
+    def _flat(self, found: Iterable[tuple[str, Value]], prefix: str) -> dict[str, float]:
         members = self._leaf_metrics()
         owners = {str(each.name): each for each in members}
         owners |= {name: each for each in members for name in each._value_names()}
@@ -221,8 +234,23 @@ class EvalMetric:
             owner = owners.get(name) or owners.get(name.rpartition("/")[0])
             return owner._entry_names(name) if owner else None
 
-        found = self.get_name_value() if local else self.get_global_name_value()
         return {prefix + name: value for name, value in results.flat(found, entry_names).items()}
+
+    def _intervals(self, level: float, local: bool, prefix: str) -> dict[str, tuple[float, float]]:
+        found = [(name, ends(each, level)) for name, each in self._estimates(local=local).items()]
+        low, high = (self._flat([(name, x[side]) for name, x in found], prefix) for side in (0, 1))
+        return {name: (low[name], high[name]) for name in low}
+
+    def _estimates(self, *, local: bool) -> dict[str, Estimate]:
+        """Each value by name, with what its interval needs."""
+        raise TypeError(f"{self.name} keeps no folds, so it has no interval; use metrix.Bootstrap")
+
+    def _scale(self, suffix: str = "") -> Scale:
+        """What is declared of a value. A subclass may report another one than its base does."""
+        if arguments.is_built_in(self):
+            return Scale(*self.value_range, self._broken_value, self._is_continuous)
+        is_declared = "value_range" in code.class_attributes(type(self)) | vars(self)
+        return Scale(*self.value_range) if is_declared else Scale(is_continuous=self._is_continuous)
 
     def _entry_names(self, name: str) -> Sequence[str] | None:
         """What the entries of one of its values stand for, if that is a vector."""
@@ -368,6 +396,7 @@ class EvalMetric:
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
     ) -> PureState:
         """`state` with a batch added, as a pure function. The arguments are `update`'s."""
         self._refuse_pure()
@@ -403,7 +432,16 @@ class EvalMetric:
         parameters = inspect.signature(self.update).parameters.values()
         return any(each.name == "group" or each.kind is each.VAR_KEYWORD for each in parameters)
 
-    def _check_group(self, group: ArrayLike) -> None:
+    @property
+    def _reads_clusters(self) -> bool:
+        return False
+
+    def _check_read(self, group: ArrayLike, cluster: ArrayLike) -> None:
+        if cluster is not None and not self._reads_clusters:
+            raise TypeError(
+                f"nothing in {self.name} reads cluster=, which only bears on intervals; leave it "
+                "out, or use metrix.Bootstrap(metric)"
+            )
         if group is not None and not self._reads_groups:
             raise TypeError(
                 f"nothing in {self.name} reads group=; leave it out, or for a value for each "

@@ -19,7 +19,7 @@ from metrix._engine.functional import PureState, StateFormat, varying_over_mesh
 from metrix._util.typing import ArrayLike
 from metrix.inputs._layout import MisfitError
 
-# For labels, predictions, mask, weights and group ids, the keyword that a member reads, or None.
+# For each of `FIELDS`, the keyword that a member reads, or None.
 Keys = tuple[str | None, ...]
 
 
@@ -35,8 +35,8 @@ class Collection(CompositeEvalMetric):
     """Metrics of a whole step, which one call updates from inputs that have names.
 
     A member reads `labels` and `preds`, or if it is a metric of plain values, the input of its own
-    name. `EvalMetric.on` names other inputs. A `mask`, `weight` or `group` reaches every member
-    that has rows; a scalar takes only those that `on` names.
+    name. `EvalMetric.on` names other inputs. A `mask`, `weight`, `group` or `cluster` reaches every
+    member that has rows; a scalar takes only those that `on` names.
 
     >>> import metrix
     >>> metrics = Collection(
@@ -97,13 +97,12 @@ class Collection(CompositeEvalMetric):
 
     def get_config(self) -> dict[str, Any]:
         members = {_key_of(member): member.get_config() for member in self.metrics}
-        rolling = {"last": self._last} if self._last else {}
-        return {"metric": type(self).__name__, "members": members, **rolling}
+        return {"metric": type(self).__name__, "members": members, **self._around}
 
     @classmethod
     def _from_config(cls, config: dict[str, Any], *args: object) -> Self:
         collection = cls(**config["members"])
-        collection._last = config.get("last")
+        collection._wrappers = tuple(config.get("wrappers", ()))
         return collection
 
     def update(
@@ -113,6 +112,7 @@ class Collection(CompositeEvalMetric):
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
         **inputs: ArrayLike,
     ) -> None:
         """Add a step's inputs to every member, in one compiled call. See `Metric.update`.
@@ -121,7 +121,7 @@ class Collection(CompositeEvalMetric):
             TypeError: if an input is missing, or no member reads one. Nothing has changed then.
             ValueError: if the shapes don't fit. The message names the member and its inputs.
         """
-        given = _given(labels, preds, mask, weight, group, inputs)
+        given = _given(labels, preds, mask, weight, group, cluster, inputs)
         dispatcher, others = self._plan(given, is_pure=False)
         if dispatcher and not others:
             dispatcher.update(tuple(given.values()))
@@ -152,10 +152,14 @@ class Collection(CompositeEvalMetric):
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
         **inputs: ArrayLike,
     ) -> PureState:
         """`state` with a step's inputs added, as a pure function. The keywords are `update`'s."""
-        given, form = _given(labels, preds, mask, weight, group, inputs), self._compiled()[2]
+        given, form = (
+            _given(labels, preds, mask, weight, group, cluster, inputs),
+            self._compiled()[2],
+        )
         dispatcher = self._plan(given, is_pure=True).dispatcher
         assert dispatcher is not None
         return form.wrap(dispatcher.accumulate(form.unwrap(state), tuple(given.values())))
@@ -165,7 +169,7 @@ class Collection(CompositeEvalMetric):
 
     def _plan(self, given: Mapping[str, ArrayLike], *, is_pure: bool) -> _Plan:
         members = self._current()
-        has_shared = "mask" in given or "weight" in given or "group" in given
+        has_shared = not given.keys().isdisjoint(FIELDS[2:])
         scalars = tuple(key for key, x in given.items() if _is_scalar(x)) if has_shared else ()
         signature = tuple(given), scalars, is_pure
         if signature not in members.plans:
@@ -217,7 +221,8 @@ def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Seque
     if max(len(member.label_names or ()), len(member.output_names or ())) > 1:
         raise TypeError(f"{member.name} names several outputs or labels; .on() takes one of each")
     # What a member in plain Python makes of labels is not known, so it gets any.
-    needs_labels, reads_labels, reads_groups = False, True, member._reads_groups
+    needs_labels, reads_labels = False, True
+    is_read = {"group": member._reads_groups, "cluster": member._reads_clusters}
     if isinstance(member, Metric):
         row_filter = member._store.spec.row_filter
         needs_labels, reads_labels = row_filter.needs_labels, row_filter.reads_labels
@@ -228,7 +233,7 @@ def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Seque
     has_labels = needs_labels or (reads_labels and (member.label_names or labels in given))
     keys = {"labels": labels if has_labels else None, "preds": preds}
     for field in FIELDS[2:]:
-        is_shared = field in given and preds not in scalars and (field != "group" or reads_groups)
+        is_shared = field in given and preds not in scalars and is_read.get(field, True)
         keys[field] = member._extra_keys.get(field, field if is_shared else None)
     for field in FIELDS[2:]:
         is_by_own_name = field == preds and member.output_names is None
@@ -238,8 +243,7 @@ def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Seque
                 f"{member.name} would read {field}= as its data, but that is the {field} of every "
                 "member; pass the data under another keyword, and name that with .on()"
             )
-    if keys["group"] and not reads_groups:
-        raise TypeError(f"{member.name} reads no groups; put it in a metrix.PerGroup")
+    member._check_read(keys["group"], keys["cluster"])
     if missing := [key for key in keys.values() if key and key not in given]:
         raise TypeError(
             f"{member.name} reads {missing[0]}=, which was not given (only {', '.join(given)}); "

@@ -7,11 +7,13 @@ from typing import Any, Self, TypeGuard
 
 from metrix._core import arguments, plain, subclassing
 from metrix._core.base import EvalMetric, Names
+from metrix._core.derived import with_derived_estimates
 from metrix._core.metric import Metric, OnInvalid, Pure, by_class, with_derived
-from metrix._core.registry import MetricLike, built_in, create
+from metrix._core.registry import MetricLike, built_in, create, find
 from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Route
 from metrix._engine.functional import StateFormat
+from metrix._statistics.estimates import Estimate
 from metrix._util.messages import Message, Option
 from metrix._util.typing import ArrayLike
 
@@ -36,8 +38,8 @@ class CompositeEvalMetric(Pure, _is_base=True):
     """
 
     _not_copied = ("_metrix_lock", "_members")
-    # If `Rolling` made this composite, how many updates the window of each member holds.
-    _last: int | None = None
+    # The configs of the wrappers that were put around it, such as `Rolling`, from the inside out.
+    _wrappers: tuple[dict[str, Any], ...] = ()
 
     def __init__(
         self,
@@ -71,10 +73,12 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def _as_member(self, metric: MetricLike) -> EvalMetric:
         member = create(metric)
-        if member._is_derived:  # It reads the members of one composite, so each has its own.
-            return member.clone() if member._sources else member
-        is_rolling = isinstance(member, Metric) and member._store.is_rolling
-        return create("rolling", member, self._last) if self._last and not is_rolling else member
+        if member._sources:  # A derived value reads the members of one composite.
+            member = member.clone()
+        for config in self._wrappers:
+            wrapper: Any = find(config["metric"])[0]
+            member = wrapper._wrap(member, **{k: v for k, v in config.items() if k != "metric"})
+        return member
 
     def get_metric(self, index: int | str) -> EvalMetric:
         """The member at this position, or of this name."""
@@ -133,13 +137,14 @@ class CompositeEvalMetric(Pure, _is_base=True):
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
     ) -> None:
         """Add a batch to every member. See `Metric.update`."""
-        members, batch = self._current(), (labels, preds, mask, weight, group)
+        members, batch = self._current(), (labels, preds, mask, weight, group, cluster)
         if members.why_named:
             raise ValueError(members.why_named)
-        if group is not None:
-            self._check_group(group)
+        if group is not None or cluster is not None:
+            self._check_read(group, cluster)
         if members.dispatcher and not members.others:
             members.dispatcher.update(batch)
         else:
@@ -149,6 +154,10 @@ class CompositeEvalMetric(Pure, _is_base=True):
     @property
     def _reads_groups(self) -> bool:
         return self._current().reads_groups
+
+    @property
+    def _reads_clusters(self) -> bool:
+        return self._current().reads_clusters
 
     def update_dict(
         self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
@@ -160,14 +169,15 @@ class CompositeEvalMetric(Pure, _is_base=True):
             super().update_dict(labels, preds, **extras)
             return
         _check_own_entries(inside, preds)
-        self._check_group(extras.get("group"))
+        self._check_read(extras.get("group"), extras.get("cluster"))
         calls: list[Callable[[], None]] = []
         routes = []
         for member in self.metrics:
             if isinstance(member, CompositeEvalMetric) or subclassing.overrides(
                 member, "update_dict"
             ):
-                own = {k: x for k, x in extras.items() if k != "group" or member._reads_groups}
+                is_read = {"group": member._reads_groups, "cluster": member._reads_clusters}
+                own = {name: x for name, x in extras.items() if is_read.get(name, True)}
                 calls.append(functools.partial(member.update_dict, labels, preds, **own))
                 continue
             picked, outputs = member._picked(labels, preds)
@@ -227,6 +237,16 @@ class CompositeEvalMetric(Pure, _is_base=True):
         found = with_derived(self._current().leaves, by_member)
         return [name for name, _ in found], [value for _, value in found]
 
+    def intervals(
+        self, level: float = 0.95, *, local: bool = False, prefix: str = ""
+    ) -> dict[str, tuple[float, float]]:
+        """`{name: (low, high)}` under the names of `result`, if `Bootstrap` was put around it."""
+        return self._intervals(level, local, prefix)
+
+    def _estimates(self, *, local: bool) -> dict[str, Estimate]:
+        found = {id(m): m._estimates(local=local) for m in self._current().with_rows}
+        return with_derived_estimates(self._current().leaves, found)
+
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
         """How many rows each member set aside, keyed by "name/cause"."""
         return {
@@ -237,14 +257,17 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     def get_config(self) -> dict[str, Any]:
         members = [member.get_config() for member in self.metrics]
-        rolling = {"last": self._last} if self._last else {}
-        return {**super().get_config(), "metrics": members, "on_invalid": None, **rolling}
+        return {**super().get_config(), "metrics": members, "on_invalid": None, **self._around}
+
+    @property
+    def _around(self) -> dict[str, Any]:
+        return {"wrappers": list(map(dict, self._wrappers))} if self._wrappers else {}
 
     @classmethod
     def _from_config(cls, config: dict[str, Any], *args: Any) -> Self:
-        last = config.pop("last", None) if "_is_built_in" in vars(cls) else None
+        wrappers = tuple(config.pop("wrappers", ()))
         composite = super()._from_config(config, *args)
-        composite._last = last
+        composite._wrappers = wrappers
         return composite
 
     def _value_names(self) -> list[str]:
@@ -299,6 +322,7 @@ class _Members:
         compiled, self.others = self.sorted_by("update")
         self.dispatcher = _dispatcher(compiled) if compiled else None
         self.reads_groups = any(member._reads_groups for member in self.with_rows)
+        self.reads_clusters = any(member._reads_clusters for member in self.with_rows)
         self.why_named = _why_named(self.with_rows)
 
     def sorted_by(self, *methods: str) -> tuple[list[Metric], list[EvalMetric]]:
@@ -373,5 +397,6 @@ def _batch(
     mask: ArrayLike = None,
     weight: ArrayLike = None,
     group: ArrayLike = None,
+    cluster: ArrayLike = None,
 ) -> tuple[ArrayLike, ...]:
-    return labels, preds, mask, weight, group
+    return labels, preds, mask, weight, group, cluster

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from metrix._core.base import EvalMetric, Reading
+from metrix._statistics.estimates import Estimate, derived_estimates, with_groups
 from metrix._util import checks
 from metrix._util.typing import ArrayLike, Value
 
@@ -62,7 +63,7 @@ class Derived(EvalMetric):
 
     def _join(self, members: Sequence[EvalMetric]) -> None:
         usable = [m for m in members if not m._is_derived or m in members[: members.index(self)]]
-        known = {name: member for member in usable for name in member._value_names()}
+        known = {name: member for member in usable for name in self._names_in(member)}
         sources = {each.name: known[each.name] for each in self._parameters if each.name in known}
         for each in self._parameters:
             if each.name not in known and (each.default is each.empty or not sources):
@@ -71,6 +72,10 @@ class Derived(EvalMetric):
                     f"{list(known)}; name its parameters after those"
                 )
         self._sources = sources
+
+    def _names_in(self, member: EvalMetric) -> list[str]:
+        """The names by which the function's parameters can ask for a member."""
+        return member._value_names()
 
     def clone(self) -> Self:
         twin = self._shallow_copy()
@@ -97,11 +102,32 @@ class Derived(EvalMetric):
 
     def get(self) -> Reading:
         sources = self._sources.values()
-        return self._derive(dict(pair for m in sources for pair in m.get_name_value()))[0]
+        return self._reading(dict(pair for m in sources for pair in m.get_name_value()))
 
     def get_global(self) -> Reading:
         sources = self._sources.values()
-        return self._derive(dict(pair for m in sources for pair in m.get_global_name_value()))[0]
+        return self._reading(dict(pair for m in sources for pair in m.get_global_name_value()))
+
+    def _reading(self, values: Mapping[str, Value]) -> Reading:
+        names, found = map(list, zip(*self._derive(values), strict=True))
+        return (names, found) if names[1:] else (names[0], found[0])
+
+
+def with_derived_estimates(
+    members: Sequence[EvalMetric], found: dict[int, dict[str, Estimate]]
+) -> dict[str, Estimate]:
+    """All members' estimates in order, given those of each that has rows, under its `id`."""
+    for member in (each for each in members if each._is_derived):
+        sources = {k: x for each in member._sources.values() for k, x in found[id(each)].items()}
+        if len({len(each.weights) for each in sources.values()}) > 1:
+            raise ValueError(
+                f"{member.name} is derived from members with different numbers of folds; put one "
+                "Bootstrap around the whole Collection"
+            )
+        found[id(member)] = with_groups(
+            derived_estimates(member._derive, sources), member.higher_is_better
+        )
+    return {name: each for member in members for name, each in found[id(member)].items()}
 
 
 def _argument(name: str, values: Mapping[str, Value]) -> object:

@@ -19,11 +19,14 @@ from metrix._engine.functional import PureState, StateFormat
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._engine.store import Holdings, Slot, StateStore
 from metrix._kernels import limbs
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import ArrayLike, PyTree, Value
-from metrix.accumulators import Average, Count, Sum, merge
+from metrix.accumulators import Average, Count, Sum
+from metrix.accumulators._kept import kept_in
 from metrix.inputs import _causes
-from metrix.inputs._base import Inputs, Rows
+from metrix.inputs._base import Inputs
+from metrix.inputs._class_names import ClassNames
 from metrix.inputs._filter import RowFilter
 
 OnInvalid: TypeAlias = Literal["raise", "skip"]
@@ -65,10 +68,11 @@ class Pure(EvalMetric, _is_base=True):
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
     ) -> PureState:
         _, dispatcher, form = self._compiled()
-        self._check_group(group)
-        batch = labels, preds, mask, weight, group
+        self._check_read(group, cluster)
+        batch = labels, preds, mask, weight, group, cluster
         return form.wrap(dispatcher.accumulate(form.unwrap(state), batch))
 
     def merge(self, a: PureState, b: PureState) -> PureState:
@@ -162,10 +166,11 @@ class Metric(Pure, abc.ABC, _is_base=True):
     # The arguments that the words after the default name stand for, as in "fbeta_2_macro".
     _variant_options: tuple[str, ...] = ()
     _num_groups: int | None = None
+    _group_names: ClassNames | None = None
     # The remedy for a state that is too large.
     _ways_to_shrink = "use fewer classes, groups or replicates, or a lower resolution"
-    # Whether a batch is added by an `_absorb` of the metric's own, in place of `summarize`.
-    _reads_own_state = False
+    # A value that jumps as single examples come and go needs large folds.
+    _most_folds = 2**20
 
     def __init__(
         self,
@@ -203,10 +208,6 @@ class Metric(Pure, abc.ABC, _is_base=True):
         """Whether `summarize` returns its accumulators unread, so that their sums can wait."""
         return arguments.is_built_in(self)
 
-    def _absorb(self, state: PyTree, rows: Rows) -> PyTree:
-        """`state` with a batch in it."""
-        return merge(state, self.summarize(rows))
-
     def _finalize_all(self, state: PyTree) -> dict[str, Value]:
         """Each value, under what follows the metric's name in its own."""
         found = self.finalize(state)
@@ -219,9 +220,21 @@ class Metric(Pure, abc.ABC, _is_base=True):
         """Why these rows cannot give a right value under these settings, and the remedy."""
         return None
 
-    def _next_window(self, closed: PyTree) -> PyTree:
-        """The state that a new window starts from."""
-        return self.empty()
+    def support(self, state: PyTree) -> Value | Mapping[str, Value] | None:
+        """The weight of the rows that each value rests on, laid out as `finalize` gives them.
+
+        Override it for a value that rests on only some rows, as a class's recall does, so that its
+        interval is as wide as those rows demand. None stands for all rows.
+        """
+        if rows := kept_in(state):
+            return float(rows.read()[1].sum())
+        return state.weight.value if isinstance(state, Average) else None
+
+    def _supports(self, state: PyTree) -> dict[str, Support]:
+        found = self.support(state)
+        if isinstance(found, Mapping):
+            return {f"/{name}": Support.of_each(rows) for name, rows in found.items()}
+        return {} if found is None else {"": Support.of_each(found)}
 
     def _new_store(self) -> StateStore:
         return StateStore(self._metrix_lock)
@@ -236,7 +249,13 @@ class Metric(Pure, abc.ABC, _is_base=True):
                 f"{type(self).__name__} has no ignore_label; leave rows out with mask="
             )
         vars(self).update(self._fixed_attributes())  # The class's may change, but not these.
-        row_filter = RowFilter(self.inputs, self.ignore_label, self._num_groups)
+        row_filter = RowFilter(
+            self.inputs,
+            self.ignore_label,
+            self._num_groups,
+            self._group_names,
+            self._reads_clusters,
+        )
         twin, kind, settings = (
             super()._shallow_copy(),
             arguments.describe(self),
@@ -279,6 +298,10 @@ class Metric(Pure, abc.ABC, _is_base=True):
         if name == "higher_is_better":
             value = bool(value) if isinstance(value, np.bool_) else value
             checks.choice(name, value, (True, False, None))
+        if name == "value_range" and not (
+            (ends := np.asarray(value)).shape == (2,) and ends[0] < ends[1]
+        ):
+            raise ValueError(f"value_range must be a pair (least, greatest); got {value!r}")
         super().__setattr__(name, value)
 
     @property
@@ -297,6 +320,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
         mask: ArrayLike = None,
         weight: ArrayLike = None,
         group: ArrayLike = None,
+        cluster: ArrayLike = None,
     ) -> None:
         """Add a batch to the window, and so to the global value. It never waits for a JAX array.
 
@@ -306,14 +330,16 @@ class Metric(Pure, abc.ABC, _is_base=True):
             mask: zero for rows to leave out. It has the labels' shape or a leading part of it.
             weight: how much each row counts, shaped like a mask.
             group: each row's group for `PerGroup`, shaped like a mask.
+            cluster: for `Bootstrap`, an integer or a string for each example along the first axis.
+                Examples with the same one are not independent, in whichever batch they come.
 
         Raises:
             TypeError: if an input does not hold numbers, or this is called inside `jit`.
             ValueError: if the shapes don't fit. After any exception, the batch is not counted.
         """
-        if group is not None:
-            self._check_group(group)
-        self._dispatcher.update((labels, preds, mask, weight, group))
+        if group is not None or cluster is not None:
+            self._check_read(group, cluster)
+        self._dispatcher.update((labels, preds, mask, weight, group, cluster))
 
     @property
     def _reads_groups(self) -> bool:
@@ -381,7 +407,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
     def _is_readable(self, state: State) -> bool:
         """Whether the value means anything. Raises or warns if rows were set aside."""
         if self.on_invalid == "raise" and (set_aside := state.set_aside):
-            _causes.report(self.name, set_aside, self.inputs._explain)
+            _causes.report(self.name, set_aside, self._store.spec.row_filter.explain)
             return False
         return state.has_rows or self.is_total
 

@@ -20,11 +20,13 @@ from metrix.inputs._layout import broadcast_to_rows, fits_rows, squeezed
 
 
 def prepare(metric: EvalMetric, *fields: ArrayLike) -> Callable[[], None]:
-    """The call of `metric.update` for these labels, predictions, mask, weights and group ids."""
-    given = {name: x for name, x in zip(FIELDS[2:], fields[2:], strict=True) if x is not None}
+    """The call of `metric.update` for these labels, predictions, mask, weights and ids."""
+    given = {name: x for name, x in zip(FIELDS[2:], fields[2:], strict=False) if x is not None}
     keywords = {name: x for name, x in given.items() if takes(type(metric).update, name)}
     if not metric._reads_groups:  # They are meant for another member.
         keywords.pop("group", None)
+    if not metric._reads_clusters:
+        keywords.pop("cluster", None)
     if "weight" in given and "weight" not in keywords:
         raise TypeError(f"{metric.name} cannot be weighted: its update() takes no weight=")
     labels, preds = fields[:2]

@@ -49,7 +49,7 @@ def evaluate(
     """
     fresh = create(metric, **kwargs).clone()
     fresh = fresh if is_head(preds) else fresh._exact()
-    fresh._check_group(group)
+    fresh._check_read(group, None)
     plain.prepare(fresh, labels, preds, mask, weight, group)()
     values = dict(fresh.get_name_value())
     is_single = len(values) == 1 and not isinstance(fresh, CompositeEvalMetric)

@@ -14,7 +14,7 @@ from metrix._util.trees import is_array
 from metrix._util.typing import AnyArray, ArrayLike, DType, HostArray
 from metrix.inputs._linear_head import is_head
 
-FIELDS = ("labels", "preds", "mask", "weight", "group")
+FIELDS = ("labels", "preds", "mask", "weight", "group", "cluster")
 
 
 def as_batches(

@@ -1,22 +1,23 @@
 """Checks a batch and takes it to some metrics, by a route chosen once for each kind of batch."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import numpy as np
 
-from metrix._engine import convert, host_memory, programs, tensors
+from metrix._engine import clusters, convert, host_memory, programs, tensors
 from metrix._engine.host_route import HostCache, HostRoute, head_route
 from metrix._engine.placement import Placement, in_one_place, undebugged
-from metrix._engine.programs import Positions, Reader
+from metrix._engine.programs import IN_ORDER, Positions, Reader
 from metrix._engine.state import Packed
 from metrix._engine.store import INSIDE_JIT, StateStore, Transaction, reduce_batch
 from metrix._util.messages import Message, message_of, warn
 from metrix._util.typing import AnyArray, ArrayLike, DType
-from metrix.inputs._base import Encoder
+from metrix.inputs._class_names import NameEncoder
 from metrix.inputs._layout import Layout
 from metrix.inputs._linear_head import LinearHead, is_head
 
@@ -40,7 +41,7 @@ class Dispatcher:
         explainers: for each metric, what to add to an error about its batch.
         names: what errors call each input.
         positions: for each metric, where its batch lies among the inputs. By default, all read
-            labels, predictions, a mask, weights and group ids, in that order.
+            labels, predictions, a mask, weights, groups and clusters, in that order.
     """
 
     def __init__(
@@ -57,21 +58,41 @@ class Dispatcher:
         self._shortcuts = {} if any(store.is_rolling for store in stores) else self._routes
         self._host_cache = HostCache()
         self._compiled_shapes: set[Hashable] = set()
-        # What an encoder makes of labels and predictions is appended to the inputs.
-        self._encoders: dict[tuple[Encoder, Positions], Positions] = {}
+        # What each encoder makes of some inputs, such as ids of strings, is appended to them.
+        self._encoders: dict[tuple[Callable[..., Any], Positions], Positions] = {}
         readers, read = [], set()
-        for store, at in zip(stores, positions or [(0, 1, 2, 3, 4)] * len(stores), strict=True):
+        for store, at in zip(stores, positions or [IN_ORDER[:-1]] * len(stores), strict=True):
             row_filter = store.spec.row_filter
+            labels, preds, mask, weight, group, cluster = at
             if encoder := row_filter.inputs._encoder:
-                if (encoder, at[:2]) not in self._encoders:
-                    self._encoders[encoder, at[:2]] = len(self._names), len(self._names) + 1
-                    self._names += convert.FIELDS[:2]
-                at = self._encoders[encoder, at[:2]] + at[2:]
+                labels, preds = self._encoded(encoder, at[:2], "labels", "preds")
+            if groups := row_filter.group_names:
+                group, _ = self._encoded(
+                    NameEncoder(groups, option="groups"), (group, None), "group", ""
+                )
+            if row_filter.reads_clusters:  # Examples are numbered apart for each kind of data.
+                (cluster,) = self._encoded(_cluster_ids, (cluster, *at[:2]), "cluster")
+            at = labels, preds, mask, weight, group, cluster
             readers.append(Reader(store.spec, at))
-            is_read = (row_filter.reads_labels, True, True, True, row_filter.num_groups)
-            read |= {place for place, is_used in zip(at, is_read, strict=True) if is_used}
+            is_read = (
+                row_filter.reads_labels,
+                1,
+                1,
+                1,
+                row_filter.num_groups,
+                row_filter.reads_clusters,
+            )
+            read |= set(itertools.compress(at, is_read))
         self._readers = tuple(readers)
         self._unread = [place for place in range(len(self._names)) if place not in read]
+
+    def _encoded(self, encoder: Callable[..., Any], read: Positions, *names: str) -> Positions:
+        """Where the results of an encoder of these inputs will lie."""
+        if (encoder, read) not in self._encoders:
+            first = len(self._names)
+            self._encoders[encoder, read] = tuple(range(first, first + len(names)))
+            self._names += names
+        return self._encoders[encoder, read]
 
     def update(self, inputs: Sequence[ArrayLike]) -> None:
         """Add a batch to every metric, or after an exception, to none."""
@@ -90,6 +111,8 @@ class Dispatcher:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(batches)):
             raise TypeError(INSIDE_JIT)
         with self._shared.lock:
+            for batch in batches:
+                self._number_examples(batch, is_pure=False)
             routes = [self._route(batch, is_listed) for batch in batches]
 
         def add_converted(_: Sequence[ArrayLike], changes: Transaction) -> None:
@@ -107,6 +130,7 @@ class Dispatcher:
     def accumulate(self, joined: Packed, inputs: Sequence[ArrayLike]) -> Packed:
         """The pure counterpart of `update`, on the metrics' joined states."""
         for batch in self._batches(inputs)[0]:
+            self._number_examples(batch, is_pure=True)
             owned = list(map(_for_jax, batch, self._host_types(batch)))
             _, owned, joined = in_one_place(self._readers[0].batch(owned).preds, owned, joined)
             joined = programs.accumulate(self._readers)(joined, owned)
@@ -116,15 +140,30 @@ class Dispatcher:
     def _batches(self, inputs: Sequence[ArrayLike]) -> tuple[list[list[AnyArray]], bool]:
         given = list(inputs)
         for encoder, at in self._encoders:
-            pair = (None if place is None else inputs[place] for place in at)
+            read = (None if place is None else inputs[place] for place in at)
             with jax.transfer_guard("allow"):
-                given += undebugged(encoder, *pair)
+                given += undebugged(encoder, *read)
         for place in self._unread:
             given[place] = None
         if any(reader.batch(given).preds is None for reader in self._readers):
             raise TypeError("preds is None; a metric without labels is fed by update(None, values)")
         paired = [place for r in self._readers for place in r.positions[:2] if place is not None]
         return convert.as_batches(given, self._names, paired)
+
+    def _number_examples(self, batch: list[AnyArray], *, is_pure: bool) -> None:
+        """Give the metrics that need clusters, and were given none, a number for each example."""
+        waiting = [
+            r.row_filter.reads_clusters and r.batch(batch).cluster is None for r in self._readers
+        ]
+        each = (
+            zip(self._stores, self._readers, self._layouts(batch), strict=True)
+            if any(waiting)
+            else ()
+        )
+        for store, reader, layout in itertools.compress(each, waiting):
+            ids = clusters.numbered(0 if is_pure else store.num_examples, layout.rows)
+            batch[cast(int, reader.positions[-1])] = ids
+            store.num_examples += 0 if is_pure else len(ids)
 
     def _layouts(self, batch: Sequence[AnyArray]) -> list[Layout]:
         layouts = []
@@ -250,6 +289,10 @@ class Dispatcher:
                 "new one takes a compilation; pad the batches to a few lengths and pass mask= (see "
                 "metrix.pad_batch), or pass NumPy arrays, which need no more"
             )
+
+
+def _cluster_ids(cluster: ArrayLike, *_: ArrayLike) -> tuple[ArrayLike]:
+    return (clusters.cluster_ids(cluster),)
 
 
 def _with_own_rows(head: LinearHead) -> LinearHead:

@@ -182,9 +182,8 @@ def _flattened(batch: Arrays, layout: Layout, is_grouped: bool) -> Arrays:
     preds = flatten(batch.preds, layout.pred_axes, np)
     labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
     mask = None if batch.mask is None else layout.spread_mask(batch.mask, np)
-    extras = batch.weight, batch.group if is_grouped else None
-    weight, group = (None if x is None else layout.spread(x, np) for x in extras)
-    return Arrays(labels, preds, mask, weight, group)
+    extras = batch.weight, batch.group if is_grouped else None, batch.cluster
+    return Arrays(labels, preds, mask, *(x if x is None else layout.spread(x, np) for x in extras))
 
 
 def _is_as_flat(given: HostArray | None, flat: HostArray | None) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._engine import chunks, heads, state
+from metrix._engine import chunks, clusters, heads, state
 from metrix._engine.placement import MAX_SHAPES, Placement, Program, partitioned_by_compiler
 from metrix._engine.state import MetricSpec, Packed, State
 from metrix._kernels import limbs
@@ -54,14 +54,13 @@ class Reader(NamedTuple):
 
 def _summarize(
     readers: Sequence[Reader],
-    states: Sequence[Packed],
     batches: Sequence[Arrays],
     is_on_cpu: bool | None,
 ) -> list[State]:
     """What each metric makes of its batch."""
     found = filter_rows([reader.row_filter for reader in readers], batches, is_on_cpu)
-    each = zip(readers, states, found, strict=True)
-    unfinished = [(r.spec.summarize(packed, rows), tally) for r, packed, (rows, tally) in each]
+    each = zip(readers, found, strict=True)
+    unfinished = [(reader.spec.summarize(rows), tally) for reader, (rows, tally) in each]
     return [State(*summary) for summary in finish(unfinished, is_on_cpu)]
 
 
@@ -108,7 +107,7 @@ def _absorb(
             step = functools.partial(_absorb, [r._replace(is_flat=True) for r in own], is_on_cpu)
             results.update(zip(indices, heads.fold(step, held, given, layouts), strict=True))
             continue
-        for index, summary in zip(indices, _summarize(own, held, given, is_on_cpu), strict=True):
+        for index, summary in zip(indices, _summarize(own, given, is_on_cpu), strict=True):
             spec, packed = readers[index].spec, states[index]
             is_deferred = spec.grows or (may_defer and _is_worth_deferring(spec, summary))
             results[index] = (
@@ -123,10 +122,15 @@ def accumulate(readers: tuple[Reader, ...]) -> Program:
     specs = [reader.spec for reader in readers]
 
     def step(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
+        numbered = {r.positions[5] for r in readers if r.row_filter.reads_clusters}
+        inputs = [
+            clusters.continued(x, joined.sums) if at in numbered else x
+            for at, x in enumerate(inputs)
+        ]
         states, batches = state.split(specs, joined), _batches(readers, inputs)
         if any(map(is_head, inputs)):
             return state.join(_absorb(readers, None, states, batches))
-        return _merged(specs, states, joined.sums, _summarize(readers, states, batches, None))
+        return _merged(specs, states, joined.sums, _summarize(readers, batches, None))
 
     def metrix_accumulate(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
         return partitioned_by_compiler(step, joined, inputs)
@@ -180,23 +184,5 @@ def merge_summaries(spec: MetricSpec, placement: Placement) -> Program:
 
 
 @_cached
-def close(spec: MetricSpec, placement: Placement) -> Program:
-    """From a window and the closed windows before it, to an empty window and their merger."""
-
-    def metrix_close(window: Packed, closed: Packed) -> tuple[Packed, Packed]:
-        closed = state.merge(spec.form, closed, window)
-        fresh = State(spec.metric._next_window(spec.unpack(closed).totals), spec.empty.tally)
-        return jax.tree.map(_broadcast, spec.pack(fresh)), closed
-
-    return placement.compile(metrix_close)
-
-
-@_cached
 def merge(form: state.Form, placement: Placement) -> Program:
     return placement.compile(functools.partial(state.merge, form))
-
-
-def _broadcast(leaf: AnyArray) -> Array:
-    """As a broadcast, a large empty state is not held among the program's constants."""
-    is_uniform = isinstance(leaf, np.ndarray) and leaf.size and not any(leaf.strides)
-    return jnp.full(leaf.shape, leaf.flat[0]) if is_uniform else jnp.asarray(leaf)

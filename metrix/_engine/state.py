@@ -75,14 +75,11 @@ class Definition(Protocol):
     """What the engine needs of a metric. `Metric` documents each member."""
 
     _ways_to_shrink: str
-    _reads_own_state: bool
 
     @property
     def _shares_passes(self) -> bool: ...
     def empty(self) -> PyTree: ...
     def summarize(self, rows: Rows) -> PyTree: ...
-    def _absorb(self, state: PyTree, rows: Rows) -> PyTree: ...
-    def _next_window(self, closed: PyTree) -> PyTree: ...
 
 
 class MetricSpec:
@@ -112,10 +109,7 @@ class MetricSpec:
         self._structure: PyTree = jax.tree.structure(self.empty, is_leaf=is_accumulator)
         # A state that keeps rows has no fixed shape, so it lies on the host.
         self.grows = any(isinstance(part, KeptRows) for part in self._parts)
-        self._is_sum = [
-            part is self.empty.tally or (_is_small_sum(part) and not metric._reads_own_state)
-            for part in self._parts
-        ]
+        self._is_sum = list(map(_is_small_sum, self._parts))
         self._sums, self._others = self._sorted(self._parts)
         leaves, structure = jax.tree.flatten(self._others)
         self.form = Form(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
@@ -140,10 +134,8 @@ class MetricSpec:
         state: State = jax.tree.unflatten(self._structure, parts)
         return state
 
-    def summarize(self, packed: Packed, rows: Rows) -> PyTree:
-        """The totals of one batch, for `finish`. A metric that reads its own state merges them."""
-        if self.metric._reads_own_state:
-            return self.metric._absorb(self.unpack(packed).totals, rows)
+    def summarize(self, rows: Rows) -> PyTree:
+        """The totals of one batch, for `finish`."""
         if self.metric._shares_passes:
             rows = rows._with_weights(rows.weights._waiting())
         return self.metric.summarize(rows)
@@ -154,8 +146,7 @@ class MetricSpec:
         if self._structure != structure:
             raise self._misshapen(summary)
         sums, others = self._sorted(parts)
-        if not self.metric._reads_own_state:
-            others = accumulators.merge(_unpack(self._others, packed.small, packed.large), others)
+        others = accumulators.merge(_unpack(self._others, packed.small, packed.large), others)
         sums = [part._as_table() if is_accumulator(part) else part for part in sums]
         if _shapes((sums, others)) != _shapes((self._sums, self._others)):
             raise self._misshapen(summary)

@@ -158,6 +158,8 @@ class StateStore:
         self.on_host: Cell[Holdings] = Cell(held or {})
         self.on_device: dict[Placement, DeviceStates] = {}
         self.buffers: Cell[tuple[Buffer, ...]] = Cell(())
+        # How many examples have been numbered for its folds. Any count would serve.
+        self.num_examples = 0
 
     def on(self, placement: Placement) -> DeviceStates:
         if placement not in self.on_device:
@@ -207,6 +209,7 @@ class StateStore:
         for buffer in changes[self.buffers]:  # Its rows may be other metrics' too.
             buffer.flush(changes)
         changes.update({self.on_host: dict(held), self.buffers: ()})
+        self.num_examples = 0
         for states in self.on_device.values():
             changes.update({states.window: None, states.closed: None, states.summaries: ()})
 
@@ -259,15 +262,9 @@ def close_windows(stores: Sequence[StateStore], changes: Transaction) -> None:
         store.close_on_host(changes)
         for placement, states in store.on_device.items():
             if window := changes[states.window]:
-                closed = changes[states.closed] or states.empty
-                if store.spec.metric._reads_own_state:
-                    fresh, closed = call(programs.close(store.spec, placement), window, closed)
-                else:
-                    fresh, closed = (
-                        None,
-                        call(programs.merge(store.spec.form, placement), closed, window),
-                    )
-                changes[states.window], changes[states.closed] = fresh, _concrete(closed)
+                program = programs.merge(store.spec.form, placement)
+                closed = call(program, changes[states.closed] or states.empty, window)
+                changes[states.window], changes[states.closed] = None, _concrete(closed)
 
 
 def holdings(stores: Sequence[StateStore], *, local: bool = False) -> list[Holdings]:

@@ -25,17 +25,20 @@ class FunctionMean(MeanOf):
 
     _is_built_in = True
     _may_cancel = True
+    _not_in_state = ("value_range",)
 
     def __init__(
         self,
         function: BatchFunction,
         *,
         higher_is_better: bool | None = None,
+        value_range: tuple[float, float] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.default_name = _name_of(function)
         self.inputs = Mapped(function)
         self.higher_is_better = higher_is_better
+        self.value_range = value_range or self.value_range
         super().__init__(**options)
 
     def _per_row(self, rows: MappedRows) -> Array:
@@ -47,6 +50,7 @@ def from_function(
     function: BatchFunction,
     *,
     higher_is_better: bool | None = None,
+    value_range: tuple[float, float] | None = None,
     **options: Unpack[Options],
 ) -> Metric:
     """The weighted mean of a JAX function's values, as a compiled metric.
@@ -61,11 +65,14 @@ def from_function(
             row's value must not depend on other rows, since batches are joined, cut and padded
             along their first axis. A row whose value or prediction is NaN is set aside.
         higher_is_better: which way is good, for `PerGroup`'s worst group and for verdicts.
+        value_range: the least and the greatest value, which lets intervals allow for unseen harm.
 
     Returns:
         The metric. It is named after the function.
     """
-    return FunctionMean(function, higher_is_better=higher_is_better, **options)
+    return FunctionMean(
+        function, higher_is_better=higher_is_better, value_range=value_range, **options
+    )
 
 
 @built_in()

@@ -25,6 +25,7 @@ class MeanOverQueries(Metric):
 
     default_name: str
     higher_is_better = True
+    value_range = (0, 1)
     _variant_options: tuple[str, ...] = ("k",)
 
     def __init__(

@@ -1,5 +1,6 @@
 """Statistics of any values. Every element of the predictions is a row, and labels may be None."""
 
+import math
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -10,6 +11,7 @@ from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
 from metrix._kernels import bins, verbatim, wide
 from metrix._metrics.mean_of import MeanOf
+from metrix._statistics.estimates import Scale
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Extremes, Histogram, Moments
@@ -82,6 +84,9 @@ class Extreme(Metric):
     def summarize(self, rows: ValueRows) -> Extremes:
         return Extremes.of(rows.values, rows.weights)
 
+    def _scale(self, suffix: str = "") -> Scale:
+        return Scale(is_extreme=True)
+
 
 @built_in()
 class Min(Extreme):
@@ -126,6 +131,7 @@ class Std(Metric):
 
     inputs = Values()
     _variant_options = ("ddof",)
+    value_range = (0, math.inf)
 
     def __init__(self, *, ddof: int = 0, **options: Unpack[Options]) -> None:
         self.ddof = checks.whole("ddof", ddof, least=0)
@@ -165,6 +171,7 @@ class Quantile(Metric):
     """
 
     _variant_options = ("q",)
+    _most_folds = 16
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
     def __init__(

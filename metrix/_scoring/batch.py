@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from numpy.typing import NDArray
 
+from metrix._engine.clusters import cluster_ids
 from metrix._engine.convert import by_example, from_torch, holds_numbers
 from metrix._engine.padding import pad_batch
 from metrix._models import Inputs
@@ -34,6 +35,8 @@ class Batch:
         mask: zero for the examples, or the tokens within them, that are to be left out.
         weight: how much each row counts, shaped like a mask.
         group: each row's group for `PerGroup`, shaped like a mask.
+        cluster: an integer or a string for each example. Intervals treat the examples that share
+            one, such as the chunks of a document, as a unit, in whichever batches they lie.
 
     >>> import metrix
     >>> padded = Batch(np.eye(3), np.array([0, 1, -100]), mask=[1, 1, 0])
@@ -47,6 +50,7 @@ class Batch:
     mask: ArrayLike = None
     weight: ArrayLike = None
     group: ArrayLike = None
+    cluster: ArrayLike = None
 
 
 # A `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a sequence of one.
@@ -180,11 +184,23 @@ def _as_batch(item: BatchLike) -> Batch:
             "a batch is (inputs, labels) or metrix.Batch(inputs, labels, mask=...), "
             f"not a {type(item).__name__}{size}; several inputs go in one tuple or dict"
         )
-    given = vars(item) | {"labels": by_example(item.labels)}
+    given = vars(item) | {"labels": by_example(item.labels), "cluster": None}
     fields = {name: _from_column(value) for name, value in given.items()}
     if not any(map(_has_rows, jax.tree.leaves(fields["inputs"]))):
         raise TypeError(f"a batch's inputs must hold an array with a batch axis; {_ONE_BATCH}")
-    return Batch(**fields)
+    batch = Batch(**fields)
+    return batch if item.cluster is None else _with_clusters(batch, item.cluster)
+
+
+def _with_clusters(batch: Batch, given: ArrayLike) -> Batch:
+    """The batch with a number for each example's cluster. One id alone is that of them all."""
+    ids, rows = np.asarray(cluster_ids(given)), num_rows(batch)
+    if ids.ndim and (len(ids), ids.size) != (rows, rows):
+        raise ValueError(
+            f"a batch has {rows} examples, but its cluster has shape {ids.shape}; give one id for "
+            "each example, whose tokens stay together in any case"
+        )
+    return dataclasses.replace(batch, cluster=np.resize(ids, rows))
 
 
 def _from_column(value: ArrayLike) -> ArrayLike:

@@ -6,6 +6,7 @@ from typing import Literal
 from metrix._scoring.ranking import Ranking
 from metrix._scoring.ranking_page import ranking_page
 from metrix._scoring.report import Report, json_text
+from metrix._scoring.verdict import Budget, Verdict
 from metrix._util import checks
 from metrix._util.files import PathLike, written
 
@@ -36,11 +37,14 @@ class Comparison(Mapping[str, Report]):
 
     def best(
         self,
-        max_drop: float | None = None,
+        max_drop: Budget | None = None,
         by: Literal["speed", "size"] = "speed",
         metric: str | None = None,
     ) -> str | None:
         """Choose among the candidates whose verdict is "pass".
+
+        Among many, one might pass by luck. Each is therefore judged on a wider interval than its
+        own report's, so that a false pass is as rare as for one candidate.
 
         Args:
             max_drop: as for `Report.verdict`.
@@ -56,8 +60,7 @@ class Comparison(Mapping[str, Report]):
                 of them is not known.
         """
         checks.choice("by", by, ("speed", "size"))
-        verdicts = {name: report.verdict(max_drop, metric) for name, report in self.items()}
-        ranking = Ranking(self, verdicts)
+        ranking = Ranking(self, self._verdicts(max_drop, metric))
         if unknown := ranking.unmeasured(by):
             raise ValueError(
                 f"the {by} of {unknown[0]!r} could not be measured, so the candidates that pass "
@@ -69,7 +72,7 @@ class Comparison(Mapping[str, Report]):
         self,
         path: PathLike | None = None,
         *,
-        max_drop: float | None = None,
+        max_drop: Budget | None = None,
         metric: str | None = None,
     ) -> str:
         """The comparison as strict JSON, which holds each candidate's report.
@@ -81,13 +84,12 @@ class Comparison(Mapping[str, Report]):
             metric: as for `Report.verdict`.
         """
         ranking = self._ranking(max_drop, metric)
+        verdicts = ranking.verdicts
         content = {
             "format": FORMAT,
             "version": VERSION,
-            "best": {by: ranking.best(by) for by in ("size", "speed")}
-            if ranking.verdicts
-            else None,
-            "candidates": {name: it._content(max_drop, metric) for name, it in self.items()},
+            "best": {by: ranking.best(by) for by in ("size", "speed")} if verdicts else None,
+            "candidates": {name: it._content(verdicts.get(name)) for name, it in self.items()},
         }
         return json_text(content, path)
 
@@ -95,7 +97,7 @@ class Comparison(Mapping[str, Report]):
         self,
         path: PathLike | None = None,
         *,
-        max_drop: float | None = None,
+        max_drop: Budget | None = None,
         metric: str | None = None,
     ) -> str:
         """The text of one self-contained page, with charts of quality against size and speed.
@@ -124,7 +126,10 @@ class Comparison(Mapping[str, Report]):
     def __str__(self) -> str:
         return str(self._ranking())
 
-    def _ranking(self, max_drop: float | None = None, metric: str | None = None) -> Ranking:
+    def _ranking(self, max_drop: Budget | None = None, metric: str | None = None) -> Ranking:
         if max_drop is None and metric is None:
             return Ranking(self, {})
-        return Ranking(self, {name: it.verdict(max_drop, metric) for name, it in self.items()})
+        return Ranking(self, self._verdicts(max_drop, metric))
+
+    def _verdicts(self, max_drop: Budget | None, metric: str | None) -> dict[str, Verdict]:
+        return {name: it._verdict(max_drop, metric, len(self)) for name, it in self.items()}

@@ -15,15 +15,16 @@ from metrix._engine import host_memory
 from metrix._engine.convert import as_batches
 from metrix._engine.state import MetricSpec
 from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
-from metrix._metrics.classification.likelihood import CrossEntropy, Perplexity
 from metrix._metrics.mean_of import MeanOf
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch, num_rows
-from metrix._scoring.folds import Folds, LeftOut
-from metrix._scoring.intervals import Flips, Jackknife
+from metrix._scoring.folds import Folds
 from metrix._scoring.mxnet_style import inherited_value
 from metrix._scoring.scorer import Scorer, fields, names_of
 from metrix._scoring.verdict import Difference, difference_of
+from metrix._statistics.estimates import Estimate
+from metrix._statistics.intervals import difference
+from metrix._statistics.proportions import Flips
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.inputs._filter import filter_rows
 from metrix.inputs._layout import Arrays
@@ -57,9 +58,14 @@ class Scored:
     def values(self) -> dict[str, Value]:
         return self.scorer.values()
 
+    def estimate(self, name: str) -> Estimate:
+        """The folds skip invalid rows, which may have made the value itself NaN."""
+        value = np.asarray(self.values[name], np.float64)
+        return dataclasses.replace(self._estimates[name], value=value)
+
     @functools.cached_property
-    def left_out(self) -> dict[str, LeftOut]:
-        return self._folds.left_out() if self._folds else {}
+    def _estimates(self) -> dict[str, Estimate]:
+        return self._folds.estimates() if self._folds else {}
 
 
 class Differences:
@@ -83,20 +89,11 @@ class Differences:
         for name, direction in self._directions(before, after).items():
             values = _side_by_side(name, before[name], after.get(name))
             counter = self._counters.get(name)
-            evidence: Flips | Jackknife | None = counter.flips if counter else None
-            if evidence is None or np.isnan(values).any():
-                evidence = _jackknife(values, [each.left_out.get(name) for each in both], direction)
-                if name in self._likelihoods:
-                    evidence = dataclasses.replace(evidence, step=np.zeros_like(evidence.step))
+            flips = counter.flips if counter and not np.isnan(values).any() else None
+            evidence = flips or difference(*(each.estimate(name) for each in both))
             counts = (counter.lost, counter.won) if counter else ()
             found[name] = difference_of(before[name], after[name], evidence, direction, *counts)
         return found
-
-    @property
-    def _likelihoods(self) -> list[str | None]:
-        """These metrics move with every change in the scores, so a sample can't miss one."""
-        members = self._baseline.scorer.members
-        return [each.name for each in members if isinstance(each, CrossEntropy | Perplexity)]
 
     def _directions(
         self, before: Mapping[str, Value], after: Mapping[str, Value]
@@ -120,8 +117,8 @@ class Differences:
 class FlipCounter:
     """Counts the rows that only the baseline gets right (`lost`), or only the candidate (`won`).
 
-    McNemar's test needs independent rows of equal weight. For the tokens of a sentence, or for
-    weighted rows, `flips` is therefore None.
+    McNemar's test needs independent rows of equal weight. For the tokens of a sentence, and for
+    clustered or weighted rows, `flips` is therefore None.
     """
 
     def __init__(self) -> None:
@@ -136,7 +133,7 @@ class FlipCounter:
         weights = np.asarray(1 if batch.weight is None else batch.weight)
         is_unweighted = bool(((weights == 0) | (weights == 1)).all())
         is_paired = len(kept) == num_rows(batch) and np.array_equal(kept, also_kept)
-        self._is_simple &= is_unweighted and is_paired
+        self._is_simple &= is_unweighted and is_paired and batch.cluster is None
 
     @property
     def flips(self) -> Flips | None:
@@ -145,7 +142,7 @@ class FlipCounter:
 
 def _hits(accuracy: MeanOf, batch: Batch, outputs: Outputs) -> HostArray:
     spec, found = accuracy._store.spec, [np.zeros((2, 0), bool)]
-    labels, preds, mask, weight, _ = fields(accuracy, batch, outputs)
+    labels, preds, mask, weight, *_ = fields(accuracy, batch, outputs)
     if encode := accuracy.inputs._encoder:
         labels, preds = encode(labels, preds)
     for arrays in as_batches((labels, preds, mask, weight))[0]:
@@ -169,16 +166,3 @@ def _side_by_side(name: str, baseline: Value, candidate: Value | None) -> Floats
             f"{name} must be numbers of one shape for both models; got {baseline!r:.60} and "
             f"{candidate!r:.60}"
         ) from None
-
-
-def _jackknife(
-    values: Floats, pair: list[LeftOut | None], higher_is_better: bool | None
-) -> Jackknife:
-    baseline, candidate = pair
-    if not (baseline and candidate and baseline.values.shape[1:] == values.shape[1:]):
-        baseline = candidate = LeftOut(
-            values[:1], np.ones(1, np.int64)
-        )  # One fold gives no interval.
-    left_out = np.stack([baseline.values, candidate.values], axis=1)
-    is_share = bool(higher_is_better) and not (np.abs(values) > 1).any()
-    return Jackknife.of(values, left_out, baseline.sizes, is_share=is_share)

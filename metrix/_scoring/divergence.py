@@ -4,10 +4,9 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._scoring.distances import ScoreKind, divergences, log_probabilities
-from metrix._scoring.summaries import FoldedMean, Quantiles
+from metrix._scoring.summaries import DIVERGENCE, FoldedMean, Positions, Quantiles
 from metrix._util.messages import Message, Wording
 from metrix._util.typing import Floats, HostArray
 
@@ -35,7 +34,7 @@ class Divergence:
         self._baseline, self._candidate = ScoreKind(), ScoreKind()
         # A key says of each model whether it gives probabilities. The strictest comes first.
         keys = itertools.product((True, False), repeat=2)
-        self._readings = {key: Reading(FoldedMean(0.0), Quantiles()) for key in keys}
+        self._readings = {key: Reading(FoldedMean(DIVERGENCE), Quantiles()) for key in keys}
         self._waiting: list[dict[tuple[bool, ...], Floats]] = []
 
     def measure(self, baseline: HostArray, candidate: HostArray) -> None:
@@ -50,12 +49,12 @@ class Divergence:
         b = {way: _logits(candidate, way) for way in {key[1] for key in self._readings}}
         self._waiting.append({key: divergences(a[key[0]], b[key[1]]) for key in self._readings})
 
-    def commit(self, examples: NDArray[np.intp], weights: Floats | None) -> None:
+    def commit(self, positions: Positions) -> None:
         """Add the rows that were measured, as `FoldedMean.add` does."""
         for key, reading in self._readings.items() if self._waiting else ():
             values = np.concatenate([part[key] for part in self._waiting])
-            reading.mean.add(values, examples, weights)
-            reading.quantiles.add(values, weights)
+            reading.mean.add(values, positions)
+            reading.quantiles.add(values, positions.weights)
         self._waiting.clear()
 
     @property

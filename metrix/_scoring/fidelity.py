@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._core.base import EvalMetric
 from metrix._engine.convert import holds_numbers
@@ -13,7 +11,7 @@ from metrix._scoring.batch import Batch, num_rows
 from metrix._scoring.distances import NO_DIVERGENCE, Noise, centred, cosines
 from metrix._scoring.divergence import Divergence
 from metrix._scoring.outputs import kept_positions, on_host
-from metrix._scoring.summaries import FoldedMean
+from metrix._scoring.summaries import AGREEMENT, COSINE, FoldedMean, Positions
 from metrix._scoring.tasks import Task
 from metrix._scoring.verdict import Difference
 from metrix._util.messages import Message, Option, Wording
@@ -32,14 +30,6 @@ _ASSUMED = Message(
     Option("task", "embedding"),
     ".",
 )
-
-
-class Positions(NamedTuple):
-    """Flat indices into a batch's outputs, with the example and the weight of each."""
-
-    indices: NDArray[np.intp]
-    examples: NDArray[np.intp]
-    weights: Floats | None
 
 
 class Fidelity:
@@ -74,8 +64,8 @@ class Fidelity:
         self._from_logits = from_logits
         self.num_positions = 0
         self._noise, self._logit_noise = Noise(), Noise()
-        self._agreement = FoldedMean(1.0, is_share=True)
-        self._divergence, self._cosine = Divergence(from_logits, declared), FoldedMean(1.0)
+        self._agreement = FoldedMean(AGREEMENT)
+        self._divergence, self._cosine = Divergence(from_logits, declared), FoldedMean(COSINE)
 
     def add(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
         are_numbers = holds_numbers(baseline) and holds_numbers(candidate)
@@ -107,7 +97,7 @@ class Fidelity:
         if batch.weight is None and self._ignore_label is None:
             pair = [kept_positions(x, batch.mask, own_axes=0) for x in (baseline, candidate)]
         else:
-            kept, _, weights = self._kept(baseline.shape, batch)
+            kept, _, weights, _ = self._kept(baseline.shape, batch)
             pair = [_amplified(x.reshape(-1, 1)[kept], weights) for x in (baseline, candidate)]
         self._noise.add(*pair)
 
@@ -151,11 +141,11 @@ class Fidelity:
         return None if is_like_labels or outputs.shape[axis] < 2 else axis
 
     def _add_answers(self, same: HostArray, batch: Batch) -> None:
-        kept, examples, weights = self._kept(same.shape, batch)
-        self._agreement.add(same.ravel()[kept], examples, weights)
+        positions = self._kept(same.shape, batch)
+        self._agreement.add(same.ravel()[positions.indices], positions)
 
     def _add_scores(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
-        kept, examples, weights = self._kept(baseline.shape[:-1], batch)
+        kept, _, weights, _ = positions = self._kept(baseline.shape[:-1], batch)
         pair = [each.reshape(-1, each.shape[-1]) for each in (baseline, candidate)]
         same, step = np.zeros(len(kept)), max(1, _CHUNK // baseline.shape[-1])
         for part in (slice(start, start + step) for start in range(0, len(kept), step)):
@@ -167,8 +157,8 @@ class Fidelity:
             own = None if weights is None else weights[part]
             self._noise.add(*(_amplified(each, own) for each in (a, b)))
             self._logit_noise.add(*(_amplified(centred(each), own) for each in (a, b)))
-        self._agreement.add(same, examples, weights)
-        self._divergence.commit(examples, weights)
+        self._agreement.add(same, positions)
+        self._divergence.commit(positions)
         self.num_positions += len(kept)
 
     def _add_embeddings(self, baseline: HostArray, candidate: HostArray, batch: Batch) -> None:
@@ -177,15 +167,15 @@ class Fidelity:
         leading = (rows, tokens) if baseline.ndim == 3 else (rows,)
         keep = np.zeros((rows, tokens, 1), bool)
         keep.ravel()[self._kept(leading, batch).indices] = True
-        kept, examples, weights = self._kept((rows,), batch)
+        positions = self._kept((rows,), batch)
 
         def pooled(outputs: HostArray) -> Floats:
             # The sum points the same way as the mean.
             by_token = outputs.reshape(rows, tokens, -1)
             with np.errstate(invalid="ignore"):
-                return np.asarray(by_token.sum(axis=1, dtype=np.float64, where=keep)[kept])
+                return np.asarray(by_token.sum(1, np.float64, where=keep)[positions.indices])
 
-        self._cosine.add(cosines(pooled(baseline), pooled(candidate)), examples, weights)
+        self._cosine.add(cosines(pooled(baseline), pooled(candidate)), positions)
 
     def _kept(self, shape: Shape, batch: Batch) -> Positions:
         """The positions in `shape` that count, as they do for the metrics."""
@@ -205,7 +195,9 @@ class Fidelity:
             weights = weights[kept]
         # If the positions don't divide into examples, the whole batch counts as one.
         divides = size and shape and shape[0] % rows == 0
-        return Positions(kept, kept // (size // rows) if divides else np.zeros_like(kept), weights)
+        examples = kept // (size // rows) if divides else np.zeros_like(kept)
+        clusters = None if batch.cluster is None else batch.cluster[examples]
+        return Positions(kept, examples, weights, clusters)
 
 
 def _spread(values: HostArray, shape: Shape) -> Floats | None:

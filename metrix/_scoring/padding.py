@@ -205,4 +205,4 @@ def _text_first(batch: Batch, is_text: NDArray[np.bool_]) -> Batch:
         is_flat = shape[:1] == (is_text.size,)
         return picked(leaf, (rows * is_text.shape[1] + order).ravel()) if is_flat else leaf
 
-    return Batch(**map_in_order(moved, vars(batch)))
+    return Batch(**map_in_order(moved, vars(batch)) | {"cluster": batch.cluster})

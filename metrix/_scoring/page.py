@@ -26,27 +26,24 @@ def page(
     parts.append(tag("dl", *map(_fact, facts)))
     if layers is not None and layers.names:
         parts += [*_errors(layers), *_histograms(layers)]
-    return document(verdict or "comparison", parts)
+    return document("comparison" if verdict is None else verdict, parts)
 
 
 def _verdict(verdict: Verdict | None) -> Markup:
-    word, reason = (
-        "no verdict",
-        "It takes a metric with a better direction, or a figure to judge by.",
-    )
-    if verdict is not None:
-        word, reason = str(verdict), verdict.reason
-    return tag("p", tag("strong", word), " ", reason, kind=f"verdict {verdict or ''}")
+    if verdict is None:
+        reason = "It takes a metric with a better direction, or a figure to judge by."
+        return tag("p", tag("strong", "no verdict"), " ", reason, kind="verdict")
+    return tag("p", tag("strong", str(verdict)), " ", verdict.reason, kind=f"verdict {verdict}")
 
 
 def _differences(metrics: Mapping[str, Difference], verdict: Verdict | None) -> Markup:
     rows = [tag("tr", *(tag("th", heading) for heading in (*tables.HEADINGS, "")))]
     for cells, difference in tables.rows(metrics):
-        max_drop = verdict.max_drop if verdict and verdict.metric == cells[0] else None
+        max_drop = verdict.max_drop if verdict is not None and verdict.metric == cells[0] else None
         chart = _interval_chart(difference, max_drop) if difference else ""
         rows.append(tag("tr", *(tag("td", cell) for cell in (*cells, Markup(chart)))))
     key = "Paired 95% intervals, each on its own scale round zero."
-    key += " A drop in the red is more than is allowed." if verdict else ""
+    key += "" if verdict is None else " A drop in the red is more than is allowed."
     return tag("div", tag("table", *rows), tag("p", key, kind="key"), kind="wide")
 
 

@@ -64,7 +64,7 @@ class Ranking:
         if not self.verdicts:
             return []
         verdict = next(iter(self.verdicts.values()))
-        budget = f"{verdict.metric} at most {verdict.max_drop:g} worse"
+        budget = f"{verdict.metric} at most {verdict.max_drop:.4g} worse"
         found = [f"{len(self.passing)} of {len(self.reports)} pass, with {budget}."]
         if (name := self.best("size")) is not None and (change := self.reports[name]._size_change):
             found.append(f"Smallest that passes: {name} (against the baseline: {change}).")
@@ -115,7 +115,7 @@ class Ranking:
         rates = [rate(each.examples_per_second.candidate) for each in reports]
         yield Column("examples/s", rate(first.examples_per_second.baseline), rates)
         yield Column("speed", "", [each._speed_change for each in reports])
-        yield Column("verdict", "", [self.verdicts.get(name, "") for name in self.reports])
+        yield Column("verdict", "", [str(self.verdicts.get(name, "")) for name in self.reports])
 
     def _drop(self, report: Report) -> float:
         if self.quality is None:

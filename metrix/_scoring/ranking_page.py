@@ -63,7 +63,7 @@ def _charts(ranking: Ranking, quality: str) -> list[Markup]:
     reference = first._differences[quality]
     points = [_Point("baseline", "baseline", *[reference.baseline] * 3)]
     for rank, (name, report) in enumerate(ranking.reports.items(), 1):
-        found, kind = report._differences[quality], ranking.verdicts.get(name, "")
+        found, kind = report._differences[quality], str(ranking.verdicts.get(name, ""))
         points.append(_Point(str(rank), kind, found.candidate, *candidate_interval(found)))
     limit, sign = None, 1 if reference.higher_is_better else -1
     if ranking.verdicts:

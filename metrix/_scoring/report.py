@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from metrix._scoring.intervals import LEVEL
 from metrix._scoring.layers import LayerProbe
 from metrix._scoring.page import page
 from metrix._scoring.tables import FIGURE_TITLES, HEADINGS, Fact, figure, ratio, rows, size
-from metrix._scoring.verdict import Difference, Verdict, choose_metric, judge
+from metrix._scoring.verdict import Budget, Difference, Verdict, choose_metric, judge
+from metrix._statistics.proportions import LEVEL
 from metrix._util.files import PathLike, written
 from metrix._util.text import printable, rate, table
 
@@ -83,37 +83,31 @@ class Report:
         """How many times as fast the candidate ran; below 1, it was slower."""
         return self.examples_per_second.candidate / self.examples_per_second.baseline
 
-    def verdict(self, max_drop: float | None = None, metric: str | None = None) -> Verdict:
+    def verdict(self, max_drop: Budget | None = None, metric: str | None = None) -> Verdict:
         """Judge whether a metric gets worse by no more than `max_drop`.
 
         Args:
-            max_drop: in the metric's own units. The default is 0.01, or the one that `tune` had.
+            max_drop: in the metric's own units, or a share of the baseline's value, such as "1%".
+                The default is 0.01, or the one that `tune` had.
             metric: a name in `metrics`, or one that needs no labels: "agreement", "cosine" (which
                 drop from 1) or "kl_divergence" (which rises from 0). The default is the first
                 metric, the cosine for embeddings, or the one that `tune` had.
 
         Returns:
             "pass" if the whole 95% interval is within `max_drop`, "fail" if none of it is, and
-            otherwise "inconclusive".
+            otherwise "inconclusive". Only a pass is true in an `if`.
 
         Raises:
             ValueError: if there is no such metric, it has several values or no better direction,
-                or `max_drop` is negative.
+                or `max_drop` is negative or a share of zero.
         """
-        tuned = self._tuned_for
-        if max_drop is None:
-            max_drop = tuned.max_drop if tuned else DEFAULT_MAX_DROP
-        if metric is None and tuned:
-            metric = tuned.metric
-        directions = {name: (it.delta, it.higher_is_better) for name, it in self.metrics.items()}
-        name = choose_metric(directions, self._figures, metric)
-        return judge(name, self._differences[name], self.num_examples, max_drop)
+        return self._verdict(max_drop, metric)
 
     def to_json(
         self,
         path: PathLike | None = None,
         *,
-        max_drop: float | None = None,
+        max_drop: Budget | None = None,
         metric: str | None = None,
     ) -> str:
         """The report as strict JSON, in which numbers that are not finite are null.
@@ -123,13 +117,14 @@ class Report:
             max_drop: as for `verdict`. With this or `metric`, the JSON holds a verdict.
             metric: as for `verdict`.
         """
-        return json_text(self._content(max_drop, metric), path)
+        asked = max_drop is not None or metric is not None
+        return json_text(self._content(self.verdict(max_drop, metric) if asked else None), path)
 
     def to_html(
         self,
         path: PathLike | None = None,
         *,
-        max_drop: float | None = None,
+        max_drop: Budget | None = None,
         metric: str | None = None,
     ) -> str:
         """The report as the text of one self-contained page.
@@ -154,7 +149,7 @@ class Report:
             parts.append(table(list(zip(*filled, strict=True)), of_numbers=True))
         parts.append(table([(x.name, f"{x.value} ({x.detail})") for x in self._facts()]))
         tuned = self._tuned_for
-        closing = [*self.notes, *([f"{tuned}: {tuned.reason}"] if tuned else [])]
+        closing = [*self.notes, *([] if tuned is None else [f"{tuned}: {tuned.reason}"])]
         return "\n\n".join([*parts, "\n".join(map(printable, closing))]).rstrip()
 
     @property
@@ -182,7 +177,17 @@ class Report:
             ratio(before / after, "smaller", "larger", "the same size") if before and after else ""
         )
 
-    def _verdict_if_any(self, max_drop: float | None, metric: str | None) -> Verdict | None:
+    def _verdict(self, max_drop: Budget | None, metric: str | None, candidates: int = 1) -> Verdict:
+        tuned = self._tuned_for
+        if max_drop is None:
+            max_drop = DEFAULT_MAX_DROP if tuned is None else tuned.max_drop
+        if metric is None and tuned is not None:
+            metric = tuned.metric
+        directions = {name: (it.delta, it.higher_is_better) for name, it in self.metrics.items()}
+        name = choose_metric(directions, self._figures, metric)
+        return judge(name, self._differences[name], self.num_examples, max_drop, candidates)
+
+    def _verdict_if_any(self, max_drop: Budget | None, metric: str | None) -> Verdict | None:
         """The verdict that was asked for, or else the default one, if there is one."""
         try:
             return self.verdict(max_drop, metric)
@@ -191,14 +196,13 @@ class Report:
                 raise
             return None
 
-    def _content(self, max_drop: float | None, metric: str | None) -> dict[str, object]:
-        asked = max_drop is not None or metric is not None or self._tuned_for
-        verdict = self.verdict(max_drop, metric) if asked else None
+    def _content(self, verdict: Verdict | None) -> dict[str, object]:
+        verdict = self._tuned_for if verdict is None else verdict
         return {
             "format": FORMAT,
             "version": VERSION,
             "confidence": LEVEL,
-            "verdict": verdict and {"outcome": str(verdict), **vars(verdict)},
+            "verdict": None if verdict is None else {"outcome": str(verdict), **vars(verdict)},
             "speedup": self.speedup,
             **jsonable(self),
         }

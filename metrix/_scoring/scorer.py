@@ -5,6 +5,7 @@ import copy
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -72,8 +73,8 @@ class Scorer:
         for group in self.prepare(batch, outputs):
             labels, preds, *rest = fields(group.metrics[0], batch, outputs)
             scores = preds
-            if not group._reads_groups:
-                rest[2] = None
+            rest[2] = rest[2] if group._reads_groups else None
+            rest[3] = rest[3] if group._reads_clusters else None
             if self._takes_lists(group.metrics[0]):
                 labels, preds = as_lists(labels, preds)
             group.update(labels, preds, *rest)
@@ -167,6 +168,7 @@ def fields(member: EvalMetric, batch: Batch, outputs: Outputs) -> tuple[ArrayLik
     extras = {"mask": _mask_for(labels, batch.mask), "weight": batch.weight, "group": batch.group}
     if member._collection_key and not np.ndim(preds):  # A scalar takes only what `on` names.
         extras = dict.fromkeys(extras)
+    extras["cluster"] = _clusters_for(member, labels, preds, batch.cluster)
     for field, key in member._extra_keys.items():
         extras[field] = key and _picked(f"{member.name}'s {field}", [key], named)
     return _dicts_as_list(labels), _dicts_as_list(preds), *extras.values()
@@ -261,3 +263,14 @@ def _mask_for(labels: ArrayLike, mask: ArrayLike) -> ArrayLike:
     if len(shape) <= depth or shape[0] != labels.shape[0]:
         return mask
     return np.asarray(from_torch(mask, "mask")).any(axis=tuple(range(depth, np.ndim(mask))))
+
+
+def _clusters_for(
+    member: EvalMetric, labels: ArrayLike, preds: ArrayLike, ids: ArrayLike
+) -> ArrayLike:
+    """The examples' clusters for the member's rows, which may be tokens or the whole batch."""
+    if ids is None or not (isinstance(member, Metric) and member._reads_clusters):
+        return None
+    has_labels = labels is not None and member.inputs._reads_labels
+    rows = np.shape(jax.tree.leaves(labels if has_labels else preds)[0])[:1]
+    return ids.repeat(rows[0] // len(ids)) if rows and rows[0] % len(ids) == 0 else ids[0]

@@ -8,7 +8,7 @@ import jax
 
 from metrix._models import Inputs, Outputs, wait_for
 from metrix._models.base import Forward
-from metrix._scoring.intervals import special
+from metrix._statistics.proportions import special
 
 _CONFIDENCE = 0.99
 # An operating system may pause a process for this long, so a smaller difference shows nothing.

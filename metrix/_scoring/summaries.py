@@ -1,60 +1,68 @@
 """The mean, its interval and the quantiles of a stream of numbers, in constant memory."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring.folds import FOLDS, deal
-from metrix._scoring.intervals import Jackknife, Misses, OneSided
+from metrix._scoring.folds import FOLDS
 from metrix._scoring.verdict import Difference, difference_of
+from metrix._statistics.estimates import Estimate, Scale
+from metrix._statistics.intervals import Evidence, Jackknife
+from metrix._statistics.proportions import Misses
 from metrix._util.typing import Floats, HostArray
+from metrix.accumulators._folds import fold_of
 
 _BINS_PER_OCTAVE, _LEAST_EXPONENT, _OCTAVES = 128, -60, 80
 
 
+AGREEMENT = Scale(0, 1)
+COSINE = Scale(-1, 1, broken=0, is_continuous=True)  # Unrelated vectors are nearly orthogonal.
+DIVERGENCE = Scale(0, is_continuous=True)
+
+
+class Positions(NamedTuple):
+    """Flat indices into a batch's outputs, with the example, the weight and the cluster of each."""
+
+    indices: NDArray[np.intp]
+    examples: NDArray[np.intp]
+    weights: Floats | None
+    clusters: NDArray[np.int32] | None
+
+
 class FoldedMean:
-    """The mean of a figure that is `ideal` for equal models, with a total for each fold.
+    """The mean of a figure with one of the scales above, with a total for each fold."""
 
-    Args:
-        ideal: 1 for a figure that can only fall, and 0 for one that can only rise.
-        is_share: whether each value is 0 or 1.
-    """
-
-    def __init__(self, ideal: float, *, is_share: bool = False) -> None:
-        self._ideal, self._is_share, self._is_weighted = ideal, is_share, False
+    def __init__(self, scale: Scale) -> None:
+        self._scale, self._are_independent = scale, True
         self._sums, self._weights = np.zeros((2, FOLDS))
-        self._counts, self._examples = np.zeros((2, FOLDS), np.int64)
+        self.count = self._examples = 0
 
-    def add(
-        self, values: HostArray, examples: NDArray[np.intp], weights: Floats | None = None
-    ) -> None:
-        """Add values. Those with the same number in `examples` stay in one fold."""
+    def add(self, values: HostArray, positions: Positions) -> None:
+        _, examples, weights, clusters = positions
         distinct, owners = np.unique(examples, return_inverse=True)
-        folds = deal(int(self._examples.sum()), len(distinct), FOLDS)
-        self._is_weighted |= weights is not None and bool((weights != 1).any())
-        self._examples += np.bincount(folds, minlength=FOLDS)
-        self._counts += np.bincount(folds[owners], minlength=FOLDS)
-        self._weights += np.bincount(folds[owners], weights, minlength=FOLDS)
-        self._sums += np.bincount(folds[owners], _weighted(values, weights), minlength=FOLDS)
-
-    @property
-    def count(self) -> int:
-        return int(self._counts.sum())
+        folds = fold_of(self._examples + owners if clusters is None else clusters, FOLDS)
+        is_plain = clusters is None and (weights is None or bool((weights == 1).all()))
+        self._are_independent &= is_plain and len(distinct) == len(values)
+        self._examples += len(distinct)
+        self.count += len(values)
+        self._weights += np.bincount(folds, weights, minlength=FOLDS)
+        self._sums += np.bincount(folds, _weighted(values, weights), minlength=FOLDS)
 
     def difference(self) -> Difference:
         """The mean as the candidate's value, beside the baseline's against itself."""
         total, weight = self._sums.sum(), self._weights.sum()
-        mean, used = float(total / weight), self._examples > 0
-        evidence: Misses | Jackknife
-        if self._is_share and self.count == self._examples.sum() and not self._is_weighted:
+        mean, falls = float(total / weight), self._scale != DIVERGENCE
+        evidence: Evidence
+        if self._scale == AGREEMENT and self._are_independent:
             evidence = Misses(self.count - int(total), self.count)
         else:
-            with np.errstate(invalid="ignore"):
-                without = (total - self._sums[used]) / (weight - self._weights[used])
-            left_out = np.stack([np.full_like(without, self._ideal), without], axis=1)
-            values = np.array([self._ideal, mean])
-            evidence = Jackknife.of(values, left_out, self._examples[used], is_share=self._is_share)
-        falls = self._ideal > 0
-        return difference_of(self._ideal, mean, OneSided(evidence, falls), higher_is_better=falls)
+            with np.errstate(all="ignore"):
+                moves = (self._sums - mean * self._weights) / (weight - self._weights)
+            evidence = Jackknife.of(
+                Estimate.of(mean, moves, self._weights, self._scale), less=falls
+            )
+        return difference_of(float(falls), mean, evidence, higher_is_better=falls)
 
 
 class Quantiles:

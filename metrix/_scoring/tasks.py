@@ -79,7 +79,8 @@ def _next_tokens(batch: Batch) -> Batch:
         np.roll(on_host(each), -1, axis=1) if np.ndim(each) == 2 else each
         for each in (batch.weight, batch.group)
     )
-    return Batch(batch.inputs, np.roll(tokens, -1, axis=1), mask=scored, weight=weight, group=group)
+    labels = np.roll(tokens, -1, axis=1)
+    return dataclasses.replace(batch, labels=labels, mask=scored, weight=weight, group=group)
 
 
 def _token_ids(batch: Batch) -> HostArray:

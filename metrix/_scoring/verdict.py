@@ -1,17 +1,22 @@
 """One metric under two models, and whether its drop is within a budget."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from metrix._scoring.distances import NO_DIVERGENCE
-from metrix._scoring.intervals import Evidence
+from metrix._statistics.intervals import Evidence
+from metrix._statistics.proportions import LEVEL
 from metrix._util.messages import Message, Option, Wording
 from metrix._util.typing import Value
+
+# A drop in the metric's units, or a share of the baseline's value such as "1%".
+Budget: TypeAlias = float | str
 
 _MOST_GROWTH = 1e6
 
@@ -77,9 +82,11 @@ def candidate_interval(difference: Difference) -> tuple[float, float]:
 class Verdict(str):
     """The string "pass", "fail" or "inconclusive", as `Report.verdict` returns it.
 
+    Only a pass is true in an `if`.
+
     Attributes:
         metric: the name of the metric that was judged.
-        max_drop: the drop that was allowed.
+        max_drop: the drop that was allowed, in the metric's units.
         reason: a sentence that gives the drop and its interval.
         more_examples: about how many more examples would settle an inconclusive verdict, or None
             if no number would.
@@ -101,13 +108,33 @@ class Verdict(str):
         vars(verdict).update(details)
         return verdict
 
+    def __bool__(self) -> bool:
+        return self == "pass"
 
-def check_budget(max_drop: float) -> None:
-    if not isinstance(max_drop, numbers.Real) or not 0 <= float(max_drop) < math.inf:
+
+def check_budget(max_drop: Budget) -> float:
+    """Its number, which for a percentage is a share."""
+    found: object = max_drop
+    if isinstance(max_drop, str) and max_drop.strip().endswith("%"):
+        with contextlib.suppress(ValueError):
+            found = float(max_drop.strip()[:-1]) / 100
+    if not isinstance(found, numbers.Real) or not 0 <= float(found) < math.inf:
         raise ValueError(
             "max_drop must be a finite number from 0 up, in the metric's units (0.01 is one point "
-            f"of accuracy); got {max_drop!r}"
+            f'of accuracy), or a share of the baseline\'s value such as "1%"; got {max_drop!r}'
         )
+    return float(found)
+
+
+def allowed_drop(max_drop: Budget, name: str, baseline: float) -> float:
+    """The budget in the units of the metric with this name and this value for the baseline."""
+    number = check_budget(max_drop)
+    if not isinstance(max_drop, str):
+        return number
+    if baseline == 0:
+        fault = f"the baseline's {name} is 0, so {max_drop} of it allows nothing; give "
+        raise ValueError(Message(fault, Option("max_drop"), " in the metric's own units"))
+    return float(f"{number * abs(baseline):.12g}")
 
 
 def choose_metric(
@@ -145,25 +172,31 @@ def choose_metric(
     return name
 
 
-def judge(name: str, difference: Difference, examples: int, max_drop: float) -> Verdict:
-    check_budget(max_drop)
-    outcome, reason, more_examples = _weigh(difference, examples, float(max_drop))
+def judge(
+    name: str, difference: Difference, examples: int, max_drop: Budget, candidates: int = 1
+) -> Verdict:
+    """The verdict on one of some `candidates`, any of which might pass by chance.
+
+    They share the chance of a false pass equally (Bonferroni's correction).
+    """
+    limit, level = allowed_drop(max_drop, name, difference.baseline), 1 - (1 - LEVEL) / candidates
+    allowed = f"{limit:.3g} ({max_drop.strip()})" if isinstance(max_drop, str) else f"{limit:g}"
+    outcome, reason, more = _weigh(difference, examples, limit, allowed, level)
     return Verdict(
-        outcome,
-        metric=name,
-        max_drop=float(max_drop),
-        reason=f"{name} {reason}",
-        more_examples=more_examples,
+        outcome, metric=name, max_drop=limit, reason=f"{name} {reason}", more_examples=more
     )
 
 
-def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str, str, int | None]:
+def _weigh(
+    difference: Difference, examples: int, max_drop: float, allowed: str, level: float
+) -> tuple[str, str, int | None]:
     """The outcome, its reason, and how many more examples would settle it."""
     sign = -1 if difference.higher_is_better else 1
     drop = sign * difference.delta + 0.0  # Adding zero turns -0.0 into 0.0.
 
     def drops(growth: float) -> list[float]:
-        return sorted(sign * float(end) + 0.0 for end in difference._evidence.interval(growth))
+        ends = difference._evidence.interval(growth, level)
+        return sorted(sign * float(end) + 0.0 for end in ends)
 
     def is_settled(growth: float) -> bool:
         least, most = drops(growth)
@@ -176,12 +209,12 @@ def _weigh(difference: Difference, examples: int, max_drop: float) -> tuple[str,
     least, most = drops(1)
     if math.isnan(least):
         return "inconclusive", "has no interval: too few examples bear on it.", None
-    found = f"is worse by {drop:.3g} (95% interval {least:.3g} to {most:.3g})"
+    found = f"is worse by {drop:.3g} ({100 * level:.4g}% interval {least:.3g} to {most:.3g})"
     if most <= max_drop:
-        return "pass", f"{found}, within the {max_drop:g} allowed.", None
+        return "pass", f"{found}, within the {allowed} allowed.", None
     if least > max_drop:
-        return "fail", f"{found}, more than the {max_drop:g} allowed.", None
-    found += f", which may or may not be within the {max_drop:g} allowed"
+        return "fail", f"{found}, more than the {allowed} allowed.", None
+    found += f", which may or may not be within the {allowed} allowed"
     growth = 1.0
     while not is_settled(growth):
         growth *= 1.03

@@ -1,20 +1,23 @@
 """The rows themselves, for metrics that no summary of a fixed size can give exactly."""
 
-import dataclasses
-import math
+from collections.abc import Iterator
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from metrix._util.typing import Floats
-from metrix.accumulators._base import Accumulator
+from metrix._util.typing import Floats, PyTree
+from metrix.accumulators._base import Accumulator, is_accumulator
+from metrix.accumulators._folds import fold_of
 from metrix.accumulators._weights import Weights, along_rows
 
-# After a row's values come its weight, and its group doubled, plus one if it begins an example.
-_WEIGHT, _GROUP = -2, -1
+# After a row's values come its weight and a tag. From its lowest bit up, the tag says whether the
+# row begins an example, its group, and for a named cluster, one more than its fold.
+_WEIGHT, _TAG, _FOLD_SHIFT = -2, -1, 21
+MAX_GROUPS, MAX_FOLDS = 2 ** (_FOLD_SHIFT - 1), 1024
 
 
 def as_words(values: Array) -> Array:
@@ -37,9 +40,7 @@ class KeptRows(Accumulator, _knows_groups=True):
         return cls((np.zeros((1, width + 2), np.uint32),))
 
     @staticmethod
-    def of(
-        values: Array, weights: Weights, *, present: Array | None = None, per_example: int = 1
-    ) -> "_Batch":
+    def of(values: Array, weights: Weights, *, present: Array | None = None) -> "_Batch":
         """A batch, to be merged into `KeptRows`.
 
         Args:
@@ -47,21 +48,21 @@ class KeptRows(Accumulator, _knows_groups=True):
                 They are kept as float32, unless they are uint32 words already.
             weights: the rows' weights.
             present: which of those entries exist.
-            per_example: how many neighbouring rows are of one example, and so are drawn together.
         """
-        shape = values.shape[:-1]
-        weight = jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0)
-        weight = jnp.where(
-            True if present is None else present, along_rows(weight, values[..., 0]), 0
-        )
-        group = jnp.zeros(shape[0], "i4") if weights._groups is None else weights._groups.ids
-        columns = [
-            as_words(values),
-            as_words(jnp.broadcast_to(weight, shape))[..., None],
-            jnp.broadcast_to(along_rows(group * 2, weight), shape).astype("u4")[..., None],
-        ]
-        table = jnp.concatenate(columns, axis=-1).reshape(-1, values.shape[-1] + 2)
-        return _Batch(table, per_example * math.prod(shape[1:]))
+
+        def column(per_row: Array) -> Array:
+            return jnp.broadcast_to(along_rows(per_row, values), (*values.shape[:-1], 1))
+
+        weight = column(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
+        weight = weight if present is None else jnp.where(present[..., None], weight, 0)
+        group = jnp.zeros(len(values), "i4") if weights._groups is None else weights._groups.ids
+        tag, clusters = group.astype(jnp.uint32) << 1, None
+        if weights._clusters is not None:
+            ids, folds = weights._clusters
+            tag |= jnp.where(ids >= 0, folds + 1, 0).astype(jnp.uint32) << _FOLD_SHIFT
+            clusters = column(ids).ravel()
+        table = jnp.concatenate([as_words(values), as_words(weight), column(tag)], axis=-1)
+        return _Batch(table.reshape(-1, table.shape[-1]), clusters)
 
     def merge(self, other: "KeptRows | _Batch") -> Self:
         blocks = list(self.blocks)
@@ -77,12 +78,16 @@ class KeptRows(Accumulator, _knows_groups=True):
         counts = table[:, _WEIGHT] > 0
         return table[counts, :_WEIGHT], table[counts, _WEIGHT].astype(np.float64)
 
-    def resampled(self, rng: np.random.Generator) -> Self:
-        """The rows, with each example counted a Poisson(1) number of times."""
-        table = self._table.copy()
-        example = np.cumsum(table[:, _GROUP] & 1)
-        table.view(np.float32)[:, _WEIGHT] *= rng.poisson(1, example[-1] + 1)[example]
-        return type(self)((table,))
+    def left_out(self, count: int, seed: int) -> tuple[Floats, Iterator[Self]]:
+        """The weight of each of `count` folds, and the rows less each fold that has any."""
+        table = self._table
+        named, numbers = table[:, _TAG] >> _FOLD_SHIFT, np.cumsum(table[:, _TAG] & 1) - 1
+        folds = np.where(named > 0, (named - 1) % count, fold_of(numbers.astype("i4"), count, seed))
+        weights = np.bincount(folds, table.view(np.float32)[:, _WEIGHT], count)
+        rests = (
+            table[(folds != fold) | (table[:, _WEIGHT] == 0)] for fold in np.flatnonzero(weights)
+        )
+        return weights.astype(np.float64), (type(self)((rest,)) for rest in rests)
 
     @property
     def _table(self) -> NDArray[np.uint32]:
@@ -96,7 +101,7 @@ class KeptRows(Accumulator, _knows_groups=True):
 
     def _unstacked(self, count: int) -> list[Self]:
         table = self._table
-        groups = table[:, _GROUP] >> 1
+        groups = (table[:, _TAG] >> 1) % MAX_GROUPS
         ends = np.bincount(groups, minlength=count).cumsum()
         each = np.split(table[groups.argsort(kind="stable")], ends[:-1])
         return [type(self)((np.concatenate([0 * table[:1], own]),)) for own in each]
@@ -106,14 +111,20 @@ class _Batch(Accumulator):
     """One batch as a device gives it, with the rows that were left out still in it."""
 
     table: Any
-    per_example: int = dataclasses.field(metadata={"static": True})
+    clusters: Any
 
     @property
     def blocks(self) -> tuple[NDArray[np.uint32]]:
         rows = np.flatnonzero(self.table[:, _WEIGHT])
         block = self.table[rows]
-        block[:, _GROUP] |= np.diff(rows // self.per_example, prepend=-1) > 0
+        if self.clusters is not None:
+            block[:, _TAG] |= np.diff(self.clusters[rows].astype(np.int64), prepend=2**31) != 0
         return (block,)
 
     def merge(self, other: Any) -> Any:
         return other.merge(self)
+
+
+def kept_in(state: PyTree) -> KeptRows | None:
+    parts = jax.tree.leaves(state, is_leaf=is_accumulator)
+    return next((part for part in parts if isinstance(part, KeptRows)), None)

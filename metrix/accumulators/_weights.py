@@ -52,6 +52,8 @@ class Weights:
     weight: Array | None = None
     # With groups, every accumulator's `of` gains a leading axis with one entry per group.
     _groups: totals.Segments | None = None
+    # For rows that are kept and dealt into folds later: each one's cluster, and its fold.
+    _clusters: tuple[Array, Array] | None = None
     # False where sums have nothing to cancel, or are judged against the size of their terms.
     _is_exact: bool = True
     # Whether `of` may give an `Unfinished`. Only a `summarize` that just returns it can take one.
@@ -69,6 +71,9 @@ class Weights:
 
     def _grouped(self, ids: Array, num_groups: int) -> Self:
         return dataclasses.replace(self, _groups=totals.Segments(ids, num_groups))
+
+    def _in_clusters(self, ids: Array, folds: Array) -> Self:
+        return dataclasses.replace(self, _clusters=(ids, folds))
 
     def _by_example(self, size: int) -> Self:
         """One entry for each `size` neighbouring rows, taken from the first of them that counts."""

@@ -22,7 +22,7 @@ Step: TypeAlias = Callable[[Any], Sequence[ArrayLike] | Mapping[str, ArrayLike]]
 Batches: TypeAlias = Iterable[Any] | Callable[[], Iterable[Any]]
 Callback: TypeAlias = Callable[[BatchEndParam], object]
 
-_EXTRAS = ("mask", "weight", "group")
+_EXTRAS = ("mask", "weight", "group", "cluster")
 
 
 def fit(

@@ -3,7 +3,6 @@
 import abc
 import copy
 import dataclasses
-import math
 from collections.abc import Callable, Hashable
 from typing import ClassVar, Self, TypeAlias, TypeVar, cast
 
@@ -110,6 +109,8 @@ class Rows(abc.ABC):
     weights: Weights
     # Each row's group, for a metric that has groups.
     _group: Array
+    # Each row's cluster, or its example's number inverted, for a metric that has intervals.
+    _cluster: Array
     # For rows of items, which items are neither masked nor ignored.
     _present: Array
 
@@ -119,11 +120,6 @@ class Rows(abc.ABC):
     @abc.abstractmethod
     def _faults(self) -> dict[Cause, Array]:
         """The rows with each fault that these rows can have."""
-
-    @property
-    def _entries_per_row(self) -> int:
-        """How many neighbouring rows here come from one example, and so are not independent."""
-        return math.prod(self._layout.rows[axis] for axis in self._layout.mask_axes)
 
     def _has_label(self, label: float) -> tuple[Array, Array | None]:
         """The rows with only this label, and for rows of several labels, those with any of it."""

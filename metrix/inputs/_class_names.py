@@ -25,7 +25,7 @@ _UNKNOWN = -(2**31)
 ClassNames: TypeAlias = Sequence[str] | Sequence[int]
 
 
-def checked_names(class_names: object) -> ClassNames | None:
+def checked_names(class_names: object, option: str = "class_names") -> ClassNames | None:
     if class_names is None:
         return None
     is_list = isinstance(class_names, Iterable) and not isinstance(class_names, str | set | dict)
@@ -36,11 +36,11 @@ def checked_names(class_names: object) -> ClassNames | None:
         names = tuple(map(str, given))
     else:
         raise TypeError(
-            "class_names must be a list of strings, or of integers that fit 32 bits, in order; "
+            f"{option} must be a list of strings, or of integers that fit 32 bits, in order; "
             f"got {class_names!r}"
         )
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise ValueError(f"class_names has {repeated[0]!r} twice; each class needs its own name")
+        raise ValueError(f"{option} has {repeated[0]!r} twice; each needs a name of its own")
     return names
 
 
@@ -74,10 +74,12 @@ class NameEncoder:
     Args:
         names: the classes' names.
         reads_ids: whether labels are classes, and not a row over the classes.
+        option: the argument that gave the names.
     """
 
     names: ClassNames
-    reads_ids: bool
+    reads_ids: bool = True
+    option: str = "class_names"
 
     def __call__(self, labels: ArrayLike, preds: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
         ids = self._ids(labels), self._ids(preds)
@@ -86,9 +88,9 @@ class NameEncoder:
             has_ids = squeezed(first[0]) == squeezed(first[1]) and _holds_integers(preds)
             if math.prod(first[0]) and (has_ids or not _holds_strings(labels)):
                 raise ValueError(
-                    f"class_names has the string {name!r}, and the classes are numbers, so "
+                    f"{self.option} has the string {name!r}, and numbers were given, so "
                     f"{int(name)} could be that name or an id; if the numbers are the names, pass "
-                    "class_names as integers, and if they are ids, pass the classes as strings"
+                    f"{self.option} as integers, and if they are ids, pass strings in their place"
                 )
         return ids
 

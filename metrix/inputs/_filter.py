@@ -1,6 +1,7 @@
 """Decides which rows of a batch count: shapes, masks, weights, ignored labels and bad values."""
 
 import dataclasses
+import reprlib
 from collections.abc import Sequence
 from typing import Self
 
@@ -14,6 +15,7 @@ from metrix.accumulators import Count, Weights
 from metrix.accumulators._weights import Unfinished
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
+from metrix.inputs._class_names import ClassNames, are_numbers, ids_among
 from metrix.inputs._layout import Arrays, Layout, check_fits_rows
 from metrix.inputs._linear_head import is_head
 
@@ -29,6 +31,8 @@ class RowFilter:
     inputs: Inputs
     ignore_label: float | None = None
     num_groups: int | None = None
+    group_names: ClassNames | None = None
+    reads_clusters: bool = False
 
     @property
     def needs_labels(self) -> bool:
@@ -37,6 +41,13 @@ class RowFilter:
     @property
     def reads_labels(self) -> bool:
         return self.inputs._reads_labels or self.ignore_label is not None
+
+    def explain(self, cause: Cause) -> str:
+        """What was wrong with a row that was set aside, and what to do about it."""
+        if cause is Cause.BAD_GROUP and self.group_names:
+            names = reprlib.repr(list(self.group_names))
+            return f"a group that is none of {names}; spell it as it is there, or add it"
+        return self.inputs._explain(cause)
 
     def flat(self) -> Self:
         """This filter, for a batch that has been flattened to one axis of rows."""
@@ -56,7 +67,7 @@ class RowFilter:
                 f"a LinearHead stands for class scores of shape {arrays.preds.shape}, with the "
                 "classes last; this metric does not read those, so pass it the logits themselves"
             )
-        for name in ("mask", "weight", "group")[: 2 if self.num_groups is None else 3]:
+        for name in ("mask", "weight", "cluster", "group")[: 3 if self.num_groups is None else 4]:
             if (array := getattr(arrays, name)) is not None:
                 check_fits_rows(name, array.shape, layout.rows + layout.items * (name == "mask"))
         return layout
@@ -77,7 +88,9 @@ class RowFilter:
             also_bad = faults.pop(Cause.BAD_LABEL, False)
             faults = {Cause.BAD_LABEL: is_partly_ignored | also_bad} | faults
         if self.num_groups is not None:
-            group = layout.spread(wide.to_ids(arrays.group), jnp).ravel()
+            names, given = self.group_names or (), arrays.group
+            ids = ids_among(names, given) if are_numbers(names) else wide.to_ids(given)
+            group = layout.spread(ids, jnp).ravel()
             faults = {Cause.BAD_GROUP: (group < 0) | (group >= self.num_groups)} | faults
         if arrays.weight is not None:
             weight = layout.spread(wide.join(wide.parts(arrays.weight)), jnp).ravel()
@@ -91,6 +104,8 @@ class RowFilter:
         rows = rows._with_weights(Weights(keep, weight))
         if group is not None:
             rows._group = group
+        if self.reads_clusters:
+            rows._cluster = layout.spread(arrays.cluster, jnp).ravel()
         return rows, Unfinished(_tally(keep, set_aside))
 
 

@@ -11,7 +11,7 @@ from metrix._util.typing import AnyArray, Shape
 
 
 class MisfitError(ValueError):
-    """A mask, weights or group ids don't fit the rows. `field` says which."""
+    """A mask, weights or ids don't fit the rows. `field` says which."""
 
     def __init__(self, message: str, field: str) -> None:
         super().__init__(message)
@@ -26,6 +26,7 @@ class Arrays(NamedTuple):
     mask: AnyArray = None
     weight: AnyArray = None
     group: AnyArray = None
+    cluster: AnyArray = None
     width: AnyArray = None
 
 

@@ -27,7 +27,7 @@ class Half:
     """The examples on one `side`, 0 or 1, in batches of the original size.
 
     A hash of its inputs decides an example's side, so a loader may shuffle, and copies of an
-    example stay together.
+    example stay together. If it has a cluster, a hash of that does.
     """
 
     batches: Iterable[BatchLike]
@@ -64,7 +64,7 @@ def _on_host(batch: Batch) -> Batch:
 
 def _sides(batch: Batch) -> NDArray[np.int_]:
     digests = [hashlib.sha256() for _ in range(num_rows(batch))]
-    for leaf in jax.tree.leaves(batch.inputs):
+    for leaf in jax.tree.leaves(batch.inputs if batch.cluster is None else batch.cluster):
         if np.shape(leaf)[:1] == (len(digests),):
             for digest, row in zip(digests, leaf, strict=True):
                 digest.update(row.tobytes())

@@ -15,7 +15,7 @@ from metrix._scoring.batch import Batch, BatchLike
 from metrix._scoring.layers import LayerProbe, Sample
 from metrix._scoring.objective import Objective
 from metrix._scoring.tasks import Task, task_batches
-from metrix._scoring.verdict import check_budget
+from metrix._scoring.verdict import Budget, allowed_drop, check_budget
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Wording, warn
 from metrix._util.text import printable
@@ -37,7 +37,7 @@ def tune(
     batches: Iterable[BatchLike],
     metrics: MetricLike | None = None,
     *,
-    max_drop: float,
+    max_drop: Budget,
     metric: str | None = None,
     ignore: str | Iterable[str] = (),
     progress: bool = True,
@@ -55,7 +55,7 @@ def tune(
         stats: its statistics, or their file.
         batches: batches that can be read several times, such as a list or a loader.
         metrics: as for `metrix.score`.
-        max_drop: the budget, in the units of `metric`.
+        max_drop: the budget, in the units of `metric`, or a share of its float value, like "1%".
         metric: the name of the metric that the budget is for. By default it is the first.
             "agreement", "kl_divergence" and "cosine" compare with `model`, and need no labels.
         ignore: layers to leave in float in any case, as for `quantize_model`.
@@ -113,6 +113,7 @@ def tune(
     plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
     judge = Objective(compiled, read, metrics, metric, task)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
+    budget = allowed_drop(max_drop, judge.name, judge.baseline)
 
     first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)
     snr_db = {}
@@ -128,15 +129,15 @@ def tune(
         return found
 
     chosen: frozenset[str] = frozenset()
-    method = next((each for each in methods if drop(each, chosen) <= max_drop), methods[0])
+    method = next((each for each in methods if drop(each, chosen) <= budget), methods[0])
     probe = LayerProbe(source, plans[method]._ranges, sample, judge.members)
-    if drop(method, chosen) > max_drop:
+    if drop(method, chosen) > budget:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
-        chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), max_drop)
+        chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), budget)
     probe.in_float = chosen
 
-    plan = plans[method]._in_float(chosen, f"tuned for a drop of at most {max_drop:g}")
+    plan = plans[method]._in_float(chosen, f"tuned for a drop of at most {budget:g}")
     quantized = quantize_model(source, plan=plan)
     say("judging on the other half")
     report = compare(source, quantized, judging, metrics, task=task)
@@ -147,9 +148,9 @@ def tune(
         f"Tuned on other examples than these: {method} ranges, with {len(names)} of "
         f"{len(probe.names)} layers back in float{': ' + listing(names) if names else ''}."
     ]
-    if drop(method, chosen) > max_drop:
+    if drop(method, chosen) > budget:
         notes.append(
-            f"The budget of {max_drop:g} can't be met with any layer in int8: in tuning, "
+            f"The budget of {budget:g} can't be met with any layer in int8: in tuning, "
             f"{judge.name} dropped by {drop(method, chosen):.3g} at best."
         )
     elif verdict == "fail":

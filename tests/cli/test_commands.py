@@ -187,6 +187,13 @@ def test_padding_is_left_out_by_a_flag_or_else_refused(run):
     assert report["metrics"]["mae"]["candidate"] == pytest.approx(expected)
 
 
+def test_clusters_and_a_relative_budget(run):
+    np.savez("chunks.npz", x=X, y=Y, document=(np.arange(ROWS) // 32).astype(str))
+    command = "compare net.onnx net.onnx --data chunks.npz --max-drop 4% --json"
+    assert run(command)["verdict"]["max_drop"] == pytest.approx(0.04 * 0.75)
+    assert run(f"{command} --cluster-key document", status=3)["verdict"]["more_examples"] > ROWS
+
+
 def test_speed_only(run):
     assert run("score net.onnx --random-input --max-examples 70 --json")["num_examples"] == 70
     run("score cli_nets:recording --random-input --input-shape 2x3 --batch-size 4")
@@ -293,6 +300,7 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("quantize net.onnx --method dynamic --batch-size 8", "--batch-size can't be used"),
         ("compare net.onnx net.onnx --data val.npz --probabilities", "some are negative"),
         ("score net.onnx --data val.npz --mask-key m", "no array is named 'm'"),
+        ("score net.onnx --data val.npz --cluster-key y", "unknown: --cluster-key"),
         ("calibrate net.onnx --data x.npy --label-offset 1", "x.npy: has no labels"),
         ("score net.onnx --data val.npz --skip-batches 10", "leaves none of the 320"),
         ("score net.onnx --data val.npz --batch-size 0", "a whole number from 1 up"),
@@ -312,7 +320,7 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("calibrate net.onnx --data val.npz --output gone/s.json", "there is no folder"),
         ("compare net.onnx worse.onnx --data val.npz --html worse.onnx", "is an input"),
         ("compare net.onnx net.onnx --data x.npy --max-drop 0.1", "has no labels"),
-        ("compare net.onnx net.onnx --data val.npz --max-drop 1%", "one point of accuracy is 0.01"),
+        ("compare net.onnx net.onnx --data val.npz --max-drop one%", "one point of accuracy"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_no_file(run, command, message):
@@ -449,7 +457,7 @@ def test_embeddings_are_judged_without_labels_or_padding(run):
         net = Builder(x=["N", 2, 3], attention_mask=["N", 2])
         net.save(name, net.add("Mul", "y", "x", np.float32([[1], [sign]])))
     np.savez("text.npz", x=X.reshape(-1, 2, 3), attention_mask=np.tile([1, 0], (ROWS, 1)))
-    found = run("compare a.onnx b.onnx --data text.npz --task embedding --max-drop 0 --json")
+    found = run("compare a.onnx b.onnx --data text.npz --task embedding --max-drop 0.02 --json")
     assert (found["cosine"], found["agreement"], found["notes"], run.err) == (1, None, [], "")
 
 

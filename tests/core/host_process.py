@@ -58,6 +58,11 @@ metric.reset_local()
 metric.update(None, [float(index)])
 report("kept rows", report("kept rows", metric))
 
+# Each cluster has one row in every process.
+clustered = metrix.Bootstrap("mean")
+clustered.update(None, np.arange(20.0) + index, cluster=np.arange(20).astype(str))
+found["clusters"] = metrix.sync(clustered).interval()
+
 mesh = Mesh(np.array(jax.devices()), "rows")
 values = jax.make_array_from_process_local_data(NamedSharding(mesh, P("rows")), np.ones(4, "f4"))
 metric.reset()

@@ -78,6 +78,14 @@ def of_version_2():
     return metric
 
 
+def with_intervals():
+    rng = np.random.default_rng(0)
+    labels = rng.normal(size=400)
+    metric = metrix.create([metrix.Bootstrap(name, 100) for name in ("mse", "spearmanr")])
+    metric.update(labels, labels + rng.normal(size=400))
+    return metric
+
+
 def keeping_rows_mid_epoch():
     metric = keeping_rows()
     feed_with_boxes(metric, slice(0, 3))

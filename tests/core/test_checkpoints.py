@@ -49,8 +49,8 @@ def test_version_1_opens_whole_and_goes_on(load):
     assert loaded.get_global()[1][0] == 6 / 8
     assert loaded.get_global()[1][-2:] == [stored.SCORES.mean()] * 2
     assert loaded.get_metric("numpy_False").kept["sizes"] == [3, 3, 2]
-    configs = [str(each.get_config()) for each in (loaded, unbroken)]
-    assert configs[0].replace("'pooled': True", "'pooled': False") == configs[1]
+    configs = [json.dumps(each.get_config(), sort_keys=True) for each in (loaded, unbroken)]
+    assert configs[0].replace('"pooled": true', '"pooled": false') == configs[1]
 
 
 def test_version_1_of_kept_rows_opens_whole_and_goes_on():
@@ -95,6 +95,18 @@ def test_version_2_opens_whole_and_goes_on():
     assert_same(loaded, unbroken)
     assert_same(restored, unbroken)
     assert loaded.result()["few"] == roc_auc_score(stored.LABELS, stored.SCORES)
+
+
+@pytest.mark.parametrize(("version", "slack"), [(1, 0.06), (2, 0.005)])
+def test_stored_intervals_open_and_go_on(version, slack):
+    loaded = metrix.load(FIXTURES / f"intervals-v{version}.metrix")
+    unbroken = stored.with_intervals()
+    for _ in range(2):
+        assert_same(loaded, unbroken)
+        for name, ends in unbroken.intervals().items():
+            assert loaded.intervals()[name] == pytest.approx(ends, abs=slack)
+        for metric in (loaded, unbroken):
+            metric.update(stored.LABELS, stored.SCORES)
 
 
 def test_resuming_on_another_device_count(tmp_path):

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import metrix
 
 COUNT = 3
 
@@ -48,6 +51,12 @@ def test_every_process_reads_the_whole(found):
 def test_kept_rows_are_gathered_once(found):
     assert [each["kept rows"] for each in found] == [[1, 15]] * COUNT
     assert [each["kept rows of global arrays"] for each in found] == [[2, 2]] * COUNT
+
+
+def test_a_cluster_may_span_processes(found):
+    alone, rows = metrix.Bootstrap("mean"), np.arange(20.0)[:, None] + np.arange(COUNT)
+    alone.update(None, rows, cluster=np.arange(20).astype(str))
+    assert [each["clusters"] for each in found] == [pytest.approx(alone.interval())] * COUNT
 
 
 def test_rows_that_all_processes_hold_count_once(found):

@@ -112,6 +112,8 @@ def test_groups_rolling_windows_and_intervals(pairs):
         pairs, spearman, paired=True, n_resamples=300, method="percentile", random_state=0
     )
     assert_close([end[-1] for end in metric.interval()], wanted.confidence_interval, 0.06)
+    low, high = metric.intervals()["spearmanr_by_group/0"]
+    assert 1 < (high - low) / np.ptp(wanted.confidence_interval) < 2
     rolling = metrix.Rolling("spearmanr", last=2)
     assert_close(value(rolling, x, y, parts=4), spearman(x[200:], y[200:]))
 

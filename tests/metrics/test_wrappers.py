@@ -1,6 +1,5 @@
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -73,10 +72,10 @@ def test_groups_of_a_users_own_accumulator():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: metrix.PerGroup(["acc", "ce"], 2), "wrap each member"),
+        (lambda: metrix.PerGroup(["acc", "ce"], 2, name="both"), "keep their own names"),
+        (lambda: metrix.PerGroup("acc", ["en", "en"]), "groups"),
         (lambda: metrix.PerGroup(metrix.PCC(), 2), "pass num_classes"),
         (lambda: metrix.PerGroup(metrix.Bootstrap("acc"), 2), "goes innermost"),
-        (lambda: metrix.Bootstrap(metrix.AUROC(), 1000), "fewer replicates"),
         (lambda: metrix.Bootstrap("acc").interval(95), "such as 0.95"),
     ],
 )
@@ -85,44 +84,19 @@ def test_refusals(make, message):
         make()
 
 
-def test_the_interval_covers_the_truth_95_times_in_100(rng):
-    metric, covered = metrix.Bootstrap("accuracy", 100), []
-    for _ in range(400):
-        metric.reset()
-        metric.update([np.ones(300, bool)], [jax.device_put(rng.random(300) < 0.7)])
-        low, high = metric.interval(0.95)
-        covered.append(low <= 0.7 <= high)
-    assert 0.92 <= np.mean(covered) <= 0.98  # Three standard errors either way.
-
-
-def test_equal_windows_draw_different_weights():
-    metric = metrix.Bootstrap("mean", 400)
-    for _ in range(100):
-        metric.update(None, [jnp.arange(2.0)])
-        metric.reset_local()
-    low, high = metric.interval()
-    assert high - low == pytest.approx(2 * 1.96 * 0.5 / 200**0.5, rel=0.2)
-
-
-def test_states_that_start_side_by_side_draw_different_weights(rng):
-    metric, values = metrix.Bootstrap("mean", 400), rng.normal(size=(100, 2)).astype("f4")
-    states = jax.vmap(lambda batch: metric.accumulate(metric.init(), None, batch))(values)
-    states = jax.device_get(states)
-    for i in range(100):
-        metric.merge_state(jax.tree.map(lambda x, i=i: x[i], states))
-    low, high = metric.interval()
-    assert high - low == pytest.approx(2 * 1.96 * values.std() / 200**0.5, rel=0.2)
-
-
-def test_intervals_for_groups(rng):
-    metric = metrix.Bootstrap(metrix.PerGroup("mean", 2), name="m")
-    group = np.arange(2000) % 2
-    by_group, whole = value(metric, None, rng.normal(size=2000) + 5 * group, group=group)
-    low, high = metric.interval()
-    assert metric.get()[0] == ["m_by_group", "m_all_groups"]
-    assert (low[0] < by_group).all()
-    assert low[1] < whole < high[1]
-    np.testing.assert_allclose(high[0] - low[0], 2 * 1.96 / 1000**0.5, rtol=0.25)
+def test_named_groups_around_a_collection_with_a_derived_value(rng):
+    root = metrix.derived(lambda mse: mse**0.5, higher_is_better=False)
+    metrics = metrix.PerGroup(metrix.Collection(mse=metrix.MSE(), root=root), ["en", "de"])
+    errors, group = rng.normal(size=50), rng.choice(["de", "en"], 50)
+    metrics.update(labels=np.zeros(50), preds=errors, group=group)
+    each = {name: np.mean(errors[group == name] ** 2) for name in ("en", "de")}
+    found = metrics.result()
+    assert_close([found[f"mse_by_group/{name}"] for name in each], list(each.values()))
+    assert_close(found["root_worst_group"], max(each.values()) ** 0.5)
+    assert_close(found["root_all_groups"], np.mean(errors**2) ** 0.5)
+    metrics.update(labels=[0.0], preds=[1.0], group=["fr"])
+    with pytest.raises(metrix.InvalidInputError, match=r"a group that is none of \['en', 'de'\]"):
+        metrics.result()
 
 
 def test_a_report_by_group_keeps_the_names_of_its_classes():

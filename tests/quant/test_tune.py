@@ -74,6 +74,15 @@ def test_the_halves_are_apart_and_survive_a_shuffle():
     assert all((batch.inputs.argmax(1) == batch.labels).all() for batch in Half(shuffled, 1))
 
 
+def test_a_cluster_lies_in_one_half_and_a_budget_may_be_relative(stats):
+    batches = [metrix.Batch(x, y, cluster=np.arange(len(x)) % 100) for x, y in BATCHES]
+    sides = [{int(x) for batch in Half(batches, side) for x in batch.cluster} for side in (0, 1)]
+    assert sorted([*sides[0], *sides[1]]) == list(range(100))
+    int8, report = quant.tune(MODEL, stats, batches, max_drop="20%", progress=False)
+    assert (list(int8.float_layers), report.verdict().max_drop) == (["fragile"], 0.2)
+    assert report.metrics["accuracy"].interval[0] < -2 / len(sides[1])
+
+
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(0, 60))
 def test_the_search_meets_the_budget_with_nothing_to_spare(harms, budget):
     harm = {str(index): each for index, each in enumerate(harms)}
@@ -132,7 +141,7 @@ def test_it_aims_at_the_perplexity_of_a_language_model():
     def model(ids):
         return network(WEIGHTS, 3 * jax.nn.one_hot(ids, 4) + 0.4)
 
-    model, ids = as_model(model), RNG.integers(0, 4, (64, 3)).repeat(3, axis=1)
+    model, ids = as_model(model), RNG.integers(0, 4, (512, 3)).repeat(3, axis=1)
     statistics = quant.collect_statistics(model, [ids])
     _, report = quant.tune(
         model, statistics, [ids], max_drop=0.1, task="next_token", progress=False

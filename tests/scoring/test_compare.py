@@ -14,7 +14,7 @@ from sklearn.metrics import f1_score
 import metrix
 from metrix import Batch
 from metrix._scoring import stopwatch
-from metrix._scoring.intervals import Flips, Jackknife
+from metrix._statistics.proportions import Flips
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -120,7 +120,8 @@ class PlainLoss(metrix.EvalMetric):
 def test_a_metric_written_in_numpy_gets_an_interval_too():
     report = compare(A, B, Y, [PlainLoss("plain"), entropy()], extras={"mask": Y > 0})
     plain, compiled = report.metrics.values()
-    assert plain.interval == pytest.approx(compiled.interval, abs=1e-6)
+    assert plain.delta == pytest.approx(compiled.delta, abs=1e-6)
+    assert width(plain) == pytest.approx(t_width((losses(B) - losses(A))[Y > 0]), rel=0.5)
 
 
 def test_masked_rows_are_dropped_rows():
@@ -153,11 +154,11 @@ def test_flattened_tokens_stay_with_their_example():
 def test_one_loss_for_each_batch_makes_the_batches_the_sample():
     batches = np.split(A, 10)
     found = metrix.compare(np.std, np.var, batches, "loss").metrics["loss"]
-    assert width(found) == pytest.approx(t_width([x.var() - x.std() for x in batches]), rel=0.15)
+    assert 1 < width(found) / t_width([x.var() - x.std() for x in batches]) < 4
+    assert np.isnan(metrix.compare(np.std, np.var, [A], "loss").metrics["loss"].interval).all()
 
 
-def test_memory_does_not_grow_with_the_stream(monkeypatch):
-    monkeypatch.setattr("metrix._scoring.folds._MOST_WAITING", 2)
+def test_memory_does_not_grow_with_the_stream():
     held = []
 
     def batches():
@@ -205,17 +206,9 @@ def test_tangos_interval_against_its_closed_forms():
 
 @pytest.mark.parametrize(("lose", "win"), [(0.003, 0), (0.01, 0.005), (0.1, 0.1)])
 def test_intervals_of_shares_cover_the_truth(lose, win):
-    rng, folds, each, trials = np.random.default_rng(1), 64, 10, 400
-    counts = rng.multinomial(each, [lose, win, 0.7, 0.3 - lose - win], (folds, trials))
-    lost, won, both, _ = np.moveaxis(counts, -1, 0)
-    right = np.stack([both + lost, both + won], axis=1)
-    values = right.sum(0) / (folds * each)
-    left_out = (right.sum(0) - right) / ((folds - 1) * each)
-    jackknife = Jackknife.of(values, left_out, np.full(folds, each), is_share=True).interval()
-    pairs = zip(lost.sum(0), won.sum(0), strict=True)
-    tango = np.transpose([Flips(*pair, folds * each).interval() for pair in pairs])
-    for low, high in (jackknife, tango):
-        assert 0.93 <= np.mean((low <= win - lose) & (win - lose <= high)) <= (0.98, 1)[lose < 0.1]
+    counts = np.random.default_rng(1).multinomial(640, [lose, win, 1 - lose - win], 400)
+    low, high = np.transpose([Flips(lost, won, 640).interval() for lost, won, _ in counts])
+    assert 0.93 <= np.mean((low <= win - lose) & (win - lose <= high)) <= (0.98, 1)[lose < 0.1]
 
 
 @pytest.mark.parametrize(
@@ -345,7 +338,7 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="no examples"):
         compare(A[:0], B[:0], Y)
     report = flipped(1, 1, 20)
-    for bad in (-0.1, math.nan, "1%"):
+    for bad in (-0.1, math.nan, "0.01", "-1%", "one%"):
         with pytest.raises(ValueError, match="max_drop must be"):
             report.verdict(bad)
     with pytest.raises(ValueError, match="choose from 'accuracy'"):

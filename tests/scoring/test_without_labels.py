@@ -14,7 +14,7 @@ from scipy import spatial, special, stats
 
 import metrix
 from metrix import Batch
-from metrix._scoring.summaries import FoldedMean, Quantiles
+from metrix._scoring.summaries import Quantiles
 from tests.scoring.test_compare import A, B, compare
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -45,7 +45,7 @@ def test_the_intervals_are_wilsons_and_students_whatever_the_batches():
     for name, values in {"kl_divergence": divergences(A, B), "cosine": cosines(A, B)}.items():
         assert getattr(report, name) == pytest.approx(np.mean(values))
         student = stats.ttest_1samp(values, 0).confidence_interval()
-        assert np.ptp(report.intervals[name]) == pytest.approx(np.ptp(student), rel=0.25)
+        assert 1 < np.ptp(report.intervals[name]) / np.ptp(student) < 1.5
         assert again.intervals[name] == pytest.approx(report.intervals[name])
 
 
@@ -68,16 +68,6 @@ def test_a_figure_that_was_not_measured_gets_no_verdict():
         compare(A, B, None).verdict()
     with pytest.raises(ValueError, match=r"choose from 'cosine'$"):
         compare(A, B, None, task="embedding").verdict(0.1, "agreement")
-
-
-def test_the_interval_covers_a_skewed_mean_of_tokens_that_go_together():
-    covered = []
-    for _ in range(300):
-        mean, levels = FoldedMean(0.0), RNG.exponential(size=(100, 1))
-        mean.add((levels * RNG.exponential(size=(100, 20))).ravel(), np.arange(2000) // 20)
-        low, high = mean.difference().interval
-        covered.append(low <= 1 <= high)
-    assert 0.92 <= np.mean(covered) <= 0.985
 
 
 @given(st.lists(st.floats(1e-12, 1e4) | st.just(0.0), min_size=1), st.sampled_from([0.5, 0.99]))
@@ -141,7 +131,6 @@ def test_a_hugging_face_model_has_the_perplexity_of_its_own_loss():
 
 
 def test_memory_does_not_grow_with_the_text(monkeypatch):
-    monkeypatch.setattr("metrix._scoring.folds._MOST_WAITING", 1)
     ids, held = np.tile(IDS, (2, 100)), []
 
     def batches():

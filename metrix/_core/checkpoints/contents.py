@@ -171,7 +171,12 @@ class StateHolder:
             tally[places] = take(f"{prefix}.{name}.tally", tally[places])
             if not (np.isfinite(tally).all() and (tally[:, 0] >= 0).all()):
                 raise CheckpointError("its row counts are impossible; it is damaged")
-            arrays = [take(*x) for x in _named(f"{prefix}.{name}.totals", empty.totals).items()]
+            wanted = _named(path := f"{prefix}.{name}.totals", empty.totals)
+            if stored.version == 1 and f"{path}.folds.weights.limbs" in wanted:
+                version_1.with_folds(
+                    stored.arrays, path, len(wanted[f"{path}.folds.weights.limbs"])
+                )
+            arrays = [take(*each) for each in wanted.items()]
             totals = jax.tree.unflatten(jax.tree.structure(empty.totals), arrays)
             if tally.any():
                 held[self._slots[name]] = State(totals, Count(tally))

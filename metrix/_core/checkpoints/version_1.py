@@ -64,3 +64,29 @@ def array(stored: HostArray | None, name: str, like: HostArray, metric: type) ->
         numbers = np.hsplit(values, values.shape[1] // limbs.LIMBS)
         columns = [verbatim.encode_on_host(limbs.to_host_float(x)[:, None]) for x in numbers]
     return np.hstack([*(each.view(np.uint32) for each in columns), stored[:, -2:]])
+
+
+def with_folds(stored: dict[str, HostArray], prefix: str, count: int) -> None:
+    """Replace a `Bootstrap`'s Poisson resamples by `count` folds that spread as they did.
+
+    Each fold is an equal share of the whole, plus a resample's scaled deviation from their mean.
+    """
+    old = {
+        name: stored.pop(name) for name in list(stored) if name.startswith(f"{prefix}.replicates")
+    }
+    for name, resamples in old.items():
+        whole = stored[name.replace(f"{prefix}.replicates", f"{prefix}.whole")]
+        folds = np.broadcast_to(whole, (count, *whole.shape))
+        if name.endswith(".limbs"):
+            total, drawn = limbs.to_host_float(whole), limbs.to_host_float(resamples[:count])
+            gaps = (drawn - drawn.mean(axis=0)) / np.sqrt(count - 1)
+            is_centre = name.endswith(".centre.limbs")
+            # Moments merge by their weights, which must not be negative.
+            is_even = not is_centre and name.replace(".weight.", ".centre.") in old.keys() - {name}
+            shares = total + gaps * count if is_centre else total / count + gaps * (not is_even)
+            folds = limbs.from_host(shares)
+        stored[name.replace(f"{prefix}.replicates", f"{prefix}.folds.parts")] = np.array(folds)
+    weight = limbs.to_host_float(stored.pop(f"{prefix}.weights.limbs")).mean()
+    stored[f"{prefix}.folds.weights.limbs"] = limbs.from_host(np.full(count, weight / count))
+    stored[f"{prefix}.folds.has_clusters"] = np.zeros((), np.float32)
+    del stored[f"{prefix}.clock.digits"]

@@ -33,6 +33,7 @@ class Accuracy(MeanOf):
     """
 
     default_name = "accuracy"
+    value_range = (0, 1)
     higher_is_better = True
 
     def __init__(
@@ -81,6 +82,7 @@ class BinaryAccuracy(MeanOf):
     """
 
     default_name = "binary_accuracy"
+    value_range = (0, 1)
     higher_is_better = True
 
     def __init__(
@@ -126,6 +128,7 @@ class TopKAccuracy(MeanOf):
     """
 
     default_name = "top_k_accuracy"
+    value_range = (0, 1)
     higher_is_better = True
     _variant_options = ("top_k",)
 

@@ -16,9 +16,10 @@ from metrix._metrics.classification.outcomes import (
     Outcomes,
     ratio_or_zero,
 )
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.messages import Message, Option
-from metrix._util.typing import Floats, Shape, Totals, Value
+from metrix._util.typing import Floats, PyTree, Shape, Totals, Value
 from metrix.accumulators import Histogram, Sum
 from metrix.inputs import Classes
 from metrix.inputs._classes import ClassRows
@@ -44,9 +45,24 @@ class BalancedAccuracy(FromOutcomes):
         recalls = ratio_or_zero(outcomes.hits, outcomes.labelled)
         return float(recalls.sum() / np.count_nonzero(outcomes.labelled))
 
+    def _supports(self, state: Histogram) -> dict[str, Support]:
+        return {"": Support.of_mean(Outcomes.read(state).labelled)}
+
+
+class BeyondChance(FromOutcomes):
+    """The base of metrics that read 0 for a model that guesses."""
+
+    value_range = (-1, 1)
+    _broken_value = 0
+
+    def _supports(self, state: PyTree) -> dict[str, Support]:
+        # Getting the largest class right is no better than chance, so they rest on all the others.
+        labelled = Outcomes.read(state["outcomes"] if isinstance(state, dict) else state).labelled
+        return {"": Support.of_any(_others(labelled))}
+
 
 @built_in()
-class MCC(FromOutcomes):
+class MCC(BeyondChance):
     """Matthews' correlation of predictions with labels, from -1 to 1; 0 if either is constant.
 
     For two classes it is `(TP TN - FP FN) / sqrt((TP + FP) (TP + FN) (TN + FP) (TN + FN))`.
@@ -94,7 +110,7 @@ class _UncountedClasses(Classes):
 
 
 @built_in()
-class PCC(FromOutcomes):
+class PCC(BeyondChance):
     """Matthews' correlation for any number of classes.
 
     >>> metric = PCC()
@@ -133,7 +149,7 @@ class PCC(FromOutcomes):
 
 
 @built_in()
-class CohenKappa(FromOutcomes):
+class CohenKappa(BeyondChance):
     """One less the ratio of the disagreement seen to that expected by chance; NaN if none is.
 
     >>> metric = CohenKappa(num_classes=3, weights="quadratic")

@@ -7,6 +7,7 @@ import numpy as np
 
 from metrix._core import arguments
 from metrix._core.base import EvalMetric
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import HostArray, Value
@@ -88,3 +89,10 @@ def over_classes(
         return values
     weights = (support if average == "weighted" else np.ones(len(values)))[counted]
     return float(np.dot(values[counted], weights) / weights.sum())
+
+
+def support(rows: HostArray, average: Averaging) -> Support:
+    """What a value rests on, given the rows behind each class's score."""
+    if average in (None, "binary"):
+        return Support.of_each(rows if average is None else rows[1])
+    return Support.of_mean(rows) if average == "macro" else Support.of_each(rows.sum())

@@ -45,6 +45,7 @@ class CalibrationError(Metric):
     """
 
     default_name = "calibration_error"
+    value_range = (0, 1)
     higher_is_better = False
     _ways_to_shrink = "pass a lower num_bins="
 
@@ -112,6 +113,8 @@ class BrierScore(MeanOf):
     """
 
     default_name = "brier_score"
+    value_range = (0, 2)
+    _is_continuous = True
     higher_is_better = False
 
     def __init__(

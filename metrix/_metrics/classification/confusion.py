@@ -1,11 +1,14 @@
 """Which classes are taken for which."""
 
+import math
 from typing import Literal, Unpack
+
+import numpy as np
 
 from metrix._core.registry import built_in
 from metrix._metrics.classification.outcomes import ClassOptions, FromOutcomes, ratio_or_zero
 from metrix._util import checks
-from metrix._util.typing import Value
+from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs._classes import ClassRows
 
@@ -42,6 +45,7 @@ class ConfusionMatrix(FromOutcomes):
         self.normalize = checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
         self.default_name = f"confusion_matrix_{normalize}" if normalize else "confusion_matrix"
         self.is_total = normalize is None
+        self.value_range = (0, 1 if normalize else math.inf)
         super().__init__(num_classes, multilabel, **options)
 
     @property
@@ -60,8 +64,13 @@ class ConfusionMatrix(FromOutcomes):
         return Histogram.of(cell, rows.weights, self._cells)
 
     def finalize(self, state: Histogram) -> Value:
+        matrix = self._matrix(state)
+        return matrix if self.normalize is None else ratio_or_zero(matrix, self.support(state))
+
+    def support(self, state: Histogram) -> Value:
+        axes = _SUMMED_AXES[self.normalize or "all"]
+        return np.asarray(self._matrix(state).sum(axes, keepdims=True))
+
+    def _matrix(self, state: Histogram) -> HostArray:
         count = self.inputs._class_limit
-        matrix = state.value.reshape((count, 2, 2) if self.inputs.multilabel else (count, count))
-        if self.normalize is None:
-            return matrix
-        return ratio_or_zero(matrix, matrix.sum(_SUMMED_AXES[self.normalize], keepdims=True))
+        return state.value.reshape((count, 2, 2) if self.inputs.multilabel else (count, count))

@@ -1,5 +1,6 @@
 """How much probability a classifier gives the label."""
 
+import math
 from typing import Unpack
 
 import jax
@@ -35,6 +36,8 @@ class CrossEntropy(MeanOf):
     """
 
     default_name = "cross-entropy"
+    value_range = (0, math.inf)
+    _is_continuous = True
     higher_is_better = False
 
     def __init__(
@@ -109,6 +112,8 @@ class Perplexity(MeanOf):
     """
 
     default_name = "perplexity"
+    value_range = (1, math.inf)
+    _is_continuous = True
     higher_is_better = False
 
     def __init__(

@@ -1,5 +1,6 @@
 """Metrics of examples that have several yes-or-no labels."""
 
+import math
 from typing import Unpack
 
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ class SubsetAccuracy(Metric):
 
     inputs: Classes
     default_name = "subset_accuracy"
+    value_range = (0, 1)
     higher_is_better = True
 
     def __init__(
@@ -77,6 +79,7 @@ class HammingLoss(MeanOf):
     """
 
     default_name = "hamming_loss"
+    value_range = (0, 1)
     higher_is_better = False
 
     def __init__(
@@ -108,6 +111,8 @@ class BinaryCrossEntropy(MeanOf):
     """
 
     default_name = "binary_cross_entropy"
+    value_range = (0, math.inf)
+    _is_continuous = True
     higher_is_better = False
 
     def __init__(

@@ -58,6 +58,7 @@ class FromOutcomes(Metric):
 
     inputs: Classes
     higher_is_better: bool | None = True
+    value_range = (0.0, 1.0)
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from metrix._metrics.classification.outcomes import (
     Outcomes,
     ratio_or_zero,
 )
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
 from metrix.accumulators import Average, Histogram
@@ -113,6 +114,15 @@ class ClassScore(FromOutcomes):
             return float(scores[1])
         return np.nan_to_num(averaging.over_classes(scores, self.average, outcomes.labelled, seen))
 
+    def _supports(self, state: PyTree) -> dict[str, Support]:
+        if self.average == "samples":
+            return super()._supports(state)
+        rows = self._rows_behind(Outcomes(*(x[self._chosen] for x in self._outcomes(state))))
+        return {"": averaging.support(rows, self.average)}
+
+    def _rows_behind(self, outcomes: Outcomes) -> Floats:
+        return outcomes.labelled
+
     def _outcomes(self, state: PyTree) -> Outcomes:
         return Outcomes.read(state)
 
@@ -131,6 +141,9 @@ class Precision(ClassScore):
 
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         return outcomes.hits, outcomes.predicted
+
+    def _rows_behind(self, outcomes: Outcomes) -> Floats:
+        return outcomes.predicted
 
 
 @built_in()
@@ -302,4 +315,7 @@ class Specificity(ClassScore):
         return Outcomes.read(state["outcomes"])._replace(rejections=state["rejections"].value)
 
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
-        return outcomes.rejections, outcomes.rejections + outcomes.false_alarms
+        return outcomes.rejections, self._rows_behind(outcomes)
+
+    def _rows_behind(self, outcomes: Outcomes) -> Floats:
+        return outcomes.rejections + outcomes.false_alarms

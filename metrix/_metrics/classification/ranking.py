@@ -15,6 +15,7 @@ from metrix._metrics.classification import averaging
 from metrix._metrics.classification.averaging import Averaging
 from metrix._metrics.classification.outcomes import ratio_or_zero
 from metrix._metrics.classification.ranked import Ranked, from_histogram, from_rows, likely_error
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
@@ -59,6 +60,7 @@ class Ranking(Metric):
     default_name: str
     _curve_type: type[RocCurve | PrecisionRecallCurve]
     higher_is_better = True
+    value_range = (0, 1)
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
@@ -130,7 +132,7 @@ class Ranking(Metric):
         ids = (as_words(x) for x in (rows.labels, rows.column))
         words = jnp.column_stack([*ids, verbatim.encode(scores)])
         if self.exact:
-            return {"rows": KeptRows.of(words, weights, per_example=rows._entries_per_row)}
+            return {"rows": KeptRows.of(words, weights)}
         is_positive, column = rows.labels == 1, rows.column
         if len(scores.shape) == 2:
             column = jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
@@ -174,6 +176,14 @@ class Ranking(Metric):
     def finalize(self, state: Totals) -> Value:
         ranked = self._ranked(state)
         return self._averaged([self._area(each) for each in ranked], ranked)
+
+    def _supports(self, state: Totals) -> dict[str, Support]:
+        # One positive or one negative in the wrong place spoils all of its pairs.
+        rows = np.array([[x.positives.sum(), x.negatives.sum()] for x in self._ranked(state)])
+        if self.average is None:
+            return {"": Support.of_any(rows)}
+        weights = rows[:, 0] if self.average == "weighted" else rows[:, 0] > 0
+        return {"": Support(rows.ravel(), np.repeat(weights / weights.sum(), 2))}
 
     def _swings(self, ranked: Ranked) -> Floats:
         return np.where(ranked.steps > 1, self._swing(ranked), 0)

@@ -12,6 +12,8 @@ from metrix._metrics.classification.outcomes import (
     Outcomes,
     ratio_or_zero,
 )
+from metrix._statistics.estimates import Scale
+from metrix._statistics.support import Support
 from metrix._util import text
 from metrix._util.typing import Value
 from metrix.accumulators import Histogram
@@ -66,6 +68,18 @@ class ClassificationReport(FromOutcomes):
                 mean = averaging.over_classes(scores, average, support, seen)
                 found[f"{name}_{average}"] = np.nan_to_num(mean)
         return found | {"support": support}
+
+    def _supports(self, state: Histogram) -> dict[str, Support]:
+        outcomes = Outcomes.read(state)
+        behind = outcomes.predicted, outcomes.labelled, outcomes.labelled
+        return {
+            f"/{name}_{average}" if average else f"/{name}": averaging.support(rows, average)
+            for name, rows in zip(_SCORES, behind, strict=True)
+            for average in (None, *_AVERAGES)
+        }
+
+    def _scale(self, suffix: str = "") -> Scale:
+        return Scale(0) if suffix.startswith("/support") else super()._scale(suffix)
 
     def table(self, *, local: bool = False) -> str:
         """The values since `reset()`, or over the window, as text with a line for each class."""

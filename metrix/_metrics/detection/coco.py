@@ -11,10 +11,12 @@ from metrix._core.registry import built_in
 from metrix._kernels import matching, order
 from metrix._kernels.matching import SIZES, THRESHOLDS
 from metrix._metrics.detection.boxes import BOX_FORMATS, MAX_BOXES, DetectionRows, Detections
+from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.accumulators._kept import KeptRows
 
+_MOST_CLASSES_APART = 2**12
 _RECALLS = np.linspace(0, 1, 101)
 _SIZE_NAMES = ("small", "medium", "large")
 # A kept box has a class, a score in two parts, a rank, and a number for each range of sizes. For a
@@ -60,6 +62,7 @@ class DetectionAP(Metric):
     inputs: Detections
     default_name = "detection"
     higher_is_better = True
+    value_range = (0, 1)
 
     def __init__(
         self,
@@ -116,6 +119,20 @@ class DetectionAP(Metric):
             means["ap_by_class"] = by_class = np.full(self.inputs.num_classes, np.nan)
             by_class[labels.astype(np.intp)] = precision[:, 0].mean(axis=1)
         return means
+
+    def _supports(self, state: KeptRows) -> dict[str, Support]:
+        boxes, weights = state.read()
+        truth = boxes[:, _RANK] < 0
+        # Every state must have the same parts, and only the classes' ids are sure to be the same.
+        parts = boxes[truth, _LABEL].astype(np.intp) % _MOST_CLASSES_APART
+        counts = boxes[truth, _FLAGS].T * weights[truth]
+        rows = [np.bincount(parts, each, _MOST_CLASSES_APART) for each in counts]
+        whole = ("ap", "ap50", "ap75", "ar1", "ar10", f"ar{self.max_detections}")
+        found = {f"/{name}": Support.of_mean(rows[0]) for name in whole}
+        for at, size in enumerate(_SIZE_NAMES, 1):
+            found |= dict.fromkeys((f"/ap_{size}", f"/ar_{size}"), Support.of_mean(rows[at]))
+        by_class = rows[0][np.arange(self.inputs.num_classes or 0) % _MOST_CLASSES_APART]
+        return found | {"/ap_by_class": Support.of_each(by_class)}
 
 
 def _one_class(boxes: HostArray, weights: Floats, limits: tuple[int, ...]) -> tuple[Floats, Floats]:

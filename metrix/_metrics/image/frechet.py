@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from typing import Unpack
 
 import numpy as np
@@ -88,6 +89,7 @@ class FrechetDistance(Metric):
     inputs: Features
     default_name = "frechet_distance"
     higher_is_better = False
+    value_range = (0, math.inf)
     _ways_to_shrink = "use fewer features"
 
     def __init__(self, *, num_features: int, **options: Unpack[Options]) -> None:

@@ -60,6 +60,8 @@ class SSIM(PictureQuality):
     """
 
     _min_size = ssim.WINDOW
+    value_range = (-1, 1)
+    _broken_value = 0
 
     def _per_row(self, rows: PictureRows) -> Array:
         def as_planes(x: Array) -> Array:

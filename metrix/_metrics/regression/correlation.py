@@ -35,6 +35,8 @@ class PearsonCorrelation(Metric):
 
     inputs = Pairs()
     default_name = "pearsonr"
+    value_range = (-1, 1)
+    _broken_value = 0
     higher_is_better = True
 
     def __init__(
@@ -74,6 +76,8 @@ class SpearmanCorrelation(Metric):
 
     inputs = Pairs(_is_verbatim=True)
     default_name = "spearmanr"
+    value_range = (-1, 1)
+    _broken_value = 0
     higher_is_better = True
 
     def empty(self) -> KeptRows:
@@ -113,6 +117,8 @@ class CosineSimilarity(MeanOf):
     """
 
     default_name = "cosine_similarity"
+    value_range = (-1, 1)
+    _broken_value = 0
     higher_is_better = True
 
     def __init__(self, *, axis: int = -1, **options: Unpack[Options]) -> None:

@@ -35,6 +35,7 @@ class MeanError(MeanOf):
 
     inputs = Pairs()
     higher_is_better = False
+    value_range = (0, math.inf)
     _shape: Shape = ()
 
     def __init__(
@@ -127,6 +128,8 @@ class SMAPE(MeanError):
     >>> metric.get()
     ('smape', 0.5)
     """
+
+    value_range = (0, 2)
 
     def _per_row(self, rows: PairRows) -> Array:
         size = abs(rows.labels) / 2 + abs(rows.preds) / 2

@@ -1,6 +1,7 @@
 """How much of the labels' variance the predictions account for."""
 
 import dataclasses
+import math
 from typing import Unpack
 
 import numpy as np
@@ -53,6 +54,8 @@ class R2(Metric):
     """
 
     higher_is_better = True
+    value_range = (-math.inf, 1)
+    _broken_value = 0
     _not_in_state = ("pooled",)
 
     def __init__(

@@ -57,6 +57,7 @@ class FromTextCounts(Metric):
 
     inputs: Texts
     higher_is_better = True
+    value_range = (0.0, 1.0)
     _not_in_state = ("segmented",)
 
     def empty(self) -> Average:

@@ -1,6 +1,7 @@
 """How many edits turn a hypothesis into its reference, or whether it needs any."""
 
 import dataclasses
+import math
 import re
 import string
 import unicodedata
@@ -63,6 +64,8 @@ class ErrorRate(FromTextCounts):
     """The base of `WER` and `CER`. As in jiwer, empty references give the count of insertions."""
 
     higher_is_better = False
+    value_range = (0, math.inf)
+    _broken_value = 1
 
     def finalize(self, state: Average) -> Value:
         edits, length = state.total.value

@@ -1,129 +1,107 @@
-"""A confidence interval for any metric, from resamples that are drawn as the rows stream by."""
+"""A confidence interval for any metric, from a state for each fold of the examples."""
 
-import math
-import warnings
-from collections.abc import Iterator
-from typing import Any, Self, Unpack
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from metrix._core.metric import Options
+from metrix._core.base import pairs
+from metrix._core.composite import CompositeEvalMetric
+from metrix._core.metric import Metric, Options
 from metrix._core.registry import MetricLike, built_in
-from metrix._kernels import limbs
-from metrix._metrics.wrappers.base import Wrapper, unstacked
+from metrix._engine.state import MAX_STATE_BYTES
+from metrix._metrics.wrappers.base import Wrapper, takes_one_pass, unstacked
+from metrix._statistics.estimates import Estimate, leverage_of, with_groups
+from metrix._statistics.intervals import ends
 from metrix._util import checks
-from metrix._util.typing import AnyArray, PyTree, Totals
-from metrix.accumulators import Accumulator, Count
+from metrix._util.typing import Floats, PyTree, Totals
+from metrix.accumulators import Count, merge
 from metrix.accumulators._base import map_parts
-from metrix.accumulators._kept import KeptRows
+from metrix.accumulators._folds import Dealt, Folds, all_but_each, fold_of
+from metrix.accumulators._kept import MAX_FOLDS, KeptRows, kept_in
 from metrix.inputs._base import Rows
 
-# Poisson(1) as cut-offs on a uniform 32-bit integer; the tail past 12 is under 2**-32.
-_POISSON_CUTS = (np.cumsum([1 / math.e / math.factorial(k) for k in range(12)]) * 2**32).astype(
-    "u4"
-)
-_ROWS_AT_ONCE = 2**18
-_DIGIT = 2**24
-_SAMPLED_WORDS = 4096
-
-
-class Clock(Accumulator):
-    """Counts batches, so that each draws new weights: two digits in base 2**24, as float32."""
-
-    digits: AnyArray
-
-    def merge(self, other: Self) -> Self:
-        xp = limbs.namespace(self.digits, other.digits)
-        return type(self)(xp.maximum(self.digits, other.digits))
-
-    def ticked(self) -> Self:
-        high, low = self.digits
-        wraps = low == _DIGIT - 1
-        return type(self)(
-            jnp.where(wraps, jnp.stack([high + 1, 0 * low]), jnp.stack([high, low + 1]))
-        )
+_REPLICATES = 200
+_FOLDS_BYTES, _FEWEST_FOLDS = 64 * 2**20, 16
+# Where each fold takes a pass over the rows, there are no more than this.
+_MOST_PASSES = 64
 
 
 @built_in()
 class Bootstrap(Wrapper):
     """A metric that also gives a confidence `interval`. Its value is the inner metric's.
 
-    In each replicate, every row counts a Poisson(1) number of times. Rows are taken to be
-    independent, and a weight says how much a row counts, not how many rows it stands for.
+    The first axis of a batch counts examples, which are taken to be independent. All rows within
+    an example, such as its tokens, stay together, and so do examples that `update` is given one
+    `cluster=` id for. The interval allows for a bad example that the sample missed.
 
-    >>> metric = Bootstrap("mean")
-    >>> metric.update(None, np.arange(1000) % 2)
-    >>> np.round(metric.interval(0.95), 1).tolist()
-    [0.5, 0.5]
+    >>> metric = Bootstrap("accuracy")
+    >>> metric.update([1] * 20, [1] * 20)
+    >>> np.round(metric.interval(0.95), 2).tolist()
+    [0.83, 1.0]
 
     Args:
-        metric: one compiled metric, in any form that `create` takes. It is not changed.
-        replicates: how many resamples are kept. Time and memory grow with it.
-        seed: the same seed, rows and calls give the same interval.
+        metric: a compiled metric, in any form that `create` takes. It is not changed. Given a
+            composite or a `Collection`, this gives a copy of it in which every member has
+            `intervals`.
+        replicates: the most folds that the examples are dealt into, each of which takes the memory
+            of one state. A metric with a large state gets fewer.
+        seed: the same seed and examples give the same interval.
     """
 
-    _ways_to_shrink = "use fewer replicates"
-
     def __init__(
-        self, metric: MetricLike, replicates: int = 200, seed: int = 0, **options: Unpack[Options]
+        self,
+        metric: MetricLike,
+        replicates: int = _REPLICATES,
+        seed: int = 0,
+        **options: Unpack[Options],
     ) -> None:
         self.replicates = checks.whole("replicates", replicates, least=2)
         self.seed = checks.whole("seed", seed, least=0, most=2**32 - 1)
         super().__init__(metric, **options)
-        # Rows that are kept can be resampled when they are read, which takes no more memory.
-        self._reads_own_state = not self._inner._store.spec.grows
-        self._num_groups = self._inner._num_groups
         if isinstance(self._inner, Bootstrap):
             raise TypeError("this metric is already a Bootstrap; pass the one inside it")
+        self._num_folds = min(self.replicates, most_folds(self._inner))
+
+    @classmethod
+    def _around(
+        cls, composite: CompositeEvalMetric, settings: dict[str, Any]
+    ) -> CompositeEvalMetric:
+        members = composite._leaf_metrics()
+        if any(member._is_derived for member in members):  # It leaves the same fold out of each.
+            fitting = [most_folds(each) for each in members if isinstance(each, Metric)]
+            settings["replicates"] = min([settings.get("replicates", _REPLICATES), *fitting])
+        return super()._around(composite, settings)
+
+    @property
+    def _reads_clusters(self) -> bool:
+        return True
+
+    @property
+    def _keeps_rows(self) -> bool:
+        """Rows that are kept are dealt when they are read, which takes no more memory."""
+        return self._inner._store.spec.grows
 
     def empty(self) -> Totals:
-        if not self._reads_own_state:
+        if self._keeps_rows:
             return {"whole": self._inner.empty()}
-        return {
-            "whole": self._inner.empty(),
-            "replicates": self._stacked_empty(self.replicates),
-            "weights": Count.empty((self.replicates,)),
-            "clock": Clock(np.zeros(2, np.float32)),
-        }
+        weights, has_clusters = Count.empty((self._num_folds,)), np.zeros((), np.float32)
+        folds = Folds(self._stacked_empty(self._num_folds), weights, has_clusters)
+        return {"whole": self._inner.empty(), "folds": folds}
 
     def summarize(self, rows: Rows) -> Totals:
-        if not self._reads_own_state:
-            return {"whole": self._inner.summarize(rows)}
-        return self._absorb(self.empty(), rows)
-
-    def _absorb(self, state: Totals, rows: Rows) -> Totals:
-        key = jax.random.key(np.uint32(self.seed), impl="threefry2x32")
-        # States that start from `init()` side by side share a clock, so the data takes part too.
-        for word in (*jnp.asarray(state["clock"].digits, jnp.uint32), _fingerprint(rows)):
-            key = jax.random.fold_in(key, word)
-        count = len(rows.weights.keep)
-        entries = rows._entries_per_row
-
-        def resample(replicate: tuple[PyTree, Count, Array]) -> tuple[PyTree, Count]:
-            totals, weight, own_key = replicate
-            uniform = jax.random.bits(own_key, (count // entries,), jnp.uint32)
-            times = sum(((uniform >= cut).astype(jnp.int32) for cut in _POISSON_CUTS), jnp.int32(0))
-            weights = rows.weights.times(jnp.repeat(times, entries))
-            totals = self._inner._absorb(totals, rows._with_weights(weights))
-            return totals, weight.merge(Count.of(weights.keep, weights))
-
-        replicates, weights = lax.map(
-            resample,
-            (state["replicates"], state["weights"], jax.random.split(key, self.replicates)),
-            batch_size=_divisor_up_to(self.replicates, _ROWS_AT_ONCE // max(count, 1)),
+        if self._keeps_rows:
+            weights = rows.weights._in_clusters(
+                rows._cluster, fold_of(rows._cluster, MAX_FOLDS, self.seed)
+            )
+            return {"whole": self._inner.summarize(rows._with_weights(weights))}
+        whole = self._inner.summarize(rows)
+        parts, sizes = self._by_part(
+            rows, fold_of(rows._cluster, self._num_folds, self.seed), self._num_folds
         )
-        return {
-            "whole": self._inner._absorb(state["whole"], rows),
-            "replicates": replicates,
-            "weights": weights,
-            "clock": state["clock"].ticked(),
-        }
-
-    def _next_window(self, closed: Totals) -> Totals:
-        return self.empty() | {"clock": closed["clock"]}
+        has_clusters = (rows.weights.keep & (rows._cluster >= 0)).any().astype(np.float32)
+        return {"whole": whole, "folds": Dealt(parts, sizes, has_clusters)}
 
     def _whole(self, state: Totals) -> PyTree:
         return state["whole"]
@@ -132,50 +110,69 @@ class Bootstrap(Wrapper):
         return self._inner.finalize(state["whole"])
 
     def interval(self, level: float = 0.95, *, local: bool = False) -> tuple[Any, Any]:
-        """The percentile interval `(low, high)` since `reset()`, or over the window.
+        """`(low, high)` since `reset()`, or over the window, each shaped like the value of `get`.
 
-        Each end is shaped like the value that `get` gives. Replicates that have no value, such
-        as an AUROC that drew no positive, are left out.
+        It holds the value. Its ends are NaN for fewer than two examples or clusters.
         """
-        if not 0 < checks.number("level", level) < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}")
-        state = self._read(local=local)
-        scale = 1 if self._is_readable(state) else np.nan
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            drawn = [self._inner._finalize_all(x).values() for x in self._resamples(state.totals)]
-            # Weibull's positions make the chance of falling between the two ends `level`.
-            tails = [(1 - level) / 2, (1 + level) / 2]
-            ends = [
-                np.nanquantile(np.array(each, np.float64), tails, axis=0, method="weibull") * scale
-                for each in zip(*drawn, strict=True)
-            ]
-        low, high = ([e[side] if e.ndim > 1 else float(e[side]) for e in ends] for side in (0, 1))
-        return (low[0], high[0]) if len(ends) == 1 else (low, high)
+        found = [ends(each, level) for each in self._estimates(local=local).values()]
+        low, high = map(list, zip(*found, strict=True))
+        return (low[0], high[0]) if len(found) == 1 else (low, high)
 
-    def _resamples(self, state: Totals) -> Iterator[PyTree]:
-        if self._reads_own_state:
-            drew_rows = np.flatnonzero((state["weights"].value > 0) | self.is_total).tolist()
-            replicates = unstacked(state["replicates"], self.replicates)
-            return (replicates[index] for index in drew_rows or [0])
-        rng = np.random.default_rng(self.seed)
+    def intervals(
+        self, level: float = 0.95, *, local: bool = False, prefix: str = ""
+    ) -> dict[str, tuple[float, float]]:
+        """The same as `{name: (low, high)}`, under the names of `result`."""
+        return self._intervals(level, local, prefix)
 
-        def draw(part: Accumulator) -> Accumulator:
-            return part.resampled(rng) if isinstance(part, KeptRows) else part
+    def _estimates(self, *, local: bool) -> dict[str, Estimate]:
+        """Each value by name. It raises or warns as reading them does."""
+        inner, state = self._inner, self._read(local=local)
+        values = pairs(*self._reading(state))
+        with np.errstate(all="ignore"):
+            weights, whole, rests = self._left_out(state.totals)
+            pooled, supports = inner._finalize_all(whole), inner._supports(whole)
+            moves = {k: np.zeros((len(weights), *np.shape(x))) for k, x in pooled.items()}
+            lacking = [supports] * len(weights)
+            for fold, rest in zip(np.flatnonzero(weights).tolist(), rests, strict=True):
+                for suffix, value in inner._finalize_all(rest).items():
+                    moves[suffix][fold] = np.subtract(pooled[suffix], value)
+                lacking[fold] = inner._supports(rest)
 
-        return (map_parts(draw, state["whole"]) for _ in range(self.replicates))
+        def estimate(suffix: str, value: Any) -> Estimate:
+            rows = [each[suffix] for each in lacking] if suffix in supports else None
+            leverage = leverage_of(supports[suffix], rows) if rows else None
+            return Estimate.of(value, moves[suffix], weights, inner._scale(suffix), leverage)
+
+        found = {name: estimate(k, value) for k, (name, value) in zip(pooled, values, strict=True)}
+        return with_groups(found, self.higher_is_better)
+
+    def _left_out(self, state: Totals) -> tuple[Floats, PyTree, Iterable[PyTree]]:
+        """The folds' weights, the whole state, and that less each fold that has rows."""
+        if rows := kept_in(state):
+            weights, rests = rows.left_out(self._num_folds, self.seed)
+
+            def holding(rest: KeptRows) -> PyTree:
+                return map_parts(lambda part: rest if part is rows else part, state["whole"])
+
+            return weights, state["whole"], map(holding, rests)
+        weights = state["folds"].weights.value.astype(np.float64)
+        used = np.flatnonzero(weights)
+        if not len(used):
+            return weights, state["whole"], []
+        parts = jax.tree.map(lambda x: x[used], state["folds"].parts)
+        rests = unstacked(all_but_each(parts, self._stacked_empty(1)), len(used))
+        # This is rounded as the rests are, and so gives their differences from it more exactly.
+        first = jax.tree.map(lambda x: x[0, ...], parts)
+        return weights, merge(rests[0], first), rests
 
 
-def _fingerprint(rows: Rows) -> Array:
-    """A word that depends on a sample of the batch's labels and predictions."""
-    word: Array = jnp.uint32(0)
-    for leaf in jax.tree.leaves(rows._batch.arrays[:2]):
-        sample = leaf.ravel()[:: -(-leaf.size // _SAMPLED_WORDS) or 1].astype(jnp.float32)
-        bits = lax.bitcast_convert_type(sample, jnp.uint32)
-        mixers = np.random.default_rng(0).integers(2**32, size=len(bits), dtype=np.uint32) | 1
-        word = word * 31 + jnp.sum((bits ^ bits >> 16) * mixers, dtype=jnp.uint32)
-    return word
-
-
-def _divisor_up_to(number: int, limit: int) -> int:
-    """A batch size that leaves no remainder, which would be compiled apart."""
-    return next(size for size in range(max(1, min(number, limit)), 0, -1) if number % size == 0)
+def most_folds(metric: Metric) -> int:
+    """How many folds a metric can afford. It is a power of two."""
+    spec = metric._store.spec
+    is_one_pass = takes_one_pass(metric) and not spec.grows
+    count = min(metric._innermost._most_folds, 2**20 if is_one_pass else _MOST_PASSES)
+    while count > 2 and count * spec.num_bytes > (
+        _FOLDS_BYTES if count > _FEWEST_FOLDS else MAX_STATE_BYTES // 2
+    ):
+        count //= 2
+    return count

@@ -2,10 +2,8 @@
 
 from typing import Any, Unpack
 
-from metrix._core.base import EvalMetric
-from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Options
-from metrix._core.registry import MetricLike, built_in, create
+from metrix._core.registry import MetricLike, built_in
 from metrix._engine.rolling_store import RollingStore
 from metrix._engine.state import MAX_STATE_BYTES
 from metrix._metrics.wrappers.base import Wrapper
@@ -37,25 +35,9 @@ class Rolling(Wrapper):
 
     _ways_to_shrink = "pass a lower last="
 
-    def __new__(cls, metric: MetricLike | None = None, last: int = 100, **options: Any) -> Any:
-        if not isinstance(metric, CompositeEvalMetric | list | tuple):
-            return super().__new__(cls)
-        if options.get("name") is not None:
-            raise TypeError("a composite's members roll under their own names; leave name= out")
-        composite = create(metric).clone()
-        assert isinstance(composite, CompositeEvalMetric)
-
-        def rolling(member: EvalMetric) -> EvalMetric:
-            return member if member._is_derived else cls(member, last, **options)
-
-        composite = composite._with_members(rolling)
-        composite._last = last
-        return composite
-
     def __init__(self, metric: MetricLike, last: int = 100, **options: Unpack[Options]) -> None:
         self.last = checks.whole("last", last, least=1)
         super().__init__(metric, **options)
-        self._num_groups = self._inner._num_groups
         if isinstance(self._inner, Bootstrap):
             raise TypeError("a Bootstrap cannot roll; pass the metric inside it")
         if (size := self.last * self._inner._store.spec.num_bytes) > MAX_STATE_BYTES:

@@ -1,0 +1,1 @@
+"""Intervals for `Bootstrap` and `compare` alike, found by leaving folds of examples out."""

@@ -1,0 +1,197 @@
+"""The interval of a value, or of the difference between two models' values.
+
+The jackknife gives each fold's influence on the value. A sample may have missed rare harm, so one
+more example, which was not drawn, joins them: at the metric's worst value, or further out than the
+worst that was seen. The ends are quantiles of the Bayesian bootstrap (Rubin, 1981) of them all,
+taken from a gamma distribution with the same mean, variance and skewness. For a share of
+independent rows, that is close to Clopper and Pearson's interval.
+"""
+
+import dataclasses
+import math
+from typing import Self, TypeAlias
+
+import numpy as np
+
+from metrix._statistics.estimates import Estimate, example_share
+from metrix._statistics.proportions import LEVEL, Flips, Misses, special
+from metrix._util import checks
+from metrix._util.typing import Floats, Value
+
+# Where a metric has no worst value, the unseen example lies this many times as far out as any seen,
+# plus the second number over that of the examples, since a few say little about the tail. With
+# these, log-normal harm passes wrongly in under 5% of runs, and normal harm keeps its power.
+_BEYOND_SEEN, _FEW_EXAMPLES = 1.25, 25
+
+
+@dataclasses.dataclass(frozen=True)
+class Jackknife:
+    """A value or a difference, and how the examples bear on it.
+
+    Attributes:
+        value: what the interval lies around.
+        influences: how much each fold that has examples adds to it, along the first axis.
+        leverage: the greatest share of it that one example decides.
+        steps: how far the unseen example would lower it, and how far it would raise it.
+        bounds: the least and the greatest that it can be.
+    """
+
+    value: Floats
+    influences: Floats
+    leverage: Floats
+    steps: tuple[Floats, Floats]
+    bounds: tuple[float, float]
+
+    @classmethod
+    def of(cls, estimate: Estimate, *, less: float = 0) -> Self:
+        """The interval of one model's value, less a constant."""
+        influences, scale = _influences(estimate.moves, estimate.weights), estimate.scale
+        seen = [_beyond_seen(sign * influences, estimate) for sign in (-1, 1)]
+        if not scale.is_continuous:
+            seen = [np.where(influences.any(axis=0), x, _own_size(estimate)) for x in seen]
+        steps = np.maximum(seen[0], estimate.fall), np.maximum(seen[1], estimate.rise)
+        bounds = scale.low - less, scale.high - less
+        return cls(estimate.value - less, influences, estimate.leverage, steps, bounds)
+
+    @classmethod
+    @np.errstate(invalid="ignore")
+    def between(cls, baseline: Estimate, candidate: Estimate) -> Self:
+        """The interval of the candidate's value less the baseline's, on the same examples."""
+        both, scale = (baseline, candidate), baseline.scale
+        weights = np.maximum(baseline.weights, candidate.weights)
+        influences = _influences(candidate.moves - baseline.moves, weights)
+        # One model may get the unseen example wholly right, and the other wholly wrong.
+        step = np.maximum(*(each.fall + each.rise for each in both))
+        seen = _beyond_seen(abs(influences), dataclasses.replace(baseline, weights=weights))
+        if not scale.is_continuous:
+            seen = np.where(influences.any(axis=0), seen, _own_size(baseline))
+        step, span = np.maximum(step, seen), scale.high - scale.low
+        leverage = np.maximum(baseline.leverage, candidate.leverage)
+        return cls(
+            candidate.value - baseline.value, influences, leverage, (step, step), (-span, span)
+        )
+
+    @np.errstate(all="ignore")
+    def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[Value, Value]:
+        """Its ends, on `growth` times as many examples like these. One fold gives NaN."""
+        upper, share = (1 + level) / 2, self.leverage / growth
+        examples = np.maximum(1 / self.leverage, 2) if len(self.influences) > 1 else 1
+        freedom = (np.minimum(len(self.influences), examples) - 1) * growth
+        # The spread is itself estimated, which Student's quantile allows for.
+        seen = self.influences * special().stdtrit(freedom, upper) / special().ndtri(upper)
+
+        def reach(influences: Floats, step: Floats) -> Floats:
+            unseen = step / growth / (1 + share)
+            variance = (influences**2).sum(axis=0) / growth / (1 + share) ** 2
+            variance += unseen**2 / (1 + 2 * share)
+            third = 2 * ((influences**3).sum(axis=0) / growth**2 + unseen**3)
+            skewness = np.clip(third / ((1 + 2 * share) * (1 + 3 * share)) / variance**1.5, 1e-3, 2)
+            shape = 4 / skewness**2
+            quantile = (special().gammaincinv(shape, upper) - shape) / np.sqrt(shape)
+            found = unseen + np.where(variance == 0, 0, quantile * np.sqrt(variance))
+            return np.where(np.isinf(step), np.inf, found)
+
+        low, high = (
+            self.value - reach(-seen, self.steps[0]),
+            self.value + reach(seen, self.steps[1]),
+        )
+        least, most = np.minimum(self.bounds[0], self.value), np.maximum(self.bounds[1], self.value)
+        return np.maximum(low, least), np.minimum(high, most)
+
+    @np.errstate(all="ignore")
+    def p_value(self) -> Floats:
+        """Student's two-sided p-value, but no less than the chance that all folds agree in sign."""
+        folds, error = len(self.influences), np.sqrt((self.influences**2).sum(axis=0))
+        statistic = np.where(self.value == 0, 0, abs(self.value) / error)
+        return np.asarray(
+            np.maximum(2 * special().stdtr(folds - 1, -statistic), 2.0 ** (1 - folds))
+        )
+
+
+@np.errstate(all="ignore")
+def _influences(moves: Floats, weights: Floats) -> Floats:
+    """A fold without which there is no value has all the leverage, which the steps allow for."""
+    moves = np.where(np.isfinite(moves), moves, 0)
+    shrink = np.sqrt(1 - weights / weights.sum()).reshape(-1, *[1] * (moves.ndim - 1))
+    return np.asarray(((moves - moves.mean(axis=0)) * shrink)[weights > 0])
+
+
+def _beyond_seen(influences: Floats, estimate: Estimate) -> Floats:
+    """How far the unseen example moves the value, going by the most that one example has."""
+    scale, weights = estimate.scale, estimate.weights[estimate.weights > 0]
+    share = max(float(example_share(estimate.weights)), 1e-12)
+    examples = weights / weights.sum() / share
+    each = influences / np.sqrt(np.maximum(examples, 1)).reshape(-1, *[1] * (influences.ndim - 1))
+    is_bounded = math.isfinite(scale.high - scale.low) and scale.broken is None
+    factor = 1 if is_bounded else _BEYOND_SEEN + _FEW_EXAMPLES * share
+    return np.asarray(each.max(axis=0, initial=0) * factor)
+
+
+def _own_size(estimate: Estimate) -> Floats:
+    """Where no example differed, only the value's own size and spread say how much one might."""
+    if np.any(estimate.fall + estimate.rise):
+        return np.zeros(estimate.value.shape)
+    spread = _beyond_seen(abs(_influences(estimate.moves, estimate.weights)), estimate)
+    return np.asarray(np.maximum(estimate.leverage * abs(estimate.value), spread))
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstGroup:
+    """The worst of some groups' values, which on other examples may be that of another group.
+
+    Attributes:
+        own: the interval of the group that is worst in this sample.
+        groups: those of all groups, along the first axis.
+        offsets: what makes each group's interval comparable with the worst one's.
+        higher_is_better: whether the worst is the lowest.
+    """
+
+    own: Jackknife
+    groups: Jackknife
+    offsets: Floats
+    higher_is_better: bool
+
+    def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[Value, Value]:
+        # Any one group that looks too bad by chance would pull the better end down with it.
+        strict = 1 - (1 - level) / len(self.offsets)
+        levels = (level, strict) if self.higher_is_better else (strict, level)
+        worst = np.fmin if self.higher_is_better else np.fmax
+        low, high = (
+            worst.reduce(self.groups.interval(growth, each)[side] + self.offsets, axis=0)
+            for side, each in enumerate(levels)
+        )
+        own_low, own_high = self.own.interval(growth, level)
+        return np.maximum(np.minimum(low, own_low), self.own.bounds[0]), np.minimum(
+            np.maximum(high, own_high), self.own.bounds[1]
+        )
+
+    def p_value(self) -> Floats:
+        return self.own.p_value()
+
+
+def difference(baseline: Estimate, candidate: Estimate) -> Jackknife | WorstGroup:
+    """The evidence on the candidate's value less the baseline's."""
+    own = Jackknife.between(baseline, candidate)
+    if baseline.worst_of is None or candidate.worst_of is None:
+        return own
+    (before, higher_is_better), (after, _) = baseline.worst_of, candidate.worst_of
+    return WorstGroup(
+        own, Jackknife.between(before, after), before.value - baseline.value, higher_is_better
+    )
+
+
+def ends(estimate: Estimate, level: float) -> tuple[Value, Value]:
+    """The interval of one model's value, as floats if that is one."""
+    if not 0 < checks.number("level", level) < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95; got {level}")
+    evidence: Evidence = (own := Jackknife.of(estimate))
+    if estimate.worst_of is not None:
+        groups, higher_is_better = estimate.worst_of
+        evidence = WorstGroup(
+            own, Jackknife.of(groups), np.zeros(groups.value.shape), higher_is_better
+        )
+    low, high = evidence.interval(level=level)
+    return (low, high) if np.ndim(low) else (float(low), float(high))
+
+
+Evidence: TypeAlias = Flips | Misses | Jackknife | WorstGroup
