@@ -405,6 +405,15 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return self._holding(None)
 
     def _is_readable(self, state: State) -> bool:
+        """As `_has_value`, but it also raises if the value may be wrong."""
+        if not self._has_value(state):
+            return False
+        with np.errstate(all="ignore"):
+            if objection := self._objection(state.totals):
+                raise _causes.InvalidInputError(f"{self.name} {objection}")
+        return True
+
+    def _has_value(self, state: State) -> bool:
         """Whether the value means anything. Raises or warns if rows were set aside."""
         if self.on_invalid == "raise" and (set_aside := state.set_aside):
             _causes.report(self.name, set_aside, self._store.spec.row_filter.explain)
@@ -415,8 +424,6 @@ class Metric(Pure, abc.ABC, _is_base=True):
         is_readable = self._is_readable(state)
         with np.errstate(all="ignore"):
             found = self._finalize_all(state.totals)
-            if is_readable and (objection := self._objection(state.totals)):
-                raise _causes.InvalidInputError(f"{self.name} {objection}")
         arrays = list(map(np.asarray, found.values()))
         if not is_readable:
             arrays = [np.full(array.shape, np.nan) for array in arrays]

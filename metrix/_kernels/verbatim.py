@@ -10,9 +10,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import order, wide
-from metrix._util.typing import HostArray
+from metrix._util.typing import HostArray, Shape
 
 _FLOAT32, _FLOAT64, _INT64, _UINT64 = range(4)
+# Added to a code, these say that the row's first number stands for 0 less it, or for 1 less it.
+_FROM_ZERO, _FROM_ONE = 4, 8
 
 
 def width(count: int) -> int:
@@ -20,13 +22,25 @@ def width(count: int) -> int:
     return 1 + 2 * count
 
 
-def encode(x: wide.Numbers) -> Array:
-    """The words of an array shaped `(rows,)` or `(rows, count)`."""
+def encode(x: wide.Numbers, origin: int | None = None) -> Array:
+    """The words of an array shaped `(rows,)` or `(rows, count)`.
+
+    With an `origin` of 0 or 1, each row's first number reads back subtracted from that.
+    """
     if jnp.issubdtype(x.dtype, jnp.floating):
         code = _FLOAT64 if x.dtype.itemsize == 8 else _FLOAT32
     else:
         code = _UINT64 if x.dtype.kind == "u" else _INT64
+    code += {None: 0, 0: _FROM_ZERO, 1: _FROM_ONE}[origin]
     return jnp.column_stack([jnp.full(x.shape[0], code, jnp.uint32), *words(x)])
+
+
+def apart(table: Array, shape: Shape) -> Array:
+    """Each number of these rows as a row of its own, along a new last axis of `shape`."""
+    low, high = jnp.hsplit(table[:, 1:], 2)
+    is_first = np.arange(low.shape[1])[None] == 0
+    codes = jnp.where(is_first, table[:, :1], table[:, :1] % _FROM_ZERO)
+    return jnp.stack([x.reshape(shape) for x in (codes, low, high)], axis=-1)
 
 
 def words(x: wide.Numbers) -> tuple[Array, Array]:
@@ -47,16 +61,23 @@ def encode_on_host(values: HostArray) -> NDArray[np.uint32]:
 def decode(table: HostArray) -> HostArray:
     """The numbers, shaped `(rows, count)`, in float64.
 
-    If that would round an integer, they are complex, with what was rounded off as the imaginary
-    part. NumPy sorts those in the integers' order.
+    If that would round any, they are complex, with what was rounded off as the imaginary part.
+    NumPy sorts those in the numbers' order.
     """
     codes, (low, high) = table[:, :1].view(np.uint32), np.hsplit(table[:, 1:].view(np.uint32), 2)
     if not codes.any():
         return low.view(np.float32).astype(np.float64)
+    origins, codes = np.divmod(codes, _FROM_ZERO)
     bits = high.astype(np.uint64) << 32 | low
     upper = np.where(codes == _INT64, high.view(np.int32), high) * 2.0**32
     with np.errstate(invalid="ignore"):  # The words of other types may look like NaN.
         floats = np.where(codes == _FLOAT64, bits.view(np.float64), low.view(np.float32))
     values = np.where(codes < _INT64, floats, upper + low)
     rest = np.where(codes < _INT64, 0, low - ((upper + low) - upper))
+    if len(at := np.flatnonzero(origins)):
+        origin, given = origins[at, 0] - 1.0, values[at, 0]
+        values[at, 0] = gap = origin - given
+        with np.errstate(invalid="ignore"):  # This is Knuth's two-sum, which infinities make NaN.
+            lost = (origin - (gap - (gap - origin))) - (given + (gap - origin))
+        rest[at, 0] = np.nan_to_num(lost) - rest[at, 0]
     return values + 1j * rest if rest.any() else values

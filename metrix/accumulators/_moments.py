@@ -16,6 +16,8 @@ from metrix.accumulators._sums import Count, Sum, ratio
 from metrix.accumulators._weights import Values, Weights, along_rows, as_parts, safe_divide
 
 _SUM_UNIT = 2.0**32
+# Shares that were rounded may add up to this much.
+_ROUNDING = 1.001
 
 
 class Moments(Accumulator, _knows_groups=True):
@@ -116,10 +118,10 @@ class Comoments(Accumulator, _knows_groups=True):
 
 
 def too_light(moments: Moments, ddof: int) -> str | None:
-    """Why a sample's variance cannot be had, if weights that count rows add up to hardly any."""
+    """Why a sample's variance cannot be had, if weights that count rows add up to too few."""
     weight = float(moments.weight.value)
     is_shares = weight < 2 or not weight.is_integer()  # Rows without weights give neither.
-    if not (ddof and is_shares and weight < ddof + 1 and np.any(moments.squares.value > 0)):
+    if not (ddof and is_shares and weight < ddof * _ROUNDING and np.any(moments.squares.value > 0)):
         return None
     return (
         f"was given weights that add up to {weight:.3g}, but a sample's variance takes each weight "

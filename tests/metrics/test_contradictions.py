@@ -80,6 +80,7 @@ def test_weights_that_are_shares_give_no_sample_variance(rng):
     with pytest.raises(metrix.InvalidInputError, match="weights that add up to 1,"):
         metrix.evaluate("std", None, features[0, :, 0], weight=shares, ddof=1)
     assert np.isnan(metrix.evaluate("std", None, [1.0], ddof=1))
+    assert_close(metrix.evaluate("std", None, [1, 4], weight=[1, 0.5], ddof=1), (3 / 0.5) ** 0.5)
 
 
 def test_frechet_on_an_explicit_mesh_under_a_transfer_guard(rng):

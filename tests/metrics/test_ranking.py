@@ -41,8 +41,7 @@ def test_the_error_bound_holds(rows):
     metric = metrix.AUROC(resolution=2)
     for _ in range(2**14 // (100 * len(labels)) + 1):  # Fewer rows would be kept.
         metric.update(np.tile(labels, 100), np.tile(np.float32(scores), 100))
-    false_positive_rate, true_positive_rate, _ = metric.curve()
-    area = np.trapezoid(true_positive_rate, false_positive_rate)
+    area = metric.finalize(metric._read(local=False).totals)  # Reading it might be refused.
     assert abs(area - sk.roc_auc_score(labels, scores)) <= metric.error_bound() + 1e-12
 
 
@@ -125,8 +124,56 @@ def test_crowded_scores_are_exact_or_refused(rng, name, crowd):
     assert_close(metrix.evaluate(metric, labels, scores), REFERENCES[name](labels, scores))
     few = labels[:10_000], scores[:10_000]
     assert_close(value(metric, *few), REFERENCES[name](*few))
-    with pytest.raises(metrix.InvalidInputError, match=r"may be off by .* exact=True"):
-        value(metric, labels[10_000:], scores[10_000:])
+    metric.update(labels[10_000:], scores[10_000:])
+    if name == "average_precision" and crowd in ("near 5", "in clusters"):  # The top stays exact.
+        assert_close(metric.get()[1], REFERENCES[name](labels, scores), 1e-3)
+        return
+    for read in (metric.get, metric.curve, getattr(metric, "best_threshold", metric.get)):
+        with pytest.raises(metrix.InvalidInputError, match=r"may be off by .* exact=True"):
+            read()
+
+
+@pytest.mark.parametrize(
+    ("size", "share", "gap"), [(20_000, 0.01, 2), (57_000, 0.0017, 4), (100_000, 0.0002, 3)]
+)
+def test_average_precision_of_rare_positives(rng, size, share, gap):
+    for _ in range(10):
+        labels = rng.random(size) < share
+        scores = rng.normal(gap * labels)
+        found = value(metrix.AveragePrecision(), labels, scores, parts=10)
+        assert abs(found - sk.average_precision_score(labels, scores)) < 1e-5
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_the_highest_scores_are_kept_on_any_route(rng, multilabel):
+    ids, group = rng.choice(3, 12_000, p=[0.98, 0.01, 0.01]), rng.integers(2, size=12_000)
+    hot, weight = np.eye(3, dtype=int)[ids], rng.integers(3, size=12_000).astype("f4")
+    scores = softmax(rng.normal(2 * hot), axis=1).astype("f4")
+    data = (hot if multilabel else ids, scores, weight > -1, weight, group)
+    inner = metrix.AveragePrecision(num_classes=3, multilabel=multilabel, resolution=3)
+    whole, rising, *shards = (metrix.PerGroup(inner, 2) for _ in range(5))
+    whole.update(*data)
+    state, accumulate = whole.init(), jax.jit(whole.accumulate)
+    for number, rows in enumerate(np.split(scores[:, 1].argsort(), 12)):
+        batch = [x[rows] for x in data]
+        rising.update(*batch)
+        shards[number % 3].update(*batch)
+        state = whole.merge(state, accumulate(whole.init(), *batch))
+    wanted = [
+        sk.average_precision_score(hot[own], scores[own], sample_weight=weight[own])
+        for own in (group == 0, group == 1)
+    ]
+    assert_close(whole.get()[1][0], wanted, 2e-3)
+    for other in (rising, metrix.merge(shards)):
+        assert_close(other.result(), whole.result(), 1e-12)
+    assert_close(whole.compute(state), dict(whole.get_name_value()), 1e-12)
+
+
+@pytest.mark.parametrize("resolution", range(score_bins.MIN_BITS, score_bins.MAX_BITS + 1))
+def test_what_fitted_as_a_plain_histogram_still_fits(resolution):
+    most = 256 * 2**20 // (24 * score_bins.num_bins(resolution))
+    metric = metrix.AUROC(num_classes=most, multilabel=True, resolution=resolution)
+    assert metric.resolution == resolution
 
 
 def test_equal_scores_read_however_many_they_are(rng):
@@ -154,6 +201,19 @@ def test_each_group_is_exact_or_refused(rng):
 def test_scores_keep_all_their_digits(scores):
     assert value(metrix.AUROC(exact=True), [0, 1], scores) == 1
     assert value(metrix.AUROC(), [0, 1], scores) == 1
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_class_0_is_ranked_by_all_digits_of_one_score(rng, exact, from_logits):
+    labels = rng.integers(2, size=200)
+    tiny = np.exp(rng.normal(2 * labels))
+    for scores in (1 - 1e-12 / tiny, 1e-30 * tiny, np.float32(1e-10 * tiny)):
+        for name, reference in REFERENCES.items():
+            options = {"exact": exact, "from_logits": from_logits}
+            metric = metrix.create(name, num_classes=2, average=None, **options)
+            wanted = [reference(1 - labels, -scores), reference(labels, scores)]
+            assert_close(value(metric, labels, scores), wanted)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -49,10 +49,10 @@ def array(stored: HostArray | None, name: str, like: HostArray, metric: type) ->
     """One of a member's arrays as it is kept today. `like` is the same of an empty state."""
     family = {each.__name__ for each in metric.__mro__}
     if stored is None:
-        if "Ranking" not in family or not re.search(r"\.(spans|first)\.\w+$", name):
+        if "Ranking" not in family or not re.search(r"\.(spans|top)\.\w+$", name):
             return None
         # The rows themselves were not kept, so they can never all be at hand again.
-        return np.full(like.shape, np.inf, like.dtype) if name.endswith("count") else np.array(like)
+        return np.full_like(like, np.inf) if name.endswith(("count", "floor")) else np.array(like)
     if not name.endswith("blocks.0"):
         return stored
     values = stored[:, :-2].view(np.float32)

@@ -40,10 +40,10 @@ def from_rows(table: HostArray, weights: Floats, count: int) -> list[Ranked]:
         picks = np.split(order, np.searchsorted(columns[order], range(1, count)))
     elif count > 1:
         picks = [(..., column) for column in range(count)]
-    return [_by_score(*(x[pick].ravel() for x in (scores, is_positive, spread))) for pick in picks]
+    return [by_score(*(x[pick].ravel() for x in (scores, is_positive, spread))) for pick in picks]
 
 
-def _by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Ranked:
+def by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Ranked:
     different, place = np.unique(-scores, return_inverse=True)
     positives, negatives = (
         np.bincount(place, weights * x).astype(np.float64) for x in (is_positive, ~is_positive)
@@ -51,10 +51,12 @@ def _by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Ran
     return Ranked(-different.real, positives, negatives, np.ones(len(different)), 0 * positives)
 
 
-def from_histogram(table: HostArray, edges: Floats, low: HostArray, high: HostArray) -> Ranked:
-    """Rank a table of negatives and positives by bin, given the bounds of each bin's scores."""
+def from_histogram(
+    table: HostArray, edges: Floats, low: HostArray, high: HostArray, count: float
+) -> Ranked:
+    """Rank the lowest `count` bins of negatives and positives, given the bounds of their scores."""
     totals = np.pad(table.sum(axis=1, dtype=np.float64), 1)
-    bins = np.flatnonzero(totals[1:-1])[::-1]
+    bins = np.flatnonzero(totals[1:-1][: int(min(count, len(table)))])[::-1]
     negatives, positives = table[bins].T.astype(np.float64)
     first, last = (abs(x[bins]).view(np.int32).astype(np.int64) for x in (low, high))
     steps = np.where(low[bins] <= high[bins], abs(last - first) + 1, np.inf)

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,14 +15,20 @@ from metrix._kernels.window import load
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.averaging import Averaging
 from metrix._metrics.classification.outcomes import ratio_or_zero
-from metrix._metrics.classification.ranked import Ranked, from_histogram, from_rows, likely_error
+from metrix._metrics.classification.ranked import (
+    Ranked,
+    by_score,
+    from_histogram,
+    from_rows,
+    likely_error,
+)
 from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
-from metrix.accumulators._first import FirstRows
 from metrix.accumulators._kept import KeptRows, as_words
 from metrix.accumulators._spans import Spans
+from metrix.accumulators._top import TopRows
 from metrix.inputs import Classes
 from metrix.inputs._class_names import ClassNames, class_count
 from metrix.inputs._classes import ClassRows, logit
@@ -29,8 +36,8 @@ from metrix.inputs._classes import ClassRows, logit
 _DEFAULT_RESOLUTION = 7
 # How far off a value may be at that resolution or above. Each step below it doubles this.
 _TOLERATED_ERROR = 1e-3
-# Beside each class's histogram lie this many words for rows, which hold 16,384 of one score.
-_WORDS_FOR_ROWS = 6 * 2**14
+# Each class has room for this many rows times `2**resolution`, which is half its histogram's size.
+_ROWS_PER_STEP = 128
 
 
 class RocCurve(NamedTuple):
@@ -61,6 +68,8 @@ class Ranking(Metric):
     _curve_type: type[RocCurve | PrecisionRecallCurve]
     higher_is_better = True
     value_range = (0, 1)
+    # Whether a long stream goes on keeping its highest scores, since the value rests on their order.
+    _keeps_top = False
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
 
@@ -118,54 +127,65 @@ class Ranking(Metric):
         """The curve's x and y, from the positives and the negatives at or above each threshold."""
 
     def empty(self) -> Totals:
-        width = 2 + verbatim.width(self._scores_per_row)
         if self.exact:
-            return {"rows": KeptRows.empty(width)}
+            return {"rows": KeptRows.empty(2 + verbatim.width(self._scores_per_row))}
+        capacity = _ROWS_PER_STEP << self.resolution
         return {
             "weights": Histogram.empty(self._columns * self._bins * 2),
             "spans": Spans.empty(self._columns * self._bins),
-            "first": FirstRows.empty(max(1, self._columns * _WORDS_FOR_ROWS // (width + 1)), width),
+            "top": TopRows.empty(self._columns, capacity, 1 + verbatim.width(1)),
         }
 
     def summarize(self, rows: ClassRows) -> Totals:
-        scores, weights, size = self._scores(rows), rows.weights, self._columns * self._bins
-        ids = (as_words(x) for x in (rows.labels, rows.column))
-        words = jnp.column_stack([*ids, verbatim.encode(scores)])
+        (scores, origin), weights = self._scores(rows), rows.weights
+        words, size = verbatim.encode(scores, origin), self._columns * self._bins
         if self.exact:
+            words = jnp.column_stack([as_words(rows.labels), as_words(rows.column), words])
             return {"rows": KeptRows.of(words, weights)}
-        is_positive, column = rows.labels == 1, rows.column
+        is_positive, column, rounded = rows.labels == 1, rows.column, order.widen(load(scores))
         if len(scores.shape) == 2:
             column = jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
             is_positive = rows.labels[:, None] == column
-        bins = score_bins.score_bin(order.widen(load(scores)), self.resolution)
+        if origin is not None:
+            rounded = jnp.where(column == 0, origin - rounded, rounded)
+        bins = score_bins.score_bin(rounded, self.resolution)
+        keys = (bins + 1 if self._keeps_top else jnp.ones_like(bins)).reshape(-1, self._columns)
+        entries = jnp.dstack([is_positive.reshape(keys.shape), verbatim.apart(words, keys.shape)])
         bins += column % self._columns * self._bins
         return {
             "weights": Histogram.of(bins * 2 + is_positive.astype(jnp.int32), weights, size * 2),
             "spans": Spans.of(bins, score_bins.witness(scores), weights, size),
-            "first": FirstRows.of(words, weights),
+            "top": TopRows.of(entries, keys, weights),
         }
 
-    def _scores(self, rows: ClassRows) -> wide.Numbers:
-        """The scores to rank: one for each row, or one for each class."""
+    def _scores(self, rows: ClassRows) -> tuple[wide.Numbers, int | None]:
+        """The scores to rank, one for each row or each class, and what class 0's is taken from.
+
+        Given one score for two classes, class 0 has `1 - score` or `-logit`. A float32 would round
+        that, so the subtraction is left to the host.
+        """
         if self.inputs.multilabel or self.average == "binary":
-            return rows._score_of_class_1
-        if not rows._has_class_axis:
-            scores = rows.scores
-            return jnp.stack([-scores if self.inputs.from_logits else 1 - scores, scores], 1)
-        return rows._log_odds if self.inputs.from_logits else rows._exact_scores
+            return rows._score_of_class_1, None
+        if rows._has_class_axis:
+            return rows._log_odds if self.inputs.from_logits else rows._exact_scores, None
+        twice = jax.tree.map(lambda x: jnp.stack([x, x], 1), rows._exact_scores)
+        return twice, 0 if self.inputs.from_logits else 1
 
     def _ranked(self, state: Totals) -> list[Ranked]:
-        if self.exact or state["first"].is_whole:
-            table, weights = state["rows" if self.exact else "first"].read()
-            return from_rows(table, weights, self._columns)
+        if self.exact:
+            return from_rows(*state["rows"].read(), self._columns)
         tables = state["weights"].value.reshape(self._columns, -1, 2)
         lows, highs = (
             x.reshape(self._columns, -1) for x in (state["spans"].low, state["spans"].high)
         )
-        edges = score_bins.lower_edges(self.resolution)
-        return [
-            from_histogram(t, edges, *span) for t, *span in zip(tables, lows, highs, strict=True)
-        ]
+        edges, found = score_bins.lower_edges(self.resolution), []
+        for column, (table, low, high) in enumerate(zip(tables, lows, highs, strict=True)):
+            floor, words, weights = state["top"].read(column)
+            kept = by_score(verbatim.decode(words[:, 1:])[:, 0], words[:, 0] > 0, weights)
+            below = floor if self._keeps_top or not floor else np.inf
+            rest = from_histogram(table, edges, low, high, below)
+            found.append(Ranked(*map(np.append, kept, rest)))
+        return found
 
     def _averaged(self, values: list[float], ranked: list[Ranked]) -> Value:
         if self.average in ("binary", "micro"):
@@ -190,11 +210,11 @@ class Ranking(Metric):
 
     def _objection(self, state: Totals) -> str | None:
         # Rows from a checkpoint of version 1 have an infinite count, and are read as they were.
-        if self.exact or state["first"].is_whole or np.isinf(state["first"].count):
+        if self.exact or state["top"].is_whole or np.isinf(state["top"].count).any():
             return None
         ranked = self._ranked(state)
         values = [self._area(each) for each in ranked]
-        row_weight = state["weights"].value.sum() / state["first"].count / self._scores_per_row
+        row_weight = state["weights"].value.sum() / state["top"].count.sum()
         errors = np.array([likely_error(each, self._swings(each), row_weight) for each in ranked])
         shares = np.diag(~np.isnan(values)).astype(np.float64)
         if self.average in ("macro", "weighted"):
@@ -279,7 +299,7 @@ class AUROC(Ranking):
         ranked = self._ranked(state.totals)
         with np.errstate(all="ignore"):
             bounds = [self._swings(each).sum() + 0 * self._area(each) for each in ranked]
-            bound = self._averaged(bounds, ranked) * (1 if self._is_readable(state) else np.nan)
+            bound = self._averaged(bounds, ranked) * (1 if self._has_value(state) else np.nan)
         return bound if np.ndim(bound) else float(bound)
 
     def _swing(self, ranked: Ranked) -> Floats:
@@ -291,9 +311,9 @@ class AUROC(Ranking):
 class AveragePrecision(Ranking):
     """The mean, over the positives, of the precision at each one's score.
 
-    Scores are read and counted as for `AUROC`. Equal ones are one threshold, as in scikit-learn. A
-    class with no positives reads NaN, and is left out of averages. `curve` gives recall as x and
-    precision as y.
+    Scores are read and counted as for `AUROC`, but the highest 8,000 or so always stay exact. Equal
+    ones are one threshold, as in scikit-learn. A class with no positives reads NaN, and is left out
+    of averages. `curve` gives recall as x and precision as y.
 
     >>> metric = AveragePrecision()
     >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
@@ -308,6 +328,7 @@ class AveragePrecision(Ranking):
     """
 
     default_name = "average_precision"
+    _keeps_top = True
     _curve_type = PrecisionRecallCurve
 
     def _area(self, ranked: Ranked) -> float:
