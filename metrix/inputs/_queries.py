@@ -17,6 +17,8 @@ from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout, by_row
 
+_SPARE = 4
+
 
 @dataclasses.dataclass(frozen=True)
 class Queries(Inputs):
@@ -132,17 +134,29 @@ class QueryRows(Rows):
     def _first_items(self, count: int) -> Array:
         if not self._is_rounded:
             return lax.top_k(self._scores, count)[1]
-        # Sorting by all digits is slow, and is needed only if rounding may have made ties.
+        # Sorting by all digits is slow, and is needed only where rounding has made ties. A few
+        # spare places mostly hold the whole tie for the last one, and then only those are sorted.
         # Without the barrier, XLA's CPU backend sorts whole rows for a `top_k` that is sliced.
-        top, index = lax.optimization_barrier(lax.top_k(self._scores, self.depth(count + 1)))
-        has_ties = jnp.any((top[:, 1:] == top[:, :-1]) & (top[:, 1:] > -np.inf))
-        keys = [~key for key in self._keys]
+        _, index = lax.optimization_barrier(lax.top_k(self._scores, self.depth(count + _SPARE)))
+        keys, top = self._keys, sort_keys.at(self._keys, index, 1)
 
-        def by_sorting() -> Array:
-            ids = lax.broadcasted_iota(jnp.int32, self._scores.shape, 1)
-            return lax.sort((*keys, ids), num_keys=len(keys) + 1)[-1][:, :count]
+        def are_tied_by_rounding(a: sort_keys.Keys, b: sort_keys.Keys) -> Array:
+            return jnp.any((a[0] == b[0]) & ~sort_keys.equal(a, b), axis=1)
 
-        first: Array = lax.cond(has_ties, by_sorting, lambda: index[:, :count])
+        def by_sorting(keys: sort_keys.Keys, ids: Array) -> Array:
+            return lax.sort((*(~key for key in keys), ids), num_keys=len(keys) + 1)[-1][:, :count]
+
+        ahead, behind, last = (tuple(x[:, s] for x in top) for s in np.s_[:-1, 1:, -1:])
+        has_ties = are_tied_by_rounding(ahead, behind).any()
+        reach_beyond = are_tied_by_rounding(keys, last) & (top[0][:, count - 1] == top[0][:, -1])
+        first: Array = lax.switch(
+            jnp.where(reach_beyond.any(), 2, has_ties.astype(jnp.int32)),
+            [
+                lambda: index[:, :count],
+                lambda: by_sorting(top, index),
+                lambda: by_sorting(keys, lax.broadcasted_iota(jnp.int32, keys[0].shape, 1)),
+            ],
+        )
         return first
 
     @functools.cached_property

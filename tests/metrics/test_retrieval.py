@@ -138,3 +138,12 @@ def test_a_bad_query_is_set_aside_whole():
         metric.update([1], [[0.5, 0.2]])
     with pytest.raises(ValueError, match="weight has shape"):
         metric.update([[0, 1]], [[0.5, 0.2]], weight=[[1, 2]])
+
+
+@pytest.mark.parametrize(("levels", "gap"), [(4, 0), (4, 1e-12), (40, 1e-12)])
+def test_ties_and_near_ties_of_float64_scores(rng, levels, gap):
+    relevance = rng.integers(3, size=(40, 30))
+    scores = 0.1 + rng.integers(levels, size=(40, 30)) + gap * rng.integers(2, size=(40, 30))
+    for k in (1, 5):
+        wanted = ndcg_score(relevance, scores, k=k)
+        assert_close(metrix.evaluate("ndcg", relevance, scores, k=k), wanted)
