@@ -44,6 +44,7 @@ def recorded(init: Callable[..., None]) -> Callable[..., None]:
                 self._arguments.update(value)
             elif kind is not inspect.Parameter.VAR_POSITIONAL:
                 self._arguments.setdefault(name, value)
+        self._metrix_code = "".join(_code_in(list(self._state_arguments().values())))
         self._built()
 
     return wrapper
@@ -111,11 +112,14 @@ def identity(metric: Any) -> str:
 
 
 def _code_in(value: object) -> Iterator[str]:
-    """What `describe` cannot tell apart: functions of one name, and attributes of a class."""
+    """What `describe` cannot tell apart: functions of one name, and attributes of a class.
+
+    A metric's functions count as they were when it was made, since using them may change them.
+    """
     if isinstance(value, Configured) and not isinstance(value, type):
         for name, each in value._fixed_attributes().items():
             yield f" with {name}={describe(each)}"
-        yield from _code_in(list(value._state_arguments().values()))
+        yield vars(value).get("_metrix_code", "")
     elif isinstance(value, list | tuple):
         yield from (text for each in value for text in _code_in(each))
     elif callable(value):
@@ -139,7 +143,7 @@ def key(value: object) -> Hashable:
     if isinstance(value, Configured) and not isinstance(value, type):
         settings = code.class_attributes(type(value)) | value._settings()
         names = sorted(settings.keys() - NOT_SETTINGS - {"_arguments", "_global"})
-        return type(value), *_code_in(value), *((name, key(settings[name])) for name in names)
+        return type(value), *((name, key(settings[name])) for name in names)
     if isinstance(value, list | tuple):
         return type(value), tuple(map(key, value))
     try:

@@ -114,7 +114,9 @@ def with_derived(members: Sequence[EvalMetric], found: dict[int, Named]) -> Name
 
 @functools.lru_cache(maxsize=256)
 def _compiled_names(cls: type) -> set[str]:
-    return code.names_read_by(cls, "empty", "summarize") - arguments.NOT_SETTINGS
+    methods, scopes = {"empty", "summarize"}, list(map(vars, cls.__mro__))
+    read = code.names_in(scopes, methods, code.attributes_of_self)
+    return (methods | read) - arguments.NOT_SETTINGS
 
 
 def _concrete(form: StateFormat, state: PureState) -> Packed:

@@ -16,13 +16,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from metrix._core import arguments, totals
+from metrix._core import arguments, code, totals
 from metrix._engine import tensors
 
 Method: TypeAlias = Callable[..., Any]
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
 _BOOKKEEPING = {*totals.ATTRIBUTES, *arguments.NOT_SETTINGS, "_arguments", "_after_reset"}
+_BOOKKEEPING |= {"_metrix_code"}
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -207,16 +208,7 @@ def _names_in(metric: Any, *methods: str) -> set[str]:
     """The names in the subclass's own code for these methods, and in the functions it calls."""
     classes = [cls for cls in type(metric).__mro__ if cls not in metric._base.__mro__]
     scopes = [vars(cls) for cls in classes if "_is_built_in" not in vars(cls)]
-    pending, seen = [scope.get(name) for scope in scopes for name in methods], set()
-    while pending:
-        function = inspect.unwrap(found) if inspect.isroutine(found := pending.pop()) else None
-        if inspect.isfunction(function) and function not in seen:
-            seen.add(function)
-            names = function.__code__.co_names
-            pending += [scope.get(n) for scope in (*scopes, function.__globals__) for n in names]
-            with contextlib.suppress(ValueError):  # A variable of the closure may be unset.
-                pending += [cell.cell_contents for cell in function.__closure__ or ()]
-    return {name for function in seen for name in function.__code__.co_names}
+    return code.names_in(scopes, methods)
 
 
 def _attributes(metric: Any, names: set[str]) -> dict[str, object]:

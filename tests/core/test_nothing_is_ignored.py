@@ -1,7 +1,12 @@
 """Arguments, settings and names are heeded or refused, and never passed over."""
 
+import functools
 import pickle
+import re
+import types
 
+import jax.numpy as jnp
+import jiwer
 import numpy as np
 import pytest
 
@@ -78,9 +83,33 @@ def times(factor):
     return metrix.from_function(lambda _, preds: factor * preds, name="f")
 
 
+def reading(held, read):
+    return metrix.from_function(lambda _, preds: read(held) * preds, name="f")
+
+
+def scaled_by(settings):
+    return metrix.from_function(lambda _, preds: settings.k * preds, name="f")
+
+
+def made_in_a_loop():
+    return [metrix.from_function(lambda _, x: k * x, name="f") for k in (1, 2)]  # noqa: B023
+
+
+def normalizing(*functions):
+    return [metrix.WER(normalize=each) for each in functions]
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        made_in_a_loop,
+        lambda: [times(jnp.array(factor)) for factor in (1, 2)],
+        lambda: [reading({"k": [k]}, lambda x: x["k"][0]) for k in (1, 2)],
+        lambda: [scaled_by(types.SimpleNamespace(k=k)) for k in (1, 2)],
+        lambda: normalizing(*(jiwer.Compose([x]) for x in (jiwer.ToLowerCase(), jiwer.Strip()))),
+        lambda: normalizing(*(jiwer.Compose([jiwer.SubstituteWords({"a": x})]) for x in "bc")),
+        lambda: normalizing(*(functools.partial(re.compile(x).sub, "") for x in "ab")),
+        lambda: normalizing(*(lambda text, x=x: x.sub("", text) for x in map(re.compile, "ab"))),
         lambda: (times(1), metrix.from_function(lambda _, preds: -preds, name="f")),
         lambda: (times(1), times(2)),
         lambda: [metrix.PerGroup(times(factor), 2) for factor in (1, 2)],
@@ -93,6 +122,46 @@ def test_merge_tells_metrics_of_one_name_apart(make):
     with pytest.raises(ValueError, match="cannot merge"):
         metrix.merge(make())
     assert metrix.merge([make()[0], make()[0]]).invalid_counts() == {}
+
+
+def test_a_function_that_counts_its_calls_merges_with_its_twin():
+    class Counting:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, text):
+            self.calls += 1
+            return text
+
+    used, twin = normalizing(Counting(), Counting())
+    used.update(["a b"], ["a c"])
+    assert metrix.merge([used, twin, used.clone()]).get()[1] == 0.5
+
+
+def test_an_attribute_may_share_its_name_with_one_of_the_rows():
+    class Remembering(metrix.Mean):
+        def reset(self):
+            super().reset()
+            self.values, self.weights, self.exact_values = [], [], []
+
+    metric = Remembering()
+    for _ in range(2):
+        metric.reset()
+        metric.update(None, [1, 3])
+    assert metric.get()[1] == 2
+
+
+def test_a_function_that_cannot_roll_stands_beside_the_rolling_members():
+    def count(labels, preds):
+        return len(preds)
+
+    rolling = metrix.Rolling(["mae"], last=1)
+    with pytest.raises(TypeError, match="from_function"):
+        rolling.add(count)
+    metric = metrix.create([rolling, count])
+    for size in (1, 3):
+        metric.update(np.zeros(size), np.full(size, size))
+    assert metric.get()[1] == [3, 2]
 
 
 @pytest.mark.parametrize("around", [lambda m: metrix.Collection(first=m), lambda m: [m]])

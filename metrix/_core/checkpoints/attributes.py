@@ -12,7 +12,8 @@ from metrix._core.totals import WideTotal
 from metrix._engine.convert import as_array
 from metrix._engine.store import Transaction
 
-_NOT_STATE = {"_metrix_lock", "_arguments", "_after_reset", "name", "output_names", "label_names"}
+_NOT_STATE = {"_metrix_lock", "_arguments", "_metrix_code", "_after_reset"}
+_NOT_STATE |= {"name", "output_names", "label_names"}
 # `EvalMetric`'s own tuples of totals and their lengths. Files hold them under these names.
 _TOTALS = {"_global": 2, "_closed": 2, "_shared": 4}
 _CONTAINERS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
