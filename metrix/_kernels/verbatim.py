@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import order, wide
-from metrix._util.typing import HostArray, Shape
+from metrix._util.typing import HostArray
 
 _FLOAT32, _FLOAT64, _INT64, _UINT64 = range(4)
 # Added to a code, these say that the row's first number stands for 0 less it, or for 1 less it.
@@ -35,12 +35,11 @@ def encode(x: wide.Numbers, origin: int | None = None) -> Array:
     return jnp.column_stack([jnp.full(x.shape[0], code, jnp.uint32), *words(x)])
 
 
-def apart(table: Array, shape: Shape) -> Array:
-    """Each number of these rows as a row of its own, along a new last axis of `shape`."""
+def apart(table: Array) -> tuple[Array, Array, Array]:
+    """The code, the low word and the high word that each number would have as a row of its own."""
     low, high = jnp.hsplit(table[:, 1:], 2)
     is_first = np.arange(low.shape[1])[None] == 0
-    codes = jnp.where(is_first, table[:, :1], table[:, :1] % _FROM_ZERO)
-    return jnp.stack([x.reshape(shape) for x in (codes, low, high)], axis=-1)
+    return jnp.where(is_first, table[:, :1], table[:, :1] % _FROM_ZERO), low, high
 
 
 def words(x: wide.Numbers) -> tuple[Array, Array]:

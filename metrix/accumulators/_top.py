@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 import jax
@@ -49,10 +49,10 @@ class TopRows(Accumulator, _knows_groups=True):
         return cls(table, keys, *np.zeros((3, columns), np.float32))
 
     @staticmethod
-    def of(words: Array, keys: Array, weights: Weights) -> "_Batch":
+    def of(words: Sequence[Array], keys: Array, weights: Weights) -> "_Batch":
         """A batch, to be merged into `TopRows`.
 
-        `keys` is shaped `(rows, columns)`, and `words` has one more axis. One of the rows that
+        `keys` and each of the uint32 `words` are shaped `(rows, columns)`. One of the rows that
         `weights` describes may have several of these entries, side by side.
         """
 
@@ -62,9 +62,9 @@ class TopRows(Accumulator, _knows_groups=True):
             return jnp.repeat(per_row, repeats).reshape(len(keys), width)
 
         weight = spread(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
-        table = jnp.dstack([words, as_words(jnp.broadcast_to(weight, keys.shape))])
+        words = (*words, as_words(jnp.broadcast_to(weight, keys.shape)))
         group = None if weights._groups is None else spread(weights._groups.ids)
-        return _Batch(table, jnp.where(weight != 0, keys, 0).astype(jnp.float32), group)
+        return _Batch(words, jnp.where(weight != 0, keys, 0).astype(jnp.float32), group)
 
     def merge(self, other: "TopRows | _Batch") -> Self:
         if isinstance(other, _Batch):
@@ -122,7 +122,7 @@ class TopRows(Accumulator, _knows_groups=True):
 class _Batch(Accumulator):
     """One batch, with the rows that were left out still in it. Their key is 0."""
 
-    table: Array
+    words: tuple[Array, ...]
     keys: Array
     group: Array | None
 
@@ -144,7 +144,9 @@ class _Batch(Accumulator):
             return top._sifted(floor, capacity)
 
         top = _when(is_full.any(), make_room, dataclasses.replace(top, count=count))
-        return _when(added.any(), self._appended, top)
+        # XLA would move a loop's work on the batch out of it, so this one is a `cond`.
+        appended: TopRows = lax.cond(added.any(), self._appended, lambda top: top, top)
+        return appended
 
     def _owner(self, per_column: Array) -> Array:
         """For each entry, the flat index of its group and column."""
@@ -175,7 +177,8 @@ class _Batch(Accumulator):
             start -= (added.cumsum(axis=0) - added).astype(jnp.int32)
         place = self._owner(start) * top.keys.shape[-1] + self._for_entries(start) + number - 1
         place = jnp.where(stays, place, top.keys.size)
-        table = top.table.reshape(top.keys.size, -1).at[place].set(self.table, mode="drop")
+        rows = jnp.stack(self.words, axis=-1)
+        table = top.table.reshape(top.keys.size, -1).at[place].set(rows, mode="drop")
         keys = top.keys.ravel().at[place].set(self.keys, mode="drop")
         both = table.reshape(top.table.shape), keys.reshape(top.keys.shape)
         return TopRows(*both, top.filled + added, top.floor, top.count)

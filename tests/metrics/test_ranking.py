@@ -126,7 +126,7 @@ def test_crowded_scores_are_exact_or_refused(rng, name, crowd):
     assert_close(value(metric, *few), REFERENCES[name](*few))
     metric.update(labels[10_000:], scores[10_000:])
     if name == "average_precision" and crowd in ("near 5", "in clusters"):  # The top stays exact.
-        assert_close(metric.get()[1], REFERENCES[name](labels, scores), 1e-3)
+        assert abs(metric.get()[1] - REFERENCES[name](labels, scores)) < 1e-3
         return
     for read in (metric.get, metric.curve, getattr(metric, "best_threshold", metric.get)):
         with pytest.raises(metrix.InvalidInputError, match=r"may be off by .* exact=True"):
@@ -167,6 +167,29 @@ def test_the_highest_scores_are_kept_on_any_route(rng, multilabel):
     for other in (rising, metrix.merge(shards)):
         assert_close(other.result(), whole.result(), 1e-12)
     assert_close(whole.compute(state), dict(whole.get_name_value()), 1e-12)
+
+
+@pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_highest_scores_are_kept_across_devices(rng, axis):
+    labels = (rng.random((3, 4096)) < 0.01).astype("i4")
+    scores, mesh = rng.normal(2 * labels).astype("f4"), jax.make_mesh((4,), ("rows",), (axis,))
+    metric, split = metrix.AveragePrecision(resolution=3), jax.P(None, "rows")
+    batches = jax.device_put((labels, scores), jax.NamedSharding(mesh, split))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(split,), out_specs=jax.P())
+    def in_one_call(batches):
+        state = metric.init()
+        for batch in zip(*batches, strict=True):
+            state = metric.accumulate(state, *batch)
+        return metric.all_reduce(state, "rows")
+
+    metric.update(*batches)
+    assert_close(metric.get()[1], sk.average_precision_score(labels.ravel(), scores.ravel()), 1e-3)
+    assert_close(metric.compute(in_one_call(batches)), metric.result(), 1e-12)
+    with jax.set_mesh(mesh):
+        state = jax.jit(metric.accumulate)(metric.init(), *batches)
+        assert_close(metric.compute(metric.merge(metric.init(), state)), metric.result(), 1e-12)
 
 
 @pytest.mark.parametrize("resolution", range(score_bins.MIN_BITS, score_bins.MAX_BITS + 1))

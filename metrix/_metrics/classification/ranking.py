@@ -68,7 +68,7 @@ class Ranking(Metric):
     _curve_type: type[RocCurve | PrecisionRecallCurve]
     higher_is_better = True
     value_range = (0, 1)
-    # Whether a long stream goes on keeping its highest scores, since the value rests on their order.
+    # Whether a long stream keeps its highest scores, since the value rests on their order.
     _keeps_top = False
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
@@ -150,7 +150,9 @@ class Ranking(Metric):
             rounded = jnp.where(column == 0, origin - rounded, rounded)
         bins = score_bins.score_bin(rounded, self.resolution)
         keys = (bins + 1 if self._keeps_top else jnp.ones_like(bins)).reshape(-1, self._columns)
-        entries = jnp.dstack([is_positive.reshape(keys.shape), verbatim.apart(words, keys.shape)])
+        entries = [
+            x.astype("u4").reshape(keys.shape) for x in (is_positive, *verbatim.apart(words))
+        ]
         bins += column % self._columns * self._bins
         return {
             "weights": Histogram.of(bins * 2 + is_positive.astype(jnp.int32), weights, size * 2),
@@ -173,7 +175,8 @@ class Ranking(Metric):
 
     def _ranked(self, state: Totals) -> list[Ranked]:
         if self.exact:
-            return from_rows(*state["rows"].read(), self._columns)
+            table, weights = state["rows"].read()
+            return from_rows(table, weights, self._columns)
         tables = state["weights"].value.reshape(self._columns, -1, 2)
         lows, highs = (
             x.reshape(self._columns, -1) for x in (state["spans"].low, state["spans"].high)
