@@ -54,9 +54,13 @@ def test_every_form_of_input_gives_the_same(rng):
     sharded = padded(truth), padded(found)
     with jax.debug_nans(True), jax.transfer_guard("disallow"):
         assert_close(figures(*sharded, "cxcywh"), wanted)
+    with jax.set_mesh(sharded[0]["boxes"].sharding.mesh):
+        assert_close(figures(*sharded, "cxcywh"), wanted)
     plain = {key: sharded[0][key] for key in ("boxes", "labels", "mask")}
     with jax.debug_nans(True), jax.transfer_guard("disallow"):
         on_devices = figures(plain, sharded[1], "cxcywh")
+    with jax.set_mesh(plain["boxes"].sharding.mesh):
+        assert figures(plain, sharded[1], "cxcywh") == on_devices
     assert_close(
         on_devices, figures([{k: x[k] for k in ("boxes", "labels")} for x in truth], found)
     )
@@ -112,3 +116,15 @@ def test_a_pandas_column_of_pictures(rng):
     truth, found = scenes(rng, 2)
     metric, column = metrix.DetectionAP(box_format="xywh"), pd.Series(truth, index=[7, 3])
     assert_close(metrix.evaluate(metric, column, found), metrix.evaluate(metric, truth, found))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: 1e-60 * x, lambda x: -(1e50 / x), lambda x: 0.1 + np.round(x * 4e3) * 2.0**-56],
+)
+def test_scores_keep_all_their_digits(rng, change):
+    truth, found = scenes(rng, 8)
+    ranks = iter(rng.permutation(4000)[:3000] + 1)
+    for each in found:
+        each["scores"] = change(np.array([next(ranks) for _ in each["scores"]]) / 4e3)
+    assert_close(figures(truth, found), twelve_figures(*as_coco(truth, found)), 1e-9)

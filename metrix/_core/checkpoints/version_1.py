@@ -59,7 +59,8 @@ def array(stored: HostArray | None, name: str, like: HostArray, metric: type) ->
     if "Ranking" in family:
         columns = [values[:, :2], verbatim.encode_on_host(values[:, 2:])]
     elif "DetectionAP" in family:  # Equal scores were ranked by their order within each picture.
-        columns = [values[:, :2], -values[:, 2:3] * np.float32(2.0**-120), values[:, 2:]]
+        no_digits = np.zeros((len(values), 2), np.float32)
+        columns = [values[:, :2], no_digits, -values[:, 2:3] * np.float32(2.0**-120), values[:, 2:]]
     else:
         numbers = np.hsplit(values, values.shape[1] // limbs.LIMBS)
         columns = [verbatim.encode_on_host(limbs.to_host_float(x)[:, None]) for x in numbers]

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from metrix._engine.convert import as_array
+from metrix._engine.placement import call
 from metrix._kernels import limbs
 from metrix._kernels.matching import Boxes
 from metrix._util.typing import AnyArray, ArrayLike, HostArray
@@ -21,8 +22,8 @@ BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 MAX_BOXES = 2**12
 _FEWEST_SLOTS = 32
 _NO_BOX = -1
-# A detection's six columns are followed by what a float32 rounds off its score.
-_TABLE_WIDTH = 7
+# A detection's six columns are followed by what a float32 rounds off its score, in three parts.
+SCORE_PARTS = 4
 
 
 class _Side(NamedTuple):
@@ -35,6 +36,10 @@ class _Side(NamedTuple):
     @property
     def width(self) -> int:
         return 4 + len(self.keys)
+
+    @property
+    def table_width(self) -> int:
+        return self.width + (SCORE_PARTS - 1) * ("scores" in self.keys)
 
     @property
     def class_column(self) -> int:
@@ -100,9 +105,10 @@ class DetectionRows(Rows):
         return self._boxes(self._batch.arrays.preds, _FOUND)
 
     @property
-    def scores(self) -> tuple[Array, Array]:
-        """Each score as a float32, and what that rounded off."""
-        return self._batch.arrays.preds[..., 4], self._batch.arrays.preds[..., 6]
+    def scores(self) -> tuple[Array, ...]:
+        """Each score as a float32, and then the parts that break its ties."""
+        table = self._batch.arrays.preds
+        return table[..., 4], *jnp.unstack(table[..., _FOUND.width :], axis=-1)
 
     def _boxes(self, table: Array, side: _Side) -> Boxes:
         x, y, third, fourth = (table[..., column] for column in range(4))
@@ -133,7 +139,7 @@ class DetectionRows(Rows):
 
 
 def _encode(truth: ArrayLike, found: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-    return _batch(truth, _TRUTH), _batch(found, _FOUND)
+    return call(_batch, truth, _TRUTH), call(_batch, found, _FOUND)
 
 
 def _batch(given: ArrayLike, side: _Side) -> ArrayLike:
@@ -163,12 +169,23 @@ def _table(given: ArrayLike, side: _Side, ndim: int) -> AnyArray:
         raise ValueError(
             f"{side.name} of a picture are {count:,}, and the limit is {MAX_BOXES:,}; keep the best"
         )
-    xp = limbs.namespace(*columns)
     if side is _FOUND:
-        scores = columns[1] if columns[1:] else columns[0][..., 4:5]
-        scores = xp.where(xp.isfinite(scores), scores, xp.zeros_like(scores))
-        columns.append(scores - scores.astype(np.float32).astype(scores.dtype))
-    return xp.concatenate([x.astype(np.float32) for x in columns], axis=-1)
+        columns += _rounded_off(columns[1] if columns[1:] else columns[0][..., 4:5])
+    with np.errstate(over="ignore"):
+        columns = [x.astype(np.float32) for x in columns]
+    return limbs.namespace(*columns).concatenate(columns, axis=-1)
+
+
+def _rounded_off(scores: AnyArray) -> list[AnyArray]:
+    """How many float64 lie between each score and its float32, as three digits in base 2**21."""
+    xp = limbs.namespace(scores)
+    if scores.dtype.itemsize < 8:
+        return [xp.zeros_like(scores)] * (SCORE_PARTS - 1)
+    with np.errstate(over="ignore"):
+        both = scores.astype(np.float64), scores.astype(np.float32).astype(np.float64)
+    own, rounded = (abs(x).view(np.int64) for x in both)
+    steps = xp.where(scores < 0, rounded - own, own - rounded)
+    return [steps >> 42, steps >> 21 & 2**21 - 1, steps & 2**21 - 1]
 
 
 def _named_columns(given: Mapping[str, ArrayLike], side: _Side, ndim: int) -> list[AnyArray]:
@@ -211,7 +228,7 @@ def _padded(pictures: Sequence[HostArray] | HostArray, side: _Side) -> HostArray
     """Padding to a power of two keeps the number of compiled programs small."""
     most = max((len(each) for each in pictures), default=0)
     slots = max(_FEWEST_SLOTS, 1 << (most - 1).bit_length())
-    table = np.full((len(pictures), slots, _TABLE_WIDTH), _NO_BOX, np.float32)
+    table = np.full((len(pictures), slots, side.table_width), _NO_BOX, np.float32)
     for row, picture in zip(table, pictures, strict=True):
         row[: len(picture)] = picture
     return table

@@ -10,7 +10,13 @@ from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
 from metrix._kernels import matching, order
 from metrix._kernels.matching import SIZES, THRESHOLDS
-from metrix._metrics.detection.boxes import BOX_FORMATS, MAX_BOXES, DetectionRows, Detections
+from metrix._metrics.detection.boxes import (
+    BOX_FORMATS,
+    MAX_BOXES,
+    SCORE_PARTS,
+    DetectionRows,
+    Detections,
+)
 from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import Floats, HostArray, Value
@@ -19,10 +25,15 @@ from metrix.accumulators._kept import KeptRows
 _MOST_CLASSES_APART = 2**12
 _RECALLS = np.linspace(0, 1, 101)
 _SIZE_NAMES = ("small", "medium", "large")
-# A kept box has a class, a score in two parts, a rank, and a number for each range of sizes. For a
+# A kept box has a class, a score in parts, a rank, and a number for each range of sizes. For a
 # detection, that has a bit for each threshold at which it is a hit, and one for each at which it
 # counts. A true box has the rank -1, and the number says whether it counts.
-_LABEL, _SCORE, _RANK, _FLAGS = 0, slice(1, 3), 3, slice(4, None)
+_LABEL, _SCORE, _RANK, _FLAGS = (
+    0,
+    slice(1, 1 + SCORE_PARTS),
+    1 + SCORE_PARTS,
+    slice(2 + SCORE_PARTS, None),
+)
 _BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
 
 
@@ -43,7 +54,7 @@ class DetectionAP(Metric):
     The values are "detection/ap", "ap50", "ap75", "ap_small", "ap_medium" and "ap_large", then
     "ar1", "ar10", "ar100" and the three sizes likewise. A size without true boxes reads NaN. Equal
     scores count as one threshold, so the order of pictures and boxes never matters. The metric
-    keeps 40 bytes for each box, so it cannot be used inside `jit`.
+    keeps 48 bytes for each box, so it cannot be used inside `jit`.
 
     >>> metric = DetectionAP(box_format="xyxy")
     >>> truth = [{"boxes": [[0, 0, 10, 10]], "labels": [3]}]
@@ -96,7 +107,7 @@ class DetectionAP(Metric):
         detections = table(
             jnp.where(rank < self.max_detections, found.label, -1), *scores, rank, *packed
         )
-        boxes = jnp.concatenate([detections, table(truth.label, *[unranked] * 3, *counts)], 1)
+        boxes = jnp.concatenate([detections, table(truth.label, *[unranked] * _RANK, *counts)], 1)
         return KeptRows.of(boxes, rows.weights, present=boxes[..., _LABEL] >= 0)
 
     def finalize(self, state: KeptRows) -> dict[str, Value]:
