@@ -375,7 +375,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
         return self._holding(self._read(local=False))
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
-        set_aside = self._read(local=local).set_aside
+        set_aside = self._bad_rows(self._read(local=local))
         return {self.inputs._name_of(cause): count for cause, count in set_aside.items()}
 
     def get_config(self) -> dict[str, Any]:
@@ -406,6 +406,10 @@ class Metric(Pure, abc.ABC, _is_base=True):
     def _shallow_copy(self) -> Self:
         return self._holding(None)
 
+    def _bad_rows(self, state: State) -> dict[_causes.Cause, int]:
+        shared, rows = self.inputs._cause_if_in_all, state.tally.value[0]
+        return {k: n for k, n in state.set_aside.items() if k is not shared or n == rows}
+
     def _is_readable(self, state: State) -> bool:
         """As `_has_value`, but it also raises if the value may be wrong."""
         if not self._has_value(state):
@@ -417,7 +421,7 @@ class Metric(Pure, abc.ABC, _is_base=True):
 
     def _has_value(self, state: State) -> bool:
         """Whether the value means anything. Raises or warns if rows were set aside."""
-        if self.on_invalid == "raise" and (set_aside := state.set_aside):
+        if self.on_invalid == "raise" and (set_aside := self._bad_rows(state)):
             _causes.report(self.name, set_aside, self._store.spec.row_filter.explain)
             return False
         return state.has_rows or self.is_total

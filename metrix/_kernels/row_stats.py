@@ -28,12 +28,27 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
 
     if isinstance(scores.source, wide.Packed):
         rounded = dataclasses.replace(scores, source=load(scores.source))
-        stats = row_stats(rounded, labels, live, set(wanted) - {"rank", "argmax"})
+        stats = row_stats(rounded, labels, live, set(wanted) - {"rank", "argmax", "log_loss"})
+        if "log_loss" in wanted:
+            shifted = dataclasses.replace(scores, source=below_top(scores.source, scores.axis))
+            stats |= row_stats(shifted, labels, live, {"log_loss"})
         found = _order_of_packed(scores.source, scores.axis, labels)
         return stats | {name: found[name] for name in found if name in wanted}
     if scores.is_on_cpu is not None:
         return _find(scores, labels, live, wanted)
     return dict(lax.platform_dependent(cpu=lambda: on(True), default=lambda: on(False)))
+
+
+def below_top(logits: wide.Packed, axis: int) -> Array:
+    """Logits less the highest along an axis, which is taken off before they are rounded."""
+    keys = sort_keys.of(logits)
+    is_top = sort_keys.equal(keys, sort_keys.greatest(keys, axis))
+    words = [jnp.where(is_top, x, 0).max(axis, keepdims=True) for x in wide.words(logits)]
+    top = wide.Packed(jnp.stack(words, axis=-1), logits.dtype)
+    gap, rounded = wide.subtract(wide.parts(logits), wide.parts(top)), load(logits)
+    # A gap from an infinity is NaN. Logits that are NaN or minus infinity stay as they are.
+    gap = jnp.where(is_top, 0, jnp.where(jnp.isnan(gap), -np.inf, gap))
+    return jnp.where(jnp.isnan(rounded) | wide.equals(logits, -np.inf), rounded, gap)
 
 
 def _order_of_packed(scores: wide.Packed, axis: int, labels: Array) -> Stats:

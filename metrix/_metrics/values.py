@@ -16,7 +16,7 @@ from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Extremes, Histogram, Moments
 from metrix.accumulators._kept import KeptRows
-from metrix.accumulators._moments import too_light
+from metrix.accumulators._moments import out_of_range, too_light
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Values
 from metrix.inputs._numbers import ValueRows
@@ -149,7 +149,7 @@ class Std(Metric):
         return np.sqrt(state.squares.value / freedom) if freedom > 0 else np.nan
 
     def _objection(self, state: Moments) -> str | None:
-        return too_light(state, self.ddof)
+        return too_light(state, self.ddof) or out_of_range(state)
 
 
 @built_in()

@@ -129,6 +129,16 @@ def too_light(moments: Moments, ddof: int) -> str | None:
     )
 
 
+def out_of_range(moments: Moments) -> str | None:
+    """Why the variance is lost, if the values' squares don't fit a float32."""
+    size, variance = abs(moments.mean), moments.variance
+    if np.any(np.isfinite(size) & ~np.isfinite(variance)):
+        return "was given numbers whose squares add up to over 3e38; pass them in a larger unit"
+    if np.any((size > 0) & (size < 1e-15) & (variance < 1e-34)):
+        return "was given numbers too small to square in a float32; pass them in a smaller unit"
+    return None
+
+
 def pooled(mine: Sum, theirs: Sum, between: Array) -> Sum:
     """Products of deviations within both sides, and between them."""
     return mine.merge(Sum(limbs.from_float(limbs.to_float(theirs.limbs) + between)))

@@ -25,6 +25,8 @@ class Inputs(abc.ABC):
 
     # Whether a label is one number, which `ignore_label` can be compared with.
     _takes_ignore_label: ClassVar[bool] = True
+    # A cause that is a fault only if all rows have it. Such rows are counted for it, but kept.
+    _cause_if_in_all: ClassVar[Cause | None] = None
 
     @abc.abstractmethod
     def _layout(self, arrays: Arrays) -> Layout:

@@ -54,9 +54,10 @@ class Cause(enum.Enum):
         "a probability outside [0, 1]; if the predictions are logits, pass ",
         Option("from_logits", True),
     )
-    # The name for it where predictions are not classes. One more cause would change the shape of
+    # Their names where predictions are not classes. One more cause would change the shape of
     # every stored tally.
     BAD_PREDICTION = BAD_CLASS_ID
+    TOO_DIM = BAD_PROBABILITY
     NAN_PREDICTION = "a NaN prediction; the model may have diverged"
 
     def __init__(self, explanation: str) -> None:

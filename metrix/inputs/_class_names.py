@@ -74,18 +74,21 @@ class NameEncoder:
     Args:
         names: the classes' names.
         reads_ids: whether labels are classes, and not a row over the classes.
+        takes_one_score: whether predictions that are shaped like the labels are scores.
         option: the argument that gave the names.
     """
 
     names: ClassNames
     reads_ids: bool = True
+    takes_one_score: bool = False
     option: str = "class_names"
 
     def __call__(self, labels: ArrayLike, preds: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
         ids = self._ids(labels), self._ids(preds)
         if self.reads_ids and (name := self._misleading_name):
             first = [np.shape(x[0] if are_batches(x) else x) for x in ids]
-            has_ids = squeezed(first[0]) == squeezed(first[1]) and _holds_integers(preds)
+            has_ids = squeezed(first[0]) == squeezed(first[1]) and not self.takes_one_score
+            has_ids = has_ids and not _holds_strings(preds)
             if math.prod(first[0]) and (has_ids or not _holds_strings(labels)):
                 raise ValueError(
                     f"{self.option} has the string {name!r}, and numbers were given, so "
@@ -96,11 +99,11 @@ class NameEncoder:
 
     @functools.cached_property
     def _misleading_name(self) -> str | None:
-        """A name that spells another integer than its class's id."""
-        for number, name in enumerate(self.names):
-            if isinstance(name, str) and re.fullmatch(r"-?\d+", name) and int(name) != number:
-                return name
-        return None
+        """If all names spell integers, the first that spells another than its class's id."""
+        names = [x for x in self.names if isinstance(x, str) and re.fullmatch(r"-?\d+", x)]
+        if len(names) < len(self.names):
+            return None
+        return next((name for at, name in enumerate(names) if int(name) != at), None)
 
     def _ids(self, given: ArrayLike) -> ArrayLike:
         if are_batches(given):
@@ -123,8 +126,3 @@ def _holds_strings(given: ArrayLike) -> bool:
     kind = getattr(getattr(given, "dtype", None), "kind", None)
     may_hold = isinstance(given, str | list | tuple) or kind in ("U", "O", "T")
     return may_hold and any(isinstance(item, str) for item in np.asarray(given, object).flat)
-
-
-def _holds_integers(given: ArrayLike) -> bool:
-    first = given[0] if are_batches(given) else given
-    return "int" in str(first.dtype if hasattr(first, "dtype") else np.asarray(first).dtype).lower()

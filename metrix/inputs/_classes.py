@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import order, sort_keys, wide
-from metrix._kernels.row_stats import row_stats
+from metrix._kernels.row_stats import below_top, row_stats
 from metrix._kernels.scores import Scores
 from metrix._kernels.window import load
 from metrix._util import checks
@@ -109,7 +109,7 @@ class Classes(Inputs):
 
     def _layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
-        one_score = self.threshold is not None or not set(self.uses) <= _FROM_IDS
+        one_score = self._takes_one_score
         if self.multilabel:
             axes = (find_axis(self.axis, "labels", labels),)
             if labels != preds or labels[axes[0]] != self.num_classes:
@@ -194,7 +194,12 @@ class Classes(Inputs):
     def _encoder(self) -> Encoder | None:
         reads_ids = not (self.one_hot or self.soft_labels)
         names = None if self.multilabel else self.class_names
-        return NameEncoder(names, reads_ids) if names else None
+        return NameEncoder(names, reads_ids, self._takes_one_score) if names else None
+
+    @property
+    def _takes_one_score(self) -> bool:
+        """Whether predictions that are shaped like the labels are scores, and not class ids."""
+        return self.threshold is not None or not set(self.uses) <= _FROM_IDS
 
     @property
     def _has_own_ids(self) -> bool:
@@ -383,8 +388,10 @@ class ClassRows(Rows):
     @property
     def _logits_below_top(self) -> Array:
         """Logits less the row's highest, which is defined for infinite ones too."""
-        top = self._scores.max(axis=1, keepdims=True)
-        return jnp.where(self._scores == top, 0, self._scores - top)
+        exact = self._exact_scores
+        logits = below_top(exact, 1) if isinstance(exact, wide.Packed) else self._scores
+        top = logits.max(axis=1, keepdims=True)
+        return jnp.where(logits == top, 0, logits - top)
 
     @property
     def _log_odds(self) -> Array:

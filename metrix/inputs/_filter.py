@@ -100,7 +100,8 @@ class RowFilter:
         # A row with several faults is counted for the first.
         set_aside = {}
         for cause, flags in faults.items():
-            set_aside[cause], keep = keep & flags, keep & ~flags
+            set_aside[cause] = keep & flags
+            keep = keep if cause is self.inputs._cause_if_in_all else keep & ~flags
         rows = rows._with_weights(Weights(keep, weight))
         if group is not None:
             rows._group = group

@@ -19,6 +19,10 @@ from metrix.inputs._numbers import PairRows, Pairs
 _MAX_CHANNELS_OF_A_PHOTO, _MAX_CHANNELS = 4, 16
 # Resizing and sharpening take a picture a little beyond its range.
 _OVERSHOOT = 1.5
+# A network's own outputs may overshoot by far more, and that is its error, but not by this much.
+_OTHER_SCALE = 32
+# From this range on, floats no larger than 1 are all but black.
+_RANGE_OF_BYTES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Pictures(Inputs):
     data_range: float
     min_size: int = 1
     _takes_ignore_label = False
+    _cause_if_in_all = Cause.TOO_DIM
 
     def __post_init__(self) -> None:
         checks.choice("channel_axis", self.channel_axis, (-1, 3, 1, -3, None))
@@ -76,13 +81,20 @@ class Pictures(Inputs):
         return self.pixel_axes
 
     def _explain(self, cause: Cause) -> str:
-        if cause not in (Cause.BAD_LABEL, Cause.BAD_PREDICTION):
+        own = {
+            Cause.BAD_LABEL: "an original picture whose values spread far wider than",
+            Cause.BAD_PREDICTION: "a predicted picture and an original that spread far wider than",
+            Cause.TOO_DIM: "floats no larger than about 1, and no row had more, despite",
+        }
+        if cause not in own:
             return cause.explanation
         return (
-            f"{'an original' if cause is Cause.BAD_LABEL else 'a predicted'} picture whose values "
-            f"spread far wider than data_range={self.data_range:g}; pass both on one scale, with a "
+            f"{own[cause]} data_range={self.data_range:g}; pass both on one scale, with a "
             "data_range of 255 for bytes, 1 for values from 0 to 1, and 2 for those from -1 to 1"
         )
+
+    def _name_of(self, cause: Cause) -> str:
+        return "too_dim" if cause is Cause.TOO_DIM else super()._name_of(cause)
 
 
 class PictureRows(PairRows):
@@ -117,15 +129,25 @@ class PictureRows(PairRows):
         return jnp.logical_and(down, across)
 
     def _faults(self) -> dict[Cause, Array]:
-        faults = super()._faults() | {Cause.BAD_LABEL: self._is_too_wide(self.labels)}
-        # A network's own outputs may overshoot by any amount, and that is its error.
-        if not jnp.issubdtype(self._given[1].dtype, jnp.floating):
-            faults[Cause.BAD_PREDICTION] = self._is_too_wide(self.preds)
+        (low, high), (least, most) = map(self._bounds, (self.labels, self.preds))
+        are_floats = [jnp.issubdtype(x.dtype, jnp.floating) for x in self._given]
+        data_range, spread = (
+            self._inputs.data_range,
+            jnp.maximum(high, most) - jnp.minimum(low, least),
+        )
+        limit = (_OTHER_SCALE if are_floats[1] else _OVERSHOOT) * data_range
+        faults = super()._faults() | {Cause.BAD_LABEL: high - low > _OVERSHOOT * data_range}
+        is_too_wide = (spread > limit) & jnp.isfinite(spread)
+        faults[Cause.BAD_PREDICTION] = is_too_wide | faults.get(Cause.BAD_PREDICTION, False)
+        if are_floats[0] and data_range >= _RANGE_OF_BYTES:
+            peak = jnp.maximum(high, -low)
+            peak = jnp.where(peak > 0, peak, spread)  # A black original is on any scale.
+            faults[Cause.TOO_DIM] = (peak > 0) & (peak <= _OVERSHOOT)
         return faults
 
-    def _is_too_wide(self, pictures: Array) -> Array:
+    def _bounds(self, pictures: Array) -> tuple[Array, Array]:
+        """Each picture's least and greatest value."""
         keys, is_inside = order.key(pictures), self._is_inside(pictures)
         both = (jnp.where(is_inside, x, -(2**31)).reshape(len(x), -1) for x in (~keys, keys))
         inverted_low, high = reduce.fused(list(map(reduce.maximum, both)), 1)
-        spread = order.from_key(high) - order.from_key(~inverted_low)
-        return spread > _OVERSHOOT * self._inputs.data_range
+        return order.from_key(~inverted_low), order.from_key(high)

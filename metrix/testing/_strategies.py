@@ -206,9 +206,11 @@ def _rows_of_family(inputs: object) -> tuple[_Rows, _Rows] | None:
         case Texts():
             words = st.lists(st.sampled_from(["a", "cat", "sat", "猫"]), max_size=6).map(" ".join)
             return words, words
-        case Pictures(channel_axis=axis, min_size=size):
+        case Pictures(channel_axis=axis, min_size=size, data_range=scale):
             shape = (size, size + 1) if axis is None else (size, size + 1, 2)
-            picture = _vectors(_SHARES, shape[::-1] if axis in (1, -3) else shape)
+            picture = _vectors(
+                _SHARES.map(lambda x: x * scale), shape[::-1] if axis in (1, -3) else shape
+            )
             return picture, picture
         case Features(num_features=size):
             return _vectors(_EIGHTHS, size), _vectors(_EIGHTHS, size)

@@ -30,8 +30,8 @@ def main(port, folder):
     every = [writer, callbacks.LogTo(print), callbacks.ProgressBar(1)]
 
     def train(stage):
-        metric = metrix.CustomMetric(lambda labels, preds: rank, name=stage)
-        history = callbacks.fit(tuple, [([0], [0])], metric, callbacks=every)
+        metric = metrix.CustomMetric(lambda labels, preds: preds.sum(), name=stage)
+        history = callbacks.fit(tuple, [([0], [rank])], metric, callbacks=every)
         assert history == [{"train": {stage: STAGES[stage] or rank}}]
 
     train("torchrun")

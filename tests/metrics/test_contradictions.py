@@ -4,9 +4,12 @@ import jax
 import numpy as np
 import pytest
 from rouge_score import rouge_scorer
+from scipy.special import softmax
+from skimage.metrics import peak_signal_noise_ratio
 from sklearn import metrics as sk
 
 import metrix
+from metrix.testing import check_metric
 from tests.metrics.feeding import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -133,3 +136,70 @@ def test_digits_as_strings_are_not_taken_for_ids():
             metric.update(labels, [1, 1, 2, 1])
     assert metrix.evaluate(metric, ["1", "2"], np.eye(2, 3)).tolist() == [1, 1, 0]
     assert metrix.evaluate("acc", [0, 1], [0, 1], class_names=["0", "1"]) == 1
+    for preds in ([1.0, 2.0], np.float32([1, 2])):
+        with pytest.raises(ValueError, match="pass class_names as integers"):
+            metric.update(["1", "2"], preds)
+    assert metrix.evaluate("auroc", ["1", "2"], [1.0, 2.0], class_names=["1", "2"]) == 1
+    assert metrix.evaluate("acc", [0, 1], [0, 2], class_names=["cat", "747", "dog"]) == 0.5
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_logits_far_from_zero_keep_their_differences(rng, classes):
+    labels = rng.integers(classes, size=60)
+    logits = rng.normal(2 * np.eye(classes)[labels]) + rng.choice([1.7e9, -1e12], (60, 1))
+    logits[0, (labels[0] + 1) % classes] = -np.inf
+    shares, options = softmax(logits, axis=1), {"from_logits": True}
+    ranking = metrix.AUROC(num_classes=classes, average="macro", **options)
+    found = metrix.evaluate([metrix.CrossEntropy(**options), ranking], labels, logits)
+    auroc = sk.roc_auc_score(np.eye(classes)[labels], shares)
+    assert_close(list(found.values()), [sk.log_loss(labels, shares), auroc])
+    assert_close(
+        metrix.evaluate("calibration_error", labels, logits, **options),
+        metrix.evaluate("calibration_error", labels, shares),
+    )
+    assert metrix.evaluate("ce", [0, 1], [[np.inf, 0], [-1e300, -1e299]], **options) == 0
+
+
+@pytest.mark.parametrize("name", ["psnr", "ssim"])
+def test_pictures_on_another_scale_are_refused(rng, name):
+    shares, flat = rng.random((2, 11, 11, 1)), np.full((2, 11, 11, 1), 255, "u1")
+    for labels, preds, data_range in [
+        (shares, shares * 0.9, 255),
+        (shares, shares * 255, 1),
+        (flat, flat - 5, 1),
+    ]:
+        with pytest.raises(metrix.InvalidInputError, match=f"data_range={data_range};"):
+            metrix.evaluate(name, labels, preds, data_range=data_range)
+
+
+def test_check_metric_makes_pictures_of_the_metrics_range():
+    check_metric(metrix.PSNR(data_range=255))
+
+
+def test_a_dark_picture_among_others_counts(rng):
+    labels = rng.random((2, 1, 11, 11, 1)) * np.reshape([1, 255], (2, 1, 1, 1, 1))
+    wanted = [peak_signal_noise_ratio(x, x * 0.9, data_range=255) for x in labels]
+    metric, lenient = (metrix.PSNR(data_range=255, on_invalid=x) for x in ("raise", "skip"))
+    for each in labels:
+        metric.update(each, each * 0.9)
+    assert_close(metric.get()[1], np.mean(wanted))
+    assert metric.invalid_counts() == {}
+    assert_close(metrix.evaluate(lenient, labels[0], labels[0] * 0.9), wanted[0])
+
+
+@pytest.mark.parametrize("name", ["r2", "explained_variance", "std", "pearsonr"])
+def test_a_variance_is_right_or_refused_at_any_scale(rng, name):
+    labels = rng.normal(size=50)
+    preds = rng.normal(labels)
+    wanted = {
+        "r2": sk.r2_score(labels, preds),
+        "explained_variance": sk.explained_variance_score(labels, preds),
+        "std": preds.std(),
+        "pearsonr": np.corrcoef(labels, preds)[0, 1],
+    }
+    for scale in (1e-14, 1e17):
+        found = metrix.evaluate(name, labels * scale, preds * scale)
+        assert_close(found / (scale if name == "std" else 1), wanted[name])
+    for scale in (1e-25, 1e-19, 1e20):
+        with pytest.raises(metrix.InvalidInputError, match=r"pass them in a \w+ unit"):
+            metrix.evaluate(name, labels * scale, preds * scale)

@@ -16,6 +16,7 @@ from metrix._util import checks
 from metrix._util.typing import Floats, Value
 from metrix.accumulators import Comoments
 from metrix.accumulators._kept import KeptRows
+from metrix.accumulators._moments import out_of_range
 from metrix.inputs import Pairs
 from metrix.inputs._numbers import PairRows
 
@@ -59,6 +60,9 @@ class PearsonCorrelation(Metric):
     def finalize(self, state: Comoments) -> Value:
         spread = np.sqrt(state.x.squares.value * state.y.squares.value)
         return float(np.clip(state.products.value / spread, -1, 1))
+
+    def _objection(self, state: Comoments) -> str | None:
+        return out_of_range(state.x) or out_of_range(state.y)
 
 
 @built_in("spearman")

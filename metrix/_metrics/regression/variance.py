@@ -13,6 +13,7 @@ from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import Totals, Value
 from metrix.accumulators import Moments, Sum
+from metrix.accumulators._moments import out_of_range
 from metrix.inputs._layout import Arrays, Layout, squeezed
 from metrix.inputs._numbers import PairRows, Pairs
 
@@ -79,6 +80,9 @@ class R2(Metric):
     def finalize(self, state: Totals) -> Value:
         errors, spread = state["errors"].value, state["labels"].squares.value
         return float(np.where(spread > 0, 1 - errors / spread, errors == 0).mean())
+
+    def _objection(self, state: Totals) -> str | None:
+        return out_of_range(state["labels"])
 
 
 @built_in()
