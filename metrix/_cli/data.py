@@ -112,7 +112,7 @@ def _from_archive(
     cluster_key = getattr(args, "cluster_key", None)  # Only commands with verdicts have it.
     columns = label_key, args.mask_key, cluster_key
     found = arrays.read_npz(args.data, jax.tree.leaves([names, columns]), cluster_key)
-    labels, mask, clusters = map(found.get, columns)
+    labels, mask, clusters = (found[key] if key else None for key in columns)
     return jax.tree.map(found.__getitem__, keys), labels, mask, clusters
 
 

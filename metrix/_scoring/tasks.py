@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -65,8 +65,8 @@ def _next_tokens(batch: Batch) -> Batch:
     is_text = per_token(batch, tokens.shape)
     scored = is_text & np.roll(is_text & (tokens != IGNORED_LABEL), -1, axis=1)
     scored[:, -1] = False
-    ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else batch.inputs
-    if is_array(ids) and tuple(ids.shape) == tokens.shape:
+    ids: Any = batch.inputs.get("input_ids") if isinstance(batch.inputs, Mapping) else batch.inputs
+    if is_array(ids) and np.shape(ids) == tokens.shape:
         is_other = (on_host(ids) != tokens) & np.roll(scored, 1, axis=1)
         if is_other.sum() > scored.sum() / 2:
             remedy = (

@@ -149,12 +149,12 @@ class Bootstrap(Wrapper):
     def _left_out(self, state: Totals) -> tuple[Floats, PyTree, Iterable[PyTree]]:
         """The folds' weights, the whole state, and that less each fold that has rows."""
         if rows := kept_in(state):
-            weights, rests = rows.left_out(self._num_folds, self.seed)
+            weights, others = rows.left_out(self._num_folds, self.seed)
 
             def holding(rest: KeptRows) -> PyTree:
                 return map_parts(lambda part: rest if part is rows else part, state["whole"])
 
-            return weights, state["whole"], map(holding, rests)
+            return weights, state["whole"], map(holding, others)
         weights = state["folds"].weights.value.astype(np.float64)
         used = np.flatnonzero(weights)
         if not len(used):
