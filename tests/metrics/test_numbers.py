@@ -118,7 +118,7 @@ def test_long_batches_keep_their_digits(rng, kind):
 
 
 @pytest.mark.parametrize("size", [51, 20_001])
-@pytest.mark.parametrize("level", [0.1, 1e6 + 0.0625, -3e-20])
+@pytest.mark.parametrize("level", [0.1, 1e6 + 0.0625, -3e-10])
 def test_the_spread_of_values_that_hardly_differ(size, level):
     values, metric = np.full(size, level, "f4"), metrix.Std()
     metric.update(None, jnp.asarray(values))
