@@ -74,7 +74,7 @@ def test_groups_of_a_users_own_accumulator():
     [
         (lambda: metrix.PerGroup(["acc", "ce"], 2, name="both"), "keep their own names"),
         (lambda: metrix.PerGroup("acc", ["en", "en"]), "groups"),
-        (lambda: metrix.PerGroup(metrix.PCC(), 2), "pass num_classes"),
+        (lambda: metrix.PerGroup(metrix.PCC(), 2).init(), "pass num_classes"),
         (lambda: metrix.PerGroup(metrix.Bootstrap("acc"), 2), "goes innermost"),
         (lambda: metrix.Bootstrap("acc").interval(95), "such as 0.95"),
     ],

@@ -140,3 +140,11 @@ def test_the_best_of_many_bad_candidates_seldom_passes():
         return 1 - stats.binom.sf(most, rows, limit) ** candidates
 
     assert chance(max(passing)) < 0.05 < chance(max(alone))
+
+
+def test_a_metric_that_counts_its_classes_as_they_come_has_an_interval():
+    found, counted = (
+        compare(A, B, Y, metrix.PCC(num_classes=count)).metrics["pcc"] for count in (None, 6)
+    )
+    assert found.delta == pytest.approx(counted.delta)
+    assert width(found) == pytest.approx(width(counted), rel=0.5)

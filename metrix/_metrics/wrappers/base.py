@@ -67,8 +67,6 @@ class Wrapper(Metric):
             )
         if inner._store.is_rolling:
             raise TypeError(f"Rolling goes outermost, as in Rolling({title}(metric, ...))")
-        if type(inner)._why_impure is not Metric._why_impure:  # It has a reason of its own.
-            inner._compiled()
         self._inner: Metric = inner._holding(None)
         self._arguments["metric"] = self._inner
         self.inputs, self.is_total = inner.inputs, inner.is_total
@@ -92,6 +90,9 @@ class Wrapper(Metric):
     @property
     def _innermost(self) -> Metric:
         return self._inner._innermost
+
+    def _why_impure(self) -> str | None:
+        return self._inner._why_impure()
 
     def _exact(self) -> Self:
         inner = self._inner._exact() if arguments.is_built_in(self) else self._inner
