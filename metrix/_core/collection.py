@@ -244,6 +244,11 @@ def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Seque
                 "member; pass the data under another keyword, and name that with .on()"
             )
     member._check_read(keys["group"], keys["cluster"])
+    if isinstance(member, Metric) and member._num_groups and preds in scalars and not keys["group"]:
+        raise ValueError(
+            f"{preds}= is a scalar, which {member.name} cannot divide among groups; pass a value "
+            "for each row, or put PerGroup around the other members only"
+        )
     if missing := [key for key in keys.values() if key and key not in given]:
         raise TypeError(
             f"{member.name} reads {missing[0]}=, which was not given (only {', '.join(given)}); "

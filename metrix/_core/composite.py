@@ -75,9 +75,14 @@ class CompositeEvalMetric(Pure, _is_base=True):
         member = create(metric)
         if member._sources:  # A derived value reads the members of one composite.
             member = member.clone()
-        for config in self._wrappers:
+        missing = []
+        for config in reversed(self._wrappers):  # It may come with the inner ones, or with all.
             wrapper: Any = find(config["metric"])[0]
-            member = wrapper._wrap(member, **{k: v for k, v in config.items() if k != "metric"})
+            if type(member) is wrapper:
+                break
+            missing.append((wrapper, {k: v for k, v in config.items() if k != "metric"}))
+        for wrapper, settings in reversed(missing):
+            member = wrapper._wrap(member, **settings)
         return member
 
     def get_metric(self, index: int | str) -> EvalMetric:

@@ -122,7 +122,7 @@ def with_derived_estimates(
         if len({len(each.weights) for each in sources.values()}) > 1:
             raise ValueError(
                 f"{member.name} is derived from members with different numbers of folds; put one "
-                "Bootstrap around the whole Collection"
+                "Bootstrap around the whole Collection, after adding them all"
             )
         found[id(member)] = with_groups(
             derived_estimates(member._derive, sources), member.higher_is_better

@@ -149,9 +149,12 @@ def _on_host(value: ArrayLike, name: str) -> HostArray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be made into one array: {error}") from None
     if array.dtype.kind not in "biufV":
+        remedy = "classes by name, pass class_names="
+        if name == "group":
+            remedy = "groups by name, give PerGroup the names in place of their number"
         raise TypeError(
             f"{name} must hold real numbers that fit 64 bits, without missing values; got a "
-            f"{type(value).__name__} of {array.dtype}. For classes by name, pass class_names="
+            f"{type(value).__name__} of {array.dtype}. For {remedy}"
         )
     if array.dtype.itemsize > 8 and array.dtype.kind == "f":
         return array.astype(np.float64)

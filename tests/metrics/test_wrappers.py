@@ -76,12 +76,33 @@ def test_groups_of_a_users_own_accumulator():
         (lambda: metrix.PerGroup("acc", ["en", "en"]), "groups"),
         (lambda: metrix.PerGroup(metrix.PCC(), 2).init(), "pass num_classes"),
         (lambda: metrix.PerGroup(metrix.Bootstrap("acc"), 2), "goes innermost"),
+        (lambda: metrix.PerGroup(metrix.PerGroup(["acc"], 2), 3), "goes innermost"),
+        (lambda: metrix.Bootstrap(metrix.Bootstrap(["acc"]), seed=1), "already a Bootstrap"),
+        (lambda: metrix.Rolling(metrix.Rolling(["acc"], 2), 3), "goes outermost"),
+        (lambda: metrix.PerGroup("acc", 2).update([1], [1], group=["en"]), "PerGroup the names"),
+        (
+            lambda: metrix.PerGroup(metrix.Collection(acc="acc", loss="mean"), 2).update(
+                [1, 0], [1, 1], loss=0.5, group=[0, 1]
+            ),
+            "loss= is a scalar",
+        ),
         (lambda: metrix.Bootstrap("acc").interval(95), "such as 0.95"),
     ],
 )
 def test_refusals(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("outer", [metrix.Bootstrap, metrix.Rolling])
+def test_a_member_that_is_added_gets_the_wrappers_that_it_lacks(outer):
+    metrics = outer(metrix.PerGroup(metrix.Collection(mae="mae"), 2))
+    for member in ("mse", metrix.PerGroup("rmse", 2), outer(metrix.PerGroup("mape", 2))):
+        metrics.add(member)
+    metrics.update([1, 1], [1, 3], group=[0, 1])
+    found = metrics.result()
+    assert [found[f"{name}_by_group/1"] for name in ("mae", "mse", "rmse", "mape")] == [2, 4, 2, 2]
+    assert {type(member) for member in metrics.metrics} == {outer}
 
 
 def test_named_groups_around_a_collection_with_a_derived_value(rng):

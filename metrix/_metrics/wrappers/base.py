@@ -51,7 +51,7 @@ class Wrapper(Metric):
 
     @classmethod
     def _wrap(cls, member: EvalMetric, **settings: Any) -> EvalMetric:
-        return member if member._is_derived or type(member) is cls else cls(member, **settings)
+        return member if member._is_derived else cls(member, **settings)
 
     def __init__(self, metric: MetricLike, **options: Unpack[Options]) -> None:
         inner, title = create(metric), type(self).__name__
