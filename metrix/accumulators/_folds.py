@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jax import Array
 
 from metrix._kernels import limbs
 from metrix._util.typing import AnyArray, PyTree
@@ -12,6 +13,7 @@ from metrix.accumulators._sums import Count
 
 # The first few examples get a fold each, since a few have most to lose by sharing one.
 DEALT_IN_ORDER = 16
+_CLOCK_PERIOD = 2**23  # Two readings add up exactly in float32.
 
 
 def fold_of(clusters: AnyArray, count: int, seed: int = 0) -> AnyArray:
@@ -43,27 +45,29 @@ class Folds(Accumulator):
         parts: that state, with a leading axis of folds.
         weights: the weight of each fold's rows.
         has_clusters: 1 if the caller named any cluster, and otherwise 0.
+        clock: how far the numbering of its examples has come. Unlike the weights, it is the same
+            for all metrics of those examples, whose folds must match for a derived value.
     """
 
     parts: PyTree
     weights: Count
     has_clusters: AnyArray
+    clock: AnyArray
 
     def merge(self, other: "Folds | Dealt") -> Self:
         xp = limbs.namespace(self.has_clusters, other.has_clusters)
         has_clusters = xp.maximum(self.has_clusters, other.has_clusters)
-        theirs = other.parts, other.weights
+        theirs, clock = (other.parts, other.weights), xp.maximum(self.clock, other.clock)
         if isinstance(other, Folds):
             # States that were filled apart each numbered their examples from 0, and would put
             # those of one number into one fold. A named cluster must keep its fold, though.
-            count = len(self.weights.limbs)
-            clock = self.weights.limbs[:, 0].sum(keepdims=True).view(np.uint32)
-            shift = xp.where(
-                has_clusters > 0, 0, (_scrambled(clock) % np.uint32(count)).astype("i4")
-            )
+            count, clock = len(self.weights.limbs), (self.clock + other.clock) % _CLOCK_PERIOD
+            turn = _scrambled(self.clock[None].astype(np.uint32)) % np.uint32(count)
+            shift = xp.where(has_clusters > 0, 0, turn.astype(np.int32))
             source = (np.arange(count, dtype=np.int32) + shift) % count
             theirs = jax.tree.map(lambda x: xp.take(x, source, axis=0, mode="clip"), theirs)
-        return type(self)(*merge((self.parts, self.weights), theirs), has_clusters)
+        parts, weights = merge((self.parts, self.weights), theirs)
+        return type(self)(parts, weights, has_clusters, clock.astype(np.float32))
 
 
 class Dealt(Accumulator):
@@ -72,6 +76,14 @@ class Dealt(Accumulator):
     parts: PyTree
     weights: Count
     has_clusters: AnyArray
+    clock: AnyArray
+
+    @classmethod
+    def of(cls, parts: PyTree, weights: Count, clusters: Array, keep: Array) -> Self:
+        """From the folds' states and weights, and each row's cluster and whether it counts."""
+        is_named = clusters >= 0
+        clock = (~clusters % _CLOCK_PERIOD + 1).max(where=keep & ~is_named, initial=0)
+        return cls(parts, weights, (keep & is_named).any().astype("f4"), clock.astype("f4"))
 
     def merge(self, other: Any) -> Any:
         return other.merge(self)

@@ -192,6 +192,21 @@ def test_a_collection_has_intervals_under_the_names_of_its_result(rng):
     assert intervals["val/error"] == pytest.approx(mirrored, abs=0.01)
 
 
+def test_a_derived_value_pairs_its_sources_across_windows(rng):
+    metrics = metrix.Bootstrap(
+        metrix.Collection(
+            a=metrix.Mean(),
+            b=metrix.Mean().on(weight="double"),
+            both=metrix.derived(lambda a, b: (a + b) / 2),
+        )
+    )
+    for values in rng.normal(size=(20, 20)):
+        metrics.update(a=values, b=values, double=np.full(20, 2.0))
+        metrics.reset_local()
+    found = metrics.intervals()
+    assert found["both"] == pytest.approx(found["a"], abs=1e-4)
+
+
 def test_intervals_for_groups(rng):
     metric = metrix.Bootstrap(metrix.PerGroup("mean", 2), name="m")
     group = np.arange(2000) % 2

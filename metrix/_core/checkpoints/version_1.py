@@ -89,5 +89,6 @@ def with_folds(stored: dict[str, HostArray], prefix: str, count: int) -> None:
         stored[name.replace(f"{prefix}.replicates", f"{prefix}.folds.parts")] = np.array(folds)
     weight = limbs.to_host_float(stored.pop(f"{prefix}.weights.limbs")).mean()
     stored[f"{prefix}.folds.weights.limbs"] = limbs.from_host(np.full(count, weight / count))
-    stored[f"{prefix}.folds.has_clusters"] = np.zeros((), np.float32)
+    for name in ("has_clusters", "clock"):
+        stored[f"{prefix}.folds.{name}"] = np.zeros((), np.float32)
     del stored[f"{prefix}.clock.digits"]

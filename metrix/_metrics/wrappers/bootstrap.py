@@ -86,8 +86,8 @@ class Bootstrap(Wrapper):
     def empty(self) -> Totals:
         if self._keeps_rows:
             return {"whole": self._inner.empty()}
-        weights, has_clusters = Count.empty((self._num_folds,)), np.zeros((), np.float32)
-        folds = Folds(self._stacked_empty(self._num_folds), weights, has_clusters)
+        weights, zero = Count.empty((self._num_folds,)), np.zeros((), np.float32)
+        folds = Folds(self._stacked_empty(self._num_folds), weights, has_clusters=zero, clock=zero)
         return {"whole": self._inner.empty(), "folds": folds}
 
     def summarize(self, rows: Rows) -> Totals:
@@ -100,8 +100,7 @@ class Bootstrap(Wrapper):
         parts, sizes = self._by_part(
             rows, fold_of(rows._cluster, self._num_folds, self.seed), self._num_folds
         )
-        has_clusters = (rows.weights.keep & (rows._cluster >= 0)).any().astype(np.float32)
-        return {"whole": whole, "folds": Dealt(parts, sizes, has_clusters)}
+        return {"whole": whole, "folds": Dealt.of(parts, sizes, rows._cluster, rows.weights.keep)}
 
     def _whole(self, state: Totals) -> PyTree:
         return state["whole"]
