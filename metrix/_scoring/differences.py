@@ -85,14 +85,21 @@ class Differences:
     def found(self) -> dict[str, Difference]:
         both = self._baseline, self._candidate
         before, after = (each.values for each in both)
+        members = self._baseline.scorer.members
+        entries = {name: each._entry_names(name) for each in members for name in names_of(each)}
         found = {}
         for name, direction in self._directions(before, after).items():
             values = _side_by_side(name, before[name], after.get(name))
             counter = self._counters.get(name)
             flips = counter.flips if counter and not np.isnan(values).any() else None
-            evidence = flips or difference(*(each.estimate(name) for each in both))
+            estimates = () if flips else tuple(each.estimate(name) for each in both)
+            evidence = flips or difference(*estimates)
             counts = (counter.lost, counter.won) if counter else ()
-            found[name] = difference_of(before[name], after[name], evidence, direction, *counts)
+            found[name] = dataclasses.replace(
+                difference_of(before[name], after[name], evidence, direction, *counts),
+                _estimates=() if np.ndim(before[name]) else estimates,
+                _entry_names=entries.get(name) or (),
+            )
         return found
 
     def _directions(

@@ -37,8 +37,10 @@ def rows(metrics: Mapping[str, Difference]) -> Iterator[tuple[list[str], Differe
             # A difference and its interval share one notation, so that they are easy to compare.
             scale = max(abs(delta), abs(low), abs(high))
             change, least, most = (number(each, "+", scale) for each in (delta, low, high))
+            is_named = np.shape(each.delta) == (len(each._entry_names),)
+            place = f"[{each._entry_names[at[0]]}]" if is_named else str(list(at))
             cells = [
-                name + (str(list(at)) if at else ""),
+                name + (place if at else ""),
                 number(baseline),
                 number(candidate),
                 change,

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from metrix._scoring.distances import NO_DIVERGENCE
+from metrix._statistics import intervals
+from metrix._statistics.estimates import Estimate
 from metrix._statistics.intervals import Evidence
 from metrix._statistics.proportions import LEVEL
 from metrix._util.messages import Message, Option, Wording
@@ -54,6 +56,10 @@ class Difference:
     won: int | None
     higher_is_better: bool | None
     _evidence: Evidence = dataclasses.field(repr=False)
+    # The baseline's and the candidate's, if the value is one number and its evidence a jackknife.
+    _estimates: tuple[Estimate, ...] = dataclasses.field(default=(), repr=False)
+    # If the value is a vector, what its entries stand for, such as groups.
+    _entry_names: Sequence[str] = dataclasses.field(default=(), repr=False)
 
 
 def difference_of(
@@ -181,22 +187,33 @@ def judge(
     """
     limit, level = allowed_drop(max_drop, name, difference.baseline), 1 - (1 - LEVEL) / candidates
     allowed = f"{limit:.3g} ({max_drop.strip()})" if isinstance(max_drop, str) else f"{limit:g}"
-    outcome, reason, more = _weigh(difference, examples, limit, allowed, level)
+    evidence = [difference._evidence]
+    if isinstance(max_drop, str) and difference._estimates:
+        # The limit rises and falls with the baseline's value, which is itself uncertain.
+        baseline, candidate = difference._estimates
+        share = limit / difference.baseline * (-1 if difference.higher_is_better else 1)
+        evidence.append(intervals.difference(baseline.with_moves_times(1 + share), candidate))
+    outcome, reason, more = _weigh(difference, evidence, examples, limit, allowed, level)
     return Verdict(
         outcome, metric=name, max_drop=limit, reason=f"{name} {reason}", more_examples=more
     )
 
 
 def _weigh(
-    difference: Difference, examples: int, max_drop: float, allowed: str, level: float
+    difference: Difference,
+    evidence: Sequence[Evidence],
+    examples: int,
+    max_drop: float,
+    allowed: str,
+    level: float,
 ) -> tuple[str, str, int | None]:
     """The outcome, its reason, and how many more examples would settle it."""
     sign = -1 if difference.higher_is_better else 1
     drop = sign * difference.delta + 0.0  # Adding zero turns -0.0 into 0.0.
 
-    def drops(growth: float) -> list[float]:
-        ends = difference._evidence.interval(growth, level)
-        return sorted(sign * float(end) + 0.0 for end in ends)
+    def drops(growth: float) -> tuple[float, float]:
+        ends = sign * np.array([each.interval(growth, level) for each in evidence]) + 0.0
+        return float(ends.min()), float(ends.max())
 
     def is_settled(growth: float) -> bool:
         least, most = drops(growth)

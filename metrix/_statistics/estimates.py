@@ -79,6 +79,10 @@ class Estimate:
             fall = rise = np.full(value.shape, np.inf)
         return cls(value, moves, weights, np.broadcast_to(leverage, value.shape), fall, rise, scale)
 
+    def with_moves_times(self, factor: float) -> Self:
+        groups = self.worst_of and (self.worst_of[0].with_moves_times(factor), self.worst_of[1])
+        return dataclasses.replace(self, moves=self.moves * factor, worst_of=groups)
+
 
 @np.errstate(all="ignore")
 def example_share(rows: Floats) -> Floats:

@@ -148,3 +148,18 @@ def test_a_metric_that_counts_its_classes_as_they_come_has_an_interval():
     )
     assert found.delta == pytest.approx(counted.delta)
     assert width(found) == pytest.approx(width(counted), rel=0.5)
+
+
+def test_a_share_of_a_baseline_that_is_high_by_luck_lets_nothing_pass(rng):
+    losses = rng.lognormal(0, 1, 100).astype(np.float32)
+    near, far = (
+        compare(losses, losses + share * losses.mean(), None, "loss") for share in (0.048, 0.02)
+    )
+    assert near.verdict(0.05 * losses.mean()) == "pass"
+    assert [near.verdict("5%"), far.verdict("5%")] == ["inconclusive", "pass"]
+
+
+def test_a_report_shows_groups_by_name():
+    metric, group = metrix.PerGroup("acc", ["en", "de"]), np.where(Y % 2, "en", "de")
+    report = compare(A, B, Y, metric, extras={"group": group})
+    assert "accuracy_by_group[de]" in str(report)
