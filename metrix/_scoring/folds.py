@@ -18,7 +18,7 @@ from metrix._metrics.wrappers.bootstrap import Bootstrap, most_folds
 from metrix._models import Outputs
 from metrix._scoring.batch import Batch, kept_rows
 from metrix._scoring.scorer import Scorer
-from metrix._statistics.estimates import Estimate, with_groups
+from metrix._statistics.estimates import Estimate, moves_of, with_groups
 from metrix._util.typing import HostArray
 from metrix.accumulators._folds import fold_of
 
@@ -106,11 +106,7 @@ class Folds:
             rests = [dict(self._without[fold].members[index].get_name_value()) for fold in used]
             found = {}
             for name, value in whole.get_name_value():
-                moves = np.zeros((self._count, *np.shape(value)))
-                fits = all(np.shape(each.get(name, ())) == np.shape(value) for each in rests)
-                if fits:
-                    moves[used] = np.subtract(value, [each[name] for each in rests])
-                sizes = self._sizes if fits else np.eye(self._count)[0]  # One fold has no interval.
+                moves, sizes = moves_of(value, [each.get(name) for each in rests], self._sizes)
                 found[name] = Estimate.of(value, moves, sizes, whole._scale())
             yield with_groups(found, whole.higher_is_better)
 

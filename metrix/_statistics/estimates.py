@@ -97,6 +97,19 @@ def example_share(rows: Floats) -> Floats:
     return np.asarray(np.nan_to_num(share, nan=1, posinf=1).clip(0, 1))
 
 
+def moves_of(value: Value, rests: Sequence[Value | None], weights: Floats) -> tuple[Floats, Floats]:
+    """The `moves` and `weights` of a value, given what it is without each fold that has weight.
+
+    If it then goes missing or changes its shape, all counts as one fold, which has no interval.
+    """
+    moves, found = np.zeros((len(weights), *np.shape(value))), [x for x in rests if x is not None]
+    if len(found) < len(rests) or any(np.shape(x) != np.shape(value) for x in found):
+        return moves, np.eye(1, len(weights))[0]
+    for fold, rest in zip(np.flatnonzero(weights), found, strict=True):
+        moves[fold] = np.subtract(value, rest)
+    return moves, weights
+
+
 def leverage_of(whole: Support, rests: Sequence[Support]) -> Floats:
     """The `leverage` of a value with this support, and these when each fold is left out."""
     rows = np.array([whole.rows - rest.rows for rest in rests], np.float64)

@@ -163,3 +163,22 @@ def test_a_report_shows_groups_by_name():
     metric, group = metrix.PerGroup("acc", ["en", "de"]), np.where(Y % 2, "en", "de")
     report = compare(A, B, Y, metric, extras={"group": group})
     assert "accuracy_by_group[de]" in str(report)
+
+
+def test_a_value_whose_shape_depends_on_the_rows_has_no_interval():
+    class Seen(metrix.Metric):
+        inputs = metrix.inputs.Values()
+
+        def empty(self):
+            return metrix.accumulators.Histogram.empty(3)
+
+        def summarize(self, rows):
+            return metrix.accumulators.Histogram.of(rows.values.astype("i4"), rows.weights, 3)
+
+        def finalize(self, state):
+            return state.value[state.value > 0]
+
+    values = np.float32([0, 0, 1, 1, 2])
+    found = compare(values, values, None, Seen()).metrics["seen"]
+    assert found.delta.tolist() == [0, 0, 0]
+    assert np.isnan(found.interval).all()

@@ -12,7 +12,7 @@ from metrix._core.metric import Metric, Options
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.state import MAX_STATE_BYTES
 from metrix._metrics.wrappers.base import Wrapper, takes_one_pass, unstacked
-from metrix._statistics.estimates import Estimate, leverage_of, with_groups
+from metrix._statistics.estimates import Estimate, leverage_of, moves_of, with_groups
 from metrix._statistics.intervals import ends
 from metrix._util import checks
 from metrix._util.typing import Floats, PyTree, Totals
@@ -130,17 +130,17 @@ class Bootstrap(Wrapper):
         with np.errstate(all="ignore"):
             weights, whole, rests = self._left_out(state.totals)
             pooled, supports = inner._finalize_all(whole), inner._supports(whole)
-            moves = {k: np.zeros((len(weights), *np.shape(x))) for k, x in pooled.items()}
-            lacking = [supports] * len(weights)
-            for fold, rest in zip(np.flatnonzero(weights).tolist(), rests, strict=True):
-                for suffix, value in inner._finalize_all(rest).items():
-                    moves[suffix][fold] = np.subtract(pooled[suffix], value)
-                lacking[fold] = inner._supports(rest)
+            without = [(inner._finalize_all(rest), inner._supports(rest)) for rest in rests]
 
+        @np.errstate(all="ignore")
         def estimate(suffix: str, value: Any) -> Estimate:
-            rows = [each[suffix] for each in lacking] if suffix in supports else None
-            leverage = leverage_of(supports[suffix], rows) if rows else None
-            return Estimate.of(value, moves[suffix], weights, inner._scale(suffix), leverage)
+            moves, sizes = moves_of(pooled[suffix], [x.get(suffix) for x, _ in without], weights)
+            leverage = None
+            if suffix in supports and np.count_nonzero(sizes) > 1:
+                lacking = [each[suffix] for _, each in without]
+                unused = [supports[suffix]] * (len(weights) - len(lacking))
+                leverage = leverage_of(supports[suffix], lacking + unused)
+            return Estimate.of(value, moves, sizes, inner._scale(suffix), leverage)
 
         found = {name: estimate(k, value) for k, (name, value) in zip(pooled, values, strict=True)}
         return with_groups(found, self.higher_is_better)
