@@ -158,7 +158,7 @@ class StateStore:
         self.on_host: Cell[Holdings] = Cell(held or {})
         self.on_device: dict[Placement, DeviceStates] = {}
         self.buffers: Cell[tuple[Buffer, ...]] = Cell(())
-        # How many examples have been numbered for its folds. Any count would serve.
+        # The number of the next example, which picks its fold. A gap or a restart does no harm.
         self.num_examples = 0
 
     def on(self, placement: Placement) -> DeviceStates:

@@ -69,7 +69,8 @@ class Bootstrap(Wrapper):
         cls, composite: CompositeEvalMetric, settings: dict[str, Any]
     ) -> CompositeEvalMetric:
         members = composite._leaf_metrics()
-        if any(member._is_derived for member in members):  # It leaves the same fold out of each.
+        # A derived value's interval leaves the same fold out of all members at once.
+        if any(member._is_derived for member in members):
             fitting = [most_folds(each) for each in members if isinstance(each, Metric)]
             settings["replicates"] = min([settings.get("replicates", _REPLICATES), *fitting])
         return super()._around(composite, settings)
@@ -160,7 +161,7 @@ class Bootstrap(Wrapper):
             return weights, state["whole"], []
         parts = jax.tree.map(lambda x: x[used], state["folds"].parts)
         rests = unstacked(all_but_each(parts, self._stacked_empty(1)), len(used))
-        # This is rounded as the rests are, and so gives their differences from it more exactly.
+        # A whole that is merged from the folds has their rounding, which cancels in differences.
         first = jax.tree.map(lambda x: x[0, ...], parts)
         return weights, merge(rests[0], first), rests
 
