@@ -116,6 +116,8 @@ def score(
             batch = placed(batch)
             scorer.update(batch, run(batch.inputs, examples))
             check_read(batch, scorer.members)
+            if batch.cluster is not None:
+                raise TypeError("cluster= bears on intervals, which only compare has; leave it out")
             notes |= dict.fromkeys(overlooked(batch))
             num_examples += examples
     if not num_examples:

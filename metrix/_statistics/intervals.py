@@ -128,11 +128,15 @@ def _beyond_seen(influences: Floats, estimate: Estimate) -> Floats:
 
 
 def _own_size(estimate: Estimate) -> Floats:
-    """Where no example differed, only the value's own size and spread say how much one might."""
+    """Where no example differed, only the value's own size and spread say how much one might.
+
+    If both are zero, as for a perfect baseline, it is taken to differ by one unit.
+    """
     if np.any(estimate.fall + estimate.rise):
         return np.zeros(estimate.value.shape)
     spread = _beyond_seen(abs(_influences(estimate.moves, estimate.weights)), estimate)
-    return np.asarray(np.maximum(estimate.leverage * abs(estimate.value), spread))
+    size = np.maximum(estimate.leverage * abs(estimate.value), spread)
+    return np.where(size > 0, size, estimate.leverage)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,6 +46,7 @@ def test_the_power_is_kept():
         ("cer", np.array(["the cat sat", "on a mat"])),
         (metrix.HammingLoss(), np.eye(5, dtype=np.float32)),
         ("mae", np.float32([1, 2, 3])),
+        ("mse", np.float32([1, 2, 3])),
     ],
 )
 def test_a_few_examples_without_a_fault_prove_nothing(metric, outputs):
@@ -104,6 +105,11 @@ def test_clusters_reach_flattened_tokens_and_metrics_in_plain_python():
     assert flat.interval == pytest.approx(once["accuracy"].interval, abs=1e-6)
     assert copied.metrics["plain"].interval == pytest.approx(once["plain"].interval, abs=1e-6)
     assert width(flat) > 0.05
+
+
+def test_a_score_has_no_use_for_clusters():
+    with pytest.raises(TypeError, match="only compare has"):
+        metrix.score(np.asarray, [Batch(A, Y, cluster=Y)])
 
 
 def test_only_a_pass_is_true():
