@@ -114,8 +114,10 @@ class TopRows(Accumulator, _knows_groups=True):
         is_taken = (
             xp.broadcast_to(np.arange(capacity, dtype="f4"), source.shape) < filled[..., None]
         )
-        table = xp.take_along_axis(self.table, source[..., None], -2) * is_taken[..., None]
-        keys = xp.take_along_axis(self.keys, source, -1) * is_taken
+        table = xp.where(
+            is_taken[..., None], xp.take_along_axis(self.table, source[..., None], -2), 0
+        )
+        keys = xp.where(is_taken, xp.take_along_axis(self.keys, source, -1), 0)
         return type(self)(table, keys, filled, floor, self.count)
 
 
