@@ -211,7 +211,7 @@ class _Evaluation:
         return values
 
 
-def _total(metric: EvalMetric, trainer: Trainer | None) -> EvalMetric:
+def _total(metric: EvalMetric, trainer: "Trainer | None") -> EvalMetric:
     """The metric over this trainer's processes. A process group may be left from an earlier one."""
     if trainer is None:
         return sync(metric)
