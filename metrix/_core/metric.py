@@ -479,9 +479,9 @@ class Metric(Pure, abc.ABC, _is_base=True):
         total, count = (0.0, float(change)) if which else (float(change), 0.0)
         tally = np.zeros(len(spec.empty.tally.limbs))
         tally[0] = count > 0
-        totals = Average(Sum(limbs.from_host(total)), Count(limbs.from_host(count)))
+        totals = Average(Sum(limbs.of(total)), Count(limbs.of(count)))
         with self._metrix_lock.lock, store.Transaction() as changes:
-            self._store.add(spec.pack(State(totals, Count(limbs.from_host(tally)))), changes)
+            self._store.add(spec.pack(State(totals, Count(limbs.of(tally)))), changes)
 
     def _merge_window_of(self, other: "Metric") -> None:
         """Add the window of an equal metric to this one's."""

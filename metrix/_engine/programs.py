@@ -61,7 +61,7 @@ def _summarize(
     found = filter_rows([reader.row_filter for reader in readers], batches, is_on_cpu)
     each = zip(readers, found, strict=True)
     unfinished = [(reader.spec.summarize(rows), tally) for reader, (rows, tally) in each]
-    return [State(*summary) for summary in finish(unfinished, is_on_cpu)]
+    return [State(*summary) for summary in finish(unfinished)]
 
 
 def _batches(readers: Sequence[Reader], inputs: Sequence[AnyArray]) -> list[Arrays]:

@@ -1,17 +1,40 @@
-"""Arithmetic on numbers held as three float32 limbs, largest first, along the last axis.
+"""Numbers held as three float32 limbs, largest first, along the last axis.
 
-Three limbs carry 72 bits, so whole numbers stay exact past 2**63 and fractions keep more digits
-than a float64, on backends and in modes that have no 64-bit type.
+A batch is summed in float64, but JAX would narrow a float64 state on its way into the caller's
+`jit`. Three limbs carry 72 bits, so whole numbers stay exact past 2**63.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from metrix._util.typing import AnyArray
+
 LIMBS = 3
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Lets a function compute in 64 bits, whatever the mode of the program around it.
+
+    Inside the caller's transformations that holds for elementwise steps, reductions and gathers,
+    but not for `argmax` or matrix products. Only another such function may read a 64-bit result.
+    """
+
+    @functools.wraps(function)
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return scoped
 
 
 def namespace(*arrays: Any) -> Any:
@@ -36,52 +59,43 @@ def add(a: Array, b: Array) -> Array:
     low = (a[..., 2] + b[..., 2]) + (middle_error + carry_error)
     high, middle = _two_sum(high, middle)
     middle, low = _two_sum(middle, low)
-    return stack(high, middle, low)
+    total: Array = namespace(high).stack([high, middle, low], axis=-1)
+    return total
 
 
-def stack(high: Array, middle: Array, low: Array) -> Array:
-    stacked: Array = namespace(high, middle, low).stack([high, middle, low], axis=-1)
-    return stacked
-
-
-def from_float(value: Array) -> Array:
-    """One float32 as limbs."""
-    zero = namespace(value).zeros_like(value)
-    return stack(value, zero, zero)
-
-
-def from_int(value: Array) -> Array:
-    """One int32 as limbs, exactly."""
-    high = jnp.clip(value, max=2**31 - 128).astype(jnp.float32)
-    rest = (value - high.astype(jnp.int32)).astype(jnp.float32)
-    return stack(high, rest, jnp.zeros_like(high))
-
-
-def to_float(limbs: Array) -> Array:
-    """The nearest float32."""
-    return limbs[..., 0] + limbs[..., 1]
-
-
-def difference(a: Array, b: Array) -> Array:
-    """`a - b` as a float32, accurate even when the two nearly cancel."""
-    return ((a[..., 0] - b[..., 0]) + (a[..., 1] - b[..., 1])) + (a[..., 2] - b[..., 2])
-
-
-def from_host(value: Any) -> NDArray[np.float32]:
-    """Float64 or int64 host values as limbs."""
-    rest = np.asarray(value)
-    parts = []
-    for _ in range(LIMBS):
+@in_float64
+def of(value: AnyArray, offset: AnyArray = None) -> AnyArray:
+    """Floats, or integers on the host, as limbs. A small offset adds digits beyond a float64's."""
+    xp = np if np.isscalar(value) else namespace(value)
+    rest = xp.asarray(value)
+    if rest.dtype == np.float32:
+        return xp.stack([rest, *[xp.zeros_like(rest)] * (LIMBS - 1)], axis=-1)
+    parts = [(rest if offset is None else rest + offset).astype(np.float32)]
+    is_finite = xp.isfinite(parts[0])
+    for late in (offset, None):
+        # The inner choice also keeps a compiler from dropping the round trip through float32.
+        rest = rest - xp.where(is_finite, parts[-1], 0).astype(rest.dtype)
+        rest = xp.where(is_finite, rest if late is None else rest + late, 0)
         parts.append(rest.astype(np.float32))
-        rest = rest - np.where(np.isfinite(parts[-1]), parts[-1], 0).astype(rest.dtype)
-        rest = np.where(np.isfinite(rest), rest, 0)
-    return np.stack(parts, axis=-1)
+    return xp.stack(parts, axis=-1)
 
 
-def to_host_float(limbs: Array | NDArray[np.float32]) -> NDArray[np.float64]:
+@in_float64
+def value(limbs: AnyArray) -> AnyArray:
     """The value in float64."""
-    host = np.asarray(limbs)
-    return np.asarray(host[..., 2].astype(np.float64) + host[..., 1] + host[..., 0])
+    high, middle, low = (limbs[..., at].astype(np.float64) for at in range(LIMBS))
+    return low + middle + high
+
+
+@in_float64
+def difference(a: AnyArray, b: AnyArray) -> AnyArray:
+    """`a - b` in float64, accurate even when the two nearly cancel."""
+    high, middle, low = (a[..., at].astype(np.float64) - b[..., at] for at in range(LIMBS))
+    return high + middle + low
+
+
+def to_host_float(limbs: AnyArray) -> NDArray[np.float64]:
+    return np.asarray(value(np.asarray(limbs)))
 
 
 def to_host_int(limbs: Array) -> NDArray[np.int64]:

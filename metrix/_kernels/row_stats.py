@@ -45,7 +45,7 @@ def below_top(logits: wide.Packed, axis: int) -> Array:
     is_top = sort_keys.equal(keys, sort_keys.greatest(keys, axis))
     words = [jnp.where(is_top, x, 0).max(axis, keepdims=True) for x in wide.words(logits)]
     top = wide.Packed(jnp.stack(words, axis=-1), logits.dtype)
-    gap, rounded = wide.subtract(wide.parts(logits), wide.parts(top)), load(logits)
+    gap, rounded = wide.subtract(logits, top), load(logits)
     # A gap from an infinity is NaN. Logits that are NaN or minus infinity stay as they are.
     gap = jnp.where(is_top, 0, jnp.where(jnp.isnan(gap), -np.inf, gap))
     return jnp.where(jnp.isnan(rounded) | wide.equals(logits, -np.inf), rounded, gap)

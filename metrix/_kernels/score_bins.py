@@ -52,12 +52,12 @@ def witness(scores: wide.Numbers) -> Array:
 
     Scores that a float32 would round have their last bits replaced by a hash of all their digits.
     """
-    first, *rest = wide.parts(scores)
-    if not rest:
+    first = wide.float32(scores)
+    if wide.fits_float32(scores):
         return first
     low, high = verbatim.words(scores)
-    is_out_of_range = ((first == 0) | jnp.isinf(first)) & wide.is_finite(scores)
-    is_rounded = (wide.join(rest) != 0) | (is_out_of_range & ~wide.equals(scores, 0))
+    is_lost = (first == 0) & ~wide.equals(scores, 0)
+    is_rounded = is_lost | (wide.is_finite(scores) & (wide.subtract(scores, first) != 0))
     size = jnp.clip(abs(first), np.finfo(np.float32).tiny, np.finfo(np.float32).max)
     digest = ((low ^ high * _MIXER) * _MIXER >> 16 | 1).astype(jnp.int32)
     marked = lax.bitcast_convert_type(order.bits(size) ^ digest, jnp.float32)

@@ -1,5 +1,6 @@
-"""Sums over the rows of a batch that lose nothing to order or cancellation."""
+"""Sums over the rows of a batch, in float64."""
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from metrix._kernels import limbs, reduce, rounding
+from metrix._kernels import reduce
+from metrix._kernels.limbs import in_float64
+
+# A CPU adds up a block in eight lanes, so no float32 partial sum has more than 16 terms. That keeps
+# it within 1e-6 at the very worst.
+_BLOCK, _MIN_BLOCKS = 128, 64
 
 
 class Segments(NamedTuple):
@@ -17,61 +23,44 @@ class Segments(NamedTuple):
     size: int
 
 
-def power_of_two(exponent: Array) -> Array:
-    """`2**exponent` as a float32, for exponents from -126 to 127."""
-    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+@in_float64
+def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array]:
+    """Each term's sum along the first axis, over all rows or over each segment of them.
 
-
-def count(flags: Array, segments: Segments | None = None) -> Array:
-    """How many flags are set along the first axis, as limbs."""
-    ones = flags.astype(jnp.int32)
-    if segments is None:
-        return limbs.from_int(reduce.alone(reduce.total(ones), 0))
-    return limbs.from_int(jax.ops.segment_sum(ones, *segments))
-
-
-def exact_sum(parts: Sequence[Array], segments: Segments | None = None) -> Array:
-    """The sum of all float32 `parts` along the first axis, as limbs. The first part is the largest.
-
-    Each value is cut into two whole multiples of a unit set by the largest value, which add up
-    exactly as integers, and a remainder too small for its rounding to matter.
+    Flags are counted. A float32 term is summed to within 1e-6 of the sum of its sizes, so one whose
+    values may cancel must come in float64. Terms of one shape are read in one pass.
     """
-    bits = max(1, min(22, 30 - (len(parts) * len(parts[0])).bit_length()))
-    exponents = lax.bitcast_convert_type(parts[0], jnp.int32) >> 23 & 0xFF
-    exponents = jnp.where(exponents == 0xFF, 0, exponents)
-    if segments is None:
-        top = reduce.alone(reduce.maximum(exponents), 0)
-    else:
-        top = jax.ops.segment_max(exponents, *segments)
-    unit = jnp.clip(top, 50, 253 + bits) - 126 - bits
-    row_unit = unit[None] if segments is None else unit.at[segments.ids].get(mode="clip")
-
-    cuts = [_cut(part * power_of_two(-row_unit), bits) for part in parts]
-    pieces = [sum(same[1:], same[0]) for same in zip(*cuts, strict=True)]
-    if segments is None:
-        coarse, fine, rest = reduce.fused([reduce.total(piece) for piece in pieces], axis=0)
-    else:
-        coarse, fine, rest = (jax.ops.segment_sum(piece, *segments) for piece in pieces)
-
-    lower = limbs.add(limbs.from_int(fine), limbs.from_float(rest)) * 2.0**-bits
-    return limbs.add(limbs.from_int(coarse), lower) * power_of_two(unit)[..., None]
+    by_shape: dict[object, dict[int, Array]] = collections.defaultdict(dict)
+    for term in terms:
+        by_shape[term.shape][id(term)] = term.astype(jnp.int32) if term.dtype == bool else term
+    found: dict[int, Array] = {}
+    for alike in by_shape.values():
+        if segments is None:
+            totals = _in_one_pass(list(alike.values()))
+        else:
+            totals = [jax.ops.segment_sum(_widened(x), *segments) for x in alike.values()]
+        found.update(zip(alike, totals, strict=True))
+    return [_as_float(found[id(term)], len(term)) for term in terms]
 
 
-def join(parts: Sequence[Array]) -> Array:
-    """The float32 nearest to the sum of parts, of which the first is the largest."""
-    return sum(reversed(parts[:-1]), parts[-1])
+def _in_one_pass(terms: list[Array]) -> list[Array]:
+    # A lone float32 sum is twice as fast as a float64 one, but several get no lanes of their own.
+    if sum(x.dtype != jnp.int32 for x in terms) > 1:
+        terms = list(map(_widened, terms))
+    if terms[0].ndim == 1 and (blocks := len(terms[0]) // _BLOCK) > _MIN_BLOCKS:
+        whole = [reduce.total(x[: blocks * _BLOCK].reshape(blocks, _BLOCK)) for x in terms]
+        pairs = zip(reduce.fused(whole, 1), terms, strict=True)
+        terms = [lax.concatenate([each, x[blocks * _BLOCK :]], 0) for each, x in pairs]
+    if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
+        return [x[0] for x in terms]
+    return reduce.fused([reduce.total(_widened(x)) for x in terms], 0)
 
 
-def _cut(scaled: Array, bits: int) -> tuple[Array, Array, Array]:
-    """What is not finite gives any whole numbers, and stays in the remainder."""
-    coarse = rounding.nearest_int(scaled)
-    rest = (scaled - coarse.astype(jnp.float32)) * 2.0**bits
-    fine = rounding.nearest_int(rest)
-    return coarse, fine, rest - fine.astype(jnp.float32)
+def _widened(x: Array) -> Array:
+    return x if x.dtype == jnp.int32 else x.astype(jnp.float64)
 
 
-def product_parts(a: Array, b: Array) -> tuple[Array, Array]:
-    """Two float32 arrays that add up to `a * b`, to 35 bits."""
-    (a_high, a_low), (b_high, b_low) = rounding.halves(a), rounding.halves(b)
-    rest = a_high * b_low + a_low * b
-    return a_high * b_high, jnp.where(jnp.isfinite(rest), rest, 0)
+def _as_float(total: Array, rows: int) -> Array:
+    """A small count fits a float32, which takes far fewer steps to turn into limbs."""
+    is_count = total.dtype == jnp.int32
+    return total.astype(jnp.float32 if rows <= 2**24 else jnp.float64) if is_count else total

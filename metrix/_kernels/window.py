@@ -37,4 +37,4 @@ def load(source: Source) -> Array:
     if isinstance(source, Window):
         flat = lax.dynamic_slice(source.buffer, [source.offset], [math.prod(source.shape)])
         return flat.reshape(source.shape)
-    return wide.join(wide.parts(source)) if isinstance(source, wide.Packed) else source
+    return wide.float32(source) if isinstance(source, wide.Packed) else source

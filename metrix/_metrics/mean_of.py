@@ -3,10 +3,8 @@
 import abc
 from typing import Any
 
-from jax import Array
-
 from metrix._core.metric import Metric
-from metrix._kernels.wide import Parts
+from metrix._kernels.wide import Numbers
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 
@@ -18,7 +16,7 @@ class MeanOf(Metric):
     _may_cancel = False
 
     @abc.abstractmethod
-    def _per_row(self, rows: Any) -> Array | Parts:
+    def _per_row(self, rows: Any) -> Numbers:
         """What to average."""
 
     def empty(self) -> Average:

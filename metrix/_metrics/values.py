@@ -35,7 +35,7 @@ class Mean(MeanOf):
     inputs = Values()
     _may_cancel = True
 
-    def _per_row(self, rows: ValueRows) -> wide.Parts:
+    def _per_row(self, rows: ValueRows) -> wide.Numbers:
         return rows.exact_values
 
 
@@ -203,7 +203,7 @@ class Quantile(Metric):
 
     def summarize(self, rows: ValueRows) -> Totals:
         if self.exact:
-            return {"rows": KeptRows.of(verbatim.encode(rows._given), rows.weights)}
+            return {"rows": KeptRows.of(verbatim.encode(rows.exact_values), rows.weights)}
         index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
         return {
             "weights": Histogram.of(index, rows.weights, size),

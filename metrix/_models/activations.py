@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
-from metrix._kernels import bins, reduce, totals
+from metrix._kernels import bins, limbs, reduce, totals
 from metrix.accumulators import Accumulator, Extremes, Histogram
 
 Mask: TypeAlias = NDArray[np.bool_] | None
@@ -80,5 +80,7 @@ def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
     low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
     for along in (0, 1):
         low, high = reduce.fused([reduce.minimum(low), reduce.maximum(high)], along)
-    counts = totals.count(jnp.ones(cell.size, bool), totals.Segments(cell.ravel(), CELLS))
+    counts = limbs.of(
+        *totals.sums([jnp.ones(cell.size, bool)], totals.Segments(cell.ravel(), CELLS))
+    )
     return Activations(Extremes(low, high), Histogram(counts))

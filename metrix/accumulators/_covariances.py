@@ -6,11 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from metrix._kernels import limbs, wide
-from metrix._kernels.passes import Steps
 from metrix.accumulators._base import Accumulator
-from metrix.accumulators._moments import Moments, centred, pooled
+from metrix.accumulators._moments import Moments, between, pooled
 from metrix.accumulators._sums import Sum
-from metrix.accumulators._weights import Weights
+from metrix.accumulators._weights import Weights, finish
 
 
 class Covariances(Accumulator):
@@ -24,26 +23,18 @@ class Covariances(Accumulator):
         return cls(Moments.empty((size,)), Sum.empty((size, size)))
 
     @classmethod
-    def of(cls, vectors: wide.Parts, weights: Weights) -> Self:
+    def of(cls, vectors: wide.Numbers, weights: Weights) -> Self:
         """Summarize `vectors` of shape `(rows, size)`."""
+        moments = finish(Moments.of(vectors, weights))
+        gaps = weights._kept(wide.subtract(vectors, limbs.value(moments.centre.limbs[None])))
+        weighted = gaps if weights.weight is None else weights._kept(gaps * weights.weight[:, None])
+        products = jnp.matmul(weighted.T, gaps, precision=lax.Precision.HIGHEST)
+        return cls(moments, Sum(limbs.of(products)))
 
-        def steps() -> Steps[Self]:
-            ((fields,), _) = yield from centred([vectors], weights)
-            moments = Moments(*fields)
-            centre = tuple(jnp.unstack(moments.centre.limbs[None], axis=-1))
-            gaps = weights._kept(wide.subtract(vectors, centre))
-            weighted = (
-                gaps if weights.weight is None else weights._kept(gaps * weights.weight[:, None])
-            )
-            products = jnp.matmul(weighted.T, gaps, precision=lax.Precision.HIGHEST)
-            return cls(moments, Sum(limbs.from_float(products)))
-
-        return weights._summary(steps())
-
+    @limbs.in_float64
     def merge(self, other: Self) -> Self:
-        gap = limbs.difference(other.moments.centre.limbs, self.moments.centre.limbs)
-        pull = self.moments._shares(other.moments, gap)[2]
-        between = (gap * pull)[..., :, None] * gap[..., None, :]
+        gap, *_, pull = between(self.moments, other.moments)
+        across = (gap * pull)[..., :, None] * gap[..., None, :]
         return type(self)(
-            self.moments.merge(other.moments), pooled(self.products, other.products, between)
+            self.moments.merge(other.moments), pooled(self.products, other.products, across)
         )

@@ -5,10 +5,10 @@ from typing import Self
 import numpy as np
 
 from metrix._kernels import limbs, order, wide
-from metrix._kernels.passes import Steps
+from metrix._kernels.wide import Numbers
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
-from metrix.accumulators._weights import Values, Weights, as_parts
+from metrix.accumulators._weights import Weights
 
 
 class Extremes(Accumulator, _knows_groups=True):
@@ -28,17 +28,12 @@ class Extremes(Accumulator, _knows_groups=True):
         return cls(*(np.broadcast_to(np.float32(bound), shape) for bound in (np.inf, -np.inf)))
 
     @classmethod
-    def of(cls, values: Values, weights: Weights) -> Self:
+    def of(cls, values: Numbers, weights: Weights) -> Self:
         """Bound `values` of shape `(rows, *shape)`."""
         # A CPU finds the extremes of integers in vectors, but those of floats one by one.
-        keys = order.key(wide.join(as_parts(values)))
-        wanted = [weights._max(~keys), weights._max(keys)]
-
-        def steps() -> Steps[Self]:
-            inverted_low, high = yield wanted
-            return cls(order.from_key(~inverted_low), order.from_key(high))
-
-        return weights._summary(steps())
+        keys = order.key(wide.float32(values))
+        inverted_low, high = weights._max(~keys, keys)
+        return cls(order.from_key(~inverted_low), order.from_key(high))
 
     def merge(self, other: Self) -> Self:
         xp = limbs.namespace(self.low, other.low)

@@ -78,9 +78,8 @@ class _Entries(Accumulator):
         return Histogram(self.limbs)
 
     def _totals(self, segments: totals.Segments) -> Array:
-        if self.weight is None:
-            return totals.count(jnp.ones_like(self.index), segments)
-        return totals.exact_sum([self.weight], segments)
+        term = jnp.ones_like(self.index) if self.weight is None else self.weight
+        return jnp.asarray(limbs.of(*totals.sums([term], segments)))
 
     def added_to(self, table: Array) -> Array:
         cells = table.reshape(-1, limbs.LIMBS)

@@ -1,19 +1,16 @@
 """Sums, counts and averages."""
 
-from collections.abc import Callable
-from typing import Self, TypeVar, cast
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, passes
-from metrix._kernels.passes import Steps
+from metrix._kernels import limbs
+from metrix._kernels.wide import Numbers
 from metrix._util.typing import AnyArray, Floats, HostArray, Shape
 from metrix.accumulators._base import Accumulator
-from metrix.accumulators._weights import Values, Weights, along_rows, as_parts
-
-T = TypeVar("T")
+from metrix.accumulators._weights import Weights, along_rows
 
 
 class Total(Accumulator):
@@ -48,9 +45,9 @@ class Sum(Total, _knows_groups=True, _adds=True):
         return cls._zeros(shape)
 
     @classmethod
-    def of(cls, values: Values, weights: Weights) -> Self:
+    def of(cls, values: Numbers, weights: Weights) -> Self:
         """Add up `values` of shape `(rows, *shape)`."""
-        return weights._summary(_single(cls, weights._sum(as_parts(values))))
+        return weights._summed(lambda _, total: cls(limbs.of(total)), values)
 
 
 class Tally(Total):
@@ -81,7 +78,7 @@ class Count(Tally, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, flags: Array, weights: Weights) -> Self:
         """Count the true `flags`, of shape `(rows, *shape)`."""
-        return weights._summary(_single(cls, weights._count(jnp.asarray(flags, bool))))
+        return weights._summed(lambda _, count: cls(limbs.of(count)), jnp.asarray(flags, bool))
 
 
 class Average(Accumulator, _knows_groups=True, _adds=True):
@@ -99,16 +96,11 @@ class Average(Accumulator, _knows_groups=True, _adds=True):
         return cls(Sum.empty(shape), Count.empty())
 
     @classmethod
-    def of(cls, values: Values, weights: Weights) -> Self:
+    def of(cls, values: Numbers, weights: Weights) -> Self:
         """Average `values` of shape `(rows, *shape)`. Booleans give the share that is true."""
-        is_flags = not isinstance(values, tuple) and values.dtype == bool
-        wanted = weights._count(cast(Array, values)) if is_flags else weights._sum(as_parts(values))
-
-        def steps() -> Steps[Self]:
-            total, weight = yield [wanted, weights._total()]
-            return cls(Sum(total), Count(weight))
-
-        return weights._summary(steps())
+        return weights._summed(
+            lambda n, total: cls(Sum(limbs.of(total)), Count(limbs.of(n))), values
+        )
 
     def merge(self, other: Self) -> Self:
         return type(self)(self.total.merge(other.total), self.weight.merge(other.weight))
@@ -117,11 +109,6 @@ class Average(Accumulator, _knows_groups=True, _adds=True):
     def value(self) -> Floats:
         """The mean; NaN without rows."""
         return ratio(self.total, self.weight)
-
-
-def _single(make: Callable[[Array], T], wanted: passes.Total) -> Steps[T]:
-    (found,) = yield [wanted]
-    return make(found)
 
 
 def ratio(total: Total, weight: Total) -> Floats:

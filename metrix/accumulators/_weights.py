@@ -1,38 +1,43 @@
 """Which rows of a batch count, how much, and towards which group."""
 
+import collections
 import dataclasses
-from typing import Self, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._kernels import limbs, passes, totals, wide
-from metrix._kernels.passes import Steps, Total
+from metrix._kernels import limbs, reduce, totals, wide
 from metrix._util.typing import PyTree
 
 T = TypeVar("T")
 
-Values: TypeAlias = Array | wide.Parts
-
-
-def as_parts(values: Values) -> wide.Parts:
-    return values if isinstance(values, tuple) else wide.parts(jnp.asarray(values))
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Unfinished:
-    """Stands for an accumulator until `finish` has done its sums, along with all others'."""
+class Pending:
+    """Stands for the accumulator that `make` gives for the sums of these terms.
 
-    steps: Steps[object]
+    Each reduction costs a launch on a GPU and compile time on a CPU, so one serves many of them.
+    """
+
+    make: Callable[..., object]
+    terms: Sequence[Array]
+    groups: totals.Segments | None = None
 
 
-def finish(tree: PyTree, is_on_cpu: bool | None) -> PyTree:
-    """The tree with each `Unfinished` replaced by its accumulator."""
-    waiting = list(dict.fromkeys(x for x in jax.tree.leaves(tree) if isinstance(x, Unfinished)))
-    results = passes.run_together([each.steps for each in waiting], is_on_cpu)
-    done = dict(zip(waiting, results, strict=True))
-    return jax.tree.map(lambda x: done[x] if isinstance(x, Unfinished) else x, tree)
+@limbs.in_float64
+def finish(tree: PyTree) -> PyTree:
+    """The tree with each `Pending` replaced by its accumulator."""
+    by_groups = collections.defaultdict(list)
+    done: dict[Pending, object] = {}
+    for each in dict.fromkeys(x for x in jax.tree.leaves(tree) if isinstance(x, Pending)):
+        by_groups[id(each.groups)].append(each)
+    for alike in by_groups.values():
+        sums = iter(totals.sums([term for each in alike for term in each.terms], alike[0].groups))
+        done |= {each: each.make(*(next(sums) for _ in each.terms)) for each in alike}
+    return jax.tree.map(lambda x: done[x] if isinstance(x, Pending) else x, tree)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Weights:
     _clusters: tuple[Array, Array] | None = None
     # False where sums have nothing to cancel, or are judged against the size of their terms.
     _is_exact: bool = True
-    # Whether `of` may give an `Unfinished`. Only a `summarize` that just returns it can take one.
+    # Whether `of` may give a `Pending`. Only a `summarize` that just returns it can take one.
     _may_wait: bool = False
 
     def where(self, condition: Array) -> Self:
@@ -92,9 +97,6 @@ class Weights:
     def _waiting(self) -> Self:
         return dataclasses.replace(self, _may_wait=True)
 
-    def _summary(self, steps: Steps[T]) -> T:
-        return cast(T, Unfinished(steps)) if self._may_wait else passes.run(steps)
-
     def _kept(self, values: Array, otherwise: float = 0) -> Array:
         if values.shape[:1] != self.keep.shape:
             raise ValueError(
@@ -103,27 +105,28 @@ class Weights:
             )
         return jnp.where(along_rows(self.keep, values), values, jnp.array(otherwise, values.dtype))
 
-    def _count(self, flags: Array) -> Total:
-        flags = flags if flags is self.keep else self._kept(flags)
-        if self.weight is None:
-            return Total("count", (flags,), self._groups)
-        weights = jnp.where(flags, along_rows(self.weight, flags), 0)
-        return Total("exact sum", (weights,), self._groups)
+    @limbs.in_float64
+    def _summed(self, make: Callable[..., T], *values: wide.Numbers) -> T:
+        """`make` of the total weight and of each weighted sum of values, all in float64."""
 
-    def _sum(self, parts: wide.Parts) -> Total:
-        if self.weight is not None:
-            weight = along_rows(self.weight, parts[0])
-            lower = (part * weight for part in parts[1:])
-            parts = (*totals.product_parts(parts[0], weight), *lower)
-        kept = tuple(map(self._kept, parts))
-        return Total("exact sum" if self._is_exact else "sum", kept, self._groups)
+        def term(x: wide.Numbers) -> Array:
+            is_rough = x.dtype == jnp.float32 and (x.shape[:1] == (1,) or not self._is_exact)
+            if self.weight is None and (x.dtype == bool or is_rough):
+                return self.keep if x is self.keep else self._kept(jnp.asarray(x))
+            exact = wide.float64(x)[0]
+            return self._kept(
+                exact if self.weight is None else exact * along_rows(self.weight, exact)
+            )
 
-    def _total(self) -> Total:
-        return self._count(self.keep)
+        pending = Pending(make, list(map(term, (self.keep, *values))), self._groups)
+        return cast(T, pending if self._may_wait else finish(pending))
 
-    def _max(self, keys: Array) -> Total:
-        """The greatest of the kept rows' int32 keys, or without any, the least int32."""
-        return Total("max", (self._kept(keys, -(2**31)),), self._groups)
+    def _max(self, *keys: Array) -> list[Array]:
+        """The greatest of the kept rows' integer keys, or without any, the least integer."""
+        kept = [self._kept(x, jnp.iinfo(x.dtype).min) for x in keys]
+        if self._groups is None:
+            return reduce.fused(list(map(reduce.maximum, kept)), 0)
+        return [jax.ops.segment_max(x, *self._groups) for x in kept]
 
     def _per_row(self, summary: Array) -> Array:
         """Hand each row its group's entry of a summary."""

@@ -50,11 +50,10 @@ def are_numbers(names: ClassNames | None) -> bool:
 
 def ids_among(names: ClassNames, given: wide.Numbers) -> Array:
     """The place of each number among names that are integers, or -1 if it is none of them."""
-    parts, order = wide.parts(given), np.argsort(names).astype(np.int32)
-    known = np.array(names, np.int32)[order]
-    whole = wide.join([part.astype(jnp.int32) for part in parts])
+    order = np.argsort(names).astype(np.int32)
+    known, whole = np.array(names, np.int32)[order], wide.nearest_int32(given)
     at = jnp.minimum(jnp.searchsorted(known, whole, method="scan_unrolled"), len(known) - 1)
-    is_known = wide.subtract(parts, wide.parts(jnp.asarray(known)[at])) == 0
+    is_known = wide.subtract(given, jnp.asarray(known)[at]) == 0
     return jnp.where(is_known, jnp.asarray(order)[at], -1)
 
 

@@ -374,7 +374,7 @@ class ClassRows(Rows):
         first, second = (jax.tree.map(operator.itemgetter(np.s_[:, i]), scores) for i in (0, 1))
         if not self._inputs.from_logits:
             return cast(wide.Numbers, second)
-        lead = wide.subtract(wide.parts(second), wide.parts(first))
+        lead = wide.subtract(second, first)
         return jnp.where(jnp.isnan(lead), 0, lead)  # Equal infinities are equally likely.
 
     @property
@@ -499,7 +499,7 @@ class ClassRows(Rows):
         elif layout.scores:
             nan, improbable = jnp.isnan(self._scores), (self._scores < 0) | (self._scores > 1)
         else:
-            nan, improbable = jnp.isnan(wide.parts(self._given_ids)[0]).ravel(), None
+            nan, improbable = jnp.isnan(wide.float32(self._given_ids)).ravel(), None
             faults[Cause.BAD_CLASS_ID] = ~nan & ((self._predicted < 0) | (self._predicted > last))
         if improbable is not None and inputs._takes_probabilities(
             has_class_axis=self._has_class_axis

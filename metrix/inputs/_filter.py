@@ -1,8 +1,9 @@
 """Decides which rows of a batch count: shapes, masks, weights, ignored labels and bad values."""
 
 import dataclasses
+import functools
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax.numpy as jnp
@@ -10,9 +11,8 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, wide
-from metrix._kernels.passes import Steps, Total
 from metrix.accumulators import Count, Weights
-from metrix.accumulators._weights import Unfinished
+from metrix.accumulators._weights import Pending
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
 from metrix.inputs._class_names import ClassNames, are_numbers, ids_among
@@ -72,7 +72,7 @@ class RowFilter:
                 check_fits_rows(name, array.shape, layout.rows + layout.items * (name == "mask"))
         return layout
 
-    def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Unfinished]:
+    def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Pending]:
         arrays = batch.arrays
         rows = batch.once((self.inputs, layout), lambda: self.inputs._rows(batch, layout))
         keep, weight, group = unmasked(arrays.mask, layout), None, None
@@ -93,7 +93,7 @@ class RowFilter:
             group = layout.spread(ids, jnp).ravel()
             faults = {Cause.BAD_GROUP: (group < 0) | (group >= self.num_groups)} | faults
         if arrays.weight is not None:
-            weight = layout.spread(wide.join(wide.parts(arrays.weight)), jnp).ravel()
+            weight = layout.spread(wide.float32(arrays.weight), jnp).ravel()
             keep &= weight != 0
             faults = {Cause.BAD_WEIGHT: ~((weight > 0) & jnp.isfinite(weight))} | faults
 
@@ -107,12 +107,12 @@ class RowFilter:
             rows._group = group
         if self.reads_clusters:
             rows._cluster = layout.spread(arrays.cluster, jnp).ravel()
-        return rows, Unfinished(_tally(keep, set_aside))
+        return rows, Pending(functools.partial(_tally, set_aside), [keep, *set_aside.values()])
 
 
 def filter_rows(
     filters: Sequence[RowFilter], batches: Sequence[Arrays], is_on_cpu: bool | None = None
-) -> list[tuple[Rows, Unfinished]]:
+) -> list[tuple[Rows, Pending]]:
     """Each filter's rows of its batch, and their tally. Work on the same arrays is done once."""
     layouts = list(map(RowFilter.layout, filters, batches))
     shared: dict[tuple[int, int], TracedBatch] = {}
@@ -121,16 +121,15 @@ def filter_rows(
         batch = shared.setdefault(key, TracedBatch(arrays, [], {}, is_on_cpu))
         batch.readers.append((row_filter.inputs, layout, arrays.mask))
 
-    def apply(row_filter: RowFilter, arrays: Arrays, layout: Layout) -> tuple[Rows, Unfinished]:
+    def apply(row_filter: RowFilter, arrays: Arrays, layout: Layout) -> tuple[Rows, Pending]:
         batch = dataclasses.replace(shared[id(arrays.labels), id(arrays.preds)], arrays=arrays)
         return batch.once((row_filter, *map(id, arrays)), lambda: row_filter._apply(batch, layout))
 
     return list(map(apply, filters, batches, layouts))
 
 
-def _tally(keep: Array, set_aside: dict[Cause, Array]) -> Steps[Count]:
-    good, *bad = yield [Total("count", (flags,)) for flags in (keep, *set_aside.values())]
-    counts: dict[Cause | None, Array] = dict(zip(set_aside, bad, strict=True))
+def _tally(causes: Iterable[Cause], good: Array, *bad: Array) -> Count:
+    counts: dict[Cause | None, Array] = dict(zip(causes, map(limbs.of, bad), strict=True))
     zero = np.zeros(limbs.LIMBS, np.float32)
-    each = [good, *(counts.get(cause, zero) for cause in (*Cause, None))]
+    each = [limbs.of(good), *(counts.get(cause, zero) for cause in (*Cause, None))]
     return Count(jnp.concatenate(each).reshape(TALLY_SIZE, limbs.LIMBS))

@@ -1,14 +1,13 @@
 """Inputs that are plain numbers: values on their own, or pairs of a label and a prediction."""
 
 import dataclasses
-import functools
 from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, wide
+from metrix._kernels import wide
 from metrix._util import checks
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
@@ -123,11 +122,13 @@ def any_in_row(flags: Array) -> Array:
     return jnp.any(flags, axis=tuple(range(1, flags.ndim)))
 
 
-def _too_large(given: wide.Numbers, parts: wide.Parts) -> dict[Cause, Array]:
+def _too_large(given: wide.Numbers) -> dict[Cause, Array]:
     """The rows with a finite number that would count as infinite. Only a float64 can be one."""
     if given.dtype != np.float64:
         return {}
-    return {Cause.BAD_PREDICTION: any_in_row(wide.is_finite(given) & jnp.isinf(parts[0]))}
+    return {
+        Cause.BAD_PREDICTION: any_in_row(wide.is_finite(given) & jnp.isinf(wide.float32(given)))
+    }
 
 
 class ValueRows(Rows):
@@ -149,19 +150,12 @@ class ValueRows(Rows):
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Values) -> None:
         super().__init__(batch, layout)
         self._is_verbatim = inputs._is_verbatim
-        self._given: wide.Numbers = by_row(batch.arrays.preds, ())
-
-    @functools.cached_property
-    def exact_values(self) -> wide.Parts:
-        return wide.parts(self._given)
-
-    @property
-    def values(self) -> Array:
-        return wide.join(self.exact_values)
+        self.exact_values: wide.Numbers = by_row(batch.arrays.preds, ())
+        self.values = wide.float32(self.exact_values)
 
     def _faults(self) -> dict[Cause, Array]:
-        too_large = {} if self._is_verbatim else _too_large(self._given, self.exact_values)
-        return too_large | {Cause.NAN_PREDICTION: jnp.isnan(self.exact_values[0])}
+        too_large = {} if self._is_verbatim else _too_large(self.exact_values)
+        return too_large | {Cause.NAN_PREDICTION: jnp.isnan(self.values)}
 
 
 class PairRows(Rows):
@@ -188,32 +182,10 @@ class PairRows(Rows):
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Pairs) -> None:
         super().__init__(batch, layout)
         self._has_outputs, self._is_verbatim = inputs._length is not None, inputs._is_verbatim
-        self._given: list[wide.Numbers] = [by_row(x, layout.pred_axes) for x in batch.arrays[:2]]
-
-    @functools.cached_property
-    def exact_labels(self) -> wide.Parts:
-        return wide.parts(self._given[0])
-
-    @functools.cached_property
-    def exact_preds(self) -> wide.Parts:
-        return wide.parts(self._given[1])
-
-    @property
-    def labels(self) -> Array:
-        return wide.join(self.exact_labels)
-
-    @property
-    def preds(self) -> Array:
-        return wide.join(self.exact_preds)
-
-    @property
-    def errors(self) -> Array:
-        return wide.subtract(self.exact_preds, self.exact_labels)
-
-    @property
-    def _exact_errors(self) -> wide.Parts:
-        gap = limbs.add(wide.as_limbs(self.exact_preds), -wide.as_limbs(self.exact_labels))
-        return gap[..., 0], gap[..., 1]
+        given: list[wide.Numbers] = [by_row(x, layout.pred_axes) for x in batch.arrays[:2]]
+        self.exact_labels, self.exact_preds = given
+        self.labels, self.preds = map(wide.float32, given)
+        self.errors = wide.subtract(self.exact_preds, self.exact_labels)
 
     def _has_label(self, label: float) -> tuple[Array, Array | None]:
         matches = by_row(wide.equals(self._batch.arrays.labels, label), self._layout.pred_axes)
@@ -221,9 +193,9 @@ class PairRows(Rows):
         return ~any_in_row(~matches), any_in_row(matches) if self._has_outputs else None
 
     def _faults(self) -> dict[Cause, Array]:
-        labels = self._given[0] if self._is_verbatim else self.exact_labels[0]
+        labels = self.exact_labels if self._is_verbatim else self.labels
         return {
             Cause.NON_FINITE_LABEL: any_in_row(~wide.is_finite(labels)),
-            **({} if self._is_verbatim else _too_large(self._given[1], self.exact_preds)),
-            Cause.NAN_PREDICTION: any_in_row(jnp.isnan(self.exact_preds[0])),
+            **({} if self._is_verbatim else _too_large(self.exact_preds)),
+            Cause.NAN_PREDICTION: any_in_row(jnp.isnan(self.preds)),
         }

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from metrix._kernels import order, reduce
+from metrix._kernels import order, reduce, wide
 from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import Shape
@@ -130,7 +130,7 @@ class PictureRows(PairRows):
 
     def _faults(self) -> dict[Cause, Array]:
         (low, high), (least, most) = map(self._bounds, (self.labels, self.preds))
-        are_floats = [jnp.issubdtype(x.dtype, jnp.floating) for x in self._given]
+        are_floats = [wide.is_float(x) for x in (self.exact_labels, self.exact_preds)]
         data_range, spread = (
             self._inputs.data_range,
             jnp.maximum(high, most) - jnp.minimum(low, least),

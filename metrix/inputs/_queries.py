@@ -86,7 +86,7 @@ class QueryRows(Rows):
     @functools.cached_property
     def relevance(self) -> Array:
         """Each item's relevance, which is 0 if it is left out."""
-        given = wide.join(wide.parts(by_row(self._batch.arrays.labels, self._layout.pred_axes)))
+        given = wide.float32(by_row(self._batch.arrays.labels, self._layout.pred_axes))
         return jnp.where(self._present, given, 0)
 
     def depth(self, k: int | None) -> int:

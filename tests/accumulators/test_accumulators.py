@@ -57,7 +57,7 @@ def test_merged_halves_match_numpy(x, y, first, weight, on_host):
 def test_counts_are_exact_to_two_to_the_63(counts):
     total = Count.empty()
     for count in counts:
-        total = jax.jit(merge)(total, Count(limbs.from_host(np.int64(count))))
+        total = jax.jit(merge)(total, Count(limbs.of(np.int64(count))))
     assert total.value == sum(counts)
 
 

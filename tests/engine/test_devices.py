@@ -168,4 +168,5 @@ def test_every_kernel_lowers_for_cuda_and_tpu(name):
             labels, preds, extras
         )
     assert exported.platforms == ("cuda", "tpu")
-    assert "f64" not in exported.mlir_module()
+    # A TPU emulates float64, and has no bits of one to cast.
+    assert not re.search(r"bitcast_convert.*f64", exported.mlir_module())

@@ -1,6 +1,7 @@
 from fractions import Fraction
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,9 +9,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays, from_dtype
 
 from metrix._engine.host_memory import packed
-from metrix._kernels import wide
+from metrix._kernels import limbs, wide
 
-parts, to_ids = jax.jit(wide.parts), jax.jit(wide.to_ids)
+to_ids = jax.jit(wide.to_ids)
+
+
+@jax.jit
+@limbs.in_float64
+def parts(x):
+    nearest, rest = wide.float64(x)
+    return jnp.hstack([limbs.of(nearest), limbs.of(rest + 0 * nearest)]).T
 
 
 def numbers(dtype):

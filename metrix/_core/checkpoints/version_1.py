@@ -85,10 +85,10 @@ def with_folds(stored: dict[str, HostArray], prefix: str, count: int) -> None:
             # Moments merge by their weights, which must not be negative.
             is_even = not is_centre and name.replace(".weight.", ".centre.") in old.keys() - {name}
             shares = total + gaps * count if is_centre else total / count + gaps * (not is_even)
-            folds = limbs.from_host(shares)
+            folds = limbs.of(shares)
         stored[name.replace(f"{prefix}.replicates", f"{prefix}.folds.parts")] = np.array(folds)
     weight = limbs.to_host_float(stored.pop(f"{prefix}.weights.limbs")).mean()
-    stored[f"{prefix}.folds.weights.limbs"] = limbs.from_host(np.full(count, weight / count))
+    stored[f"{prefix}.folds.weights.limbs"] = limbs.of(np.full(count, weight / count))
     for name in ("has_clusters", "clock"):
         stored[f"{prefix}.folds.{name}"] = np.zeros((), np.float32)
     del stored[f"{prefix}.clock.digits"]

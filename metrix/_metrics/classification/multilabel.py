@@ -134,7 +134,7 @@ class BinaryCrossEntropy(MeanOf):
         if self.from_logits:
             if_yes, if_no = jnp.logaddexp(0, -preds), jnp.logaddexp(0, preds)
         else:
-            rest = wide.subtract((jnp.ones_like(preds),), rows.exact_preds)
+            rest = wide.subtract(jnp.ones_like(preds), rows.exact_preds)
             if_yes, if_no = self._loss(preds, rest), self._loss(rest, preds)
         return jnp.where(labels > 0, labels * if_yes, 0) + jnp.where(
             labels < 1, (1 - labels) * if_no, 0

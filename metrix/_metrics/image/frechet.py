@@ -5,14 +5,14 @@ import itertools
 import math
 from typing import Unpack
 
+import jax
 import numpy as np
-from jax import Array
 
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
 from metrix._engine.convert import as_array, is_array_list
 from metrix._engine.placement import partitioned_by_compiler
-from metrix._kernels import limbs
+from metrix._kernels import limbs, wide
 from metrix._util import checks
 from metrix._util.typing import AnyArray, ArrayLike, Floats, Totals, Value
 from metrix.accumulators._covariances import Covariances
@@ -100,9 +100,9 @@ class FrechetDistance(Metric):
         return dict.fromkeys(("real", "generated"), Covariances.empty(self.inputs.num_features))
 
     def summarize(self, rows: PairRows) -> Totals:
-        def one_side(parts: tuple[Array, ...]) -> Covariances:
-            weights = rows.weights.where(parts[0][:, -1] == 1)
-            return Covariances.of(tuple(part[:, :-1] for part in parts), weights)
+        def one_side(marked: wide.Numbers) -> Covariances:
+            weights = rows.weights.where(wide.float32(marked)[:, -1] == 1)
+            return Covariances.of(jax.tree.map(lambda x: x[:, :-1], marked), weights)
 
         return {"real": one_side(rows.exact_labels), "generated": one_side(rows.exact_preds)}
 

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -64,17 +65,19 @@ class SSIM(PictureQuality):
     _broken_value = 0
 
     def _per_row(self, rows: PictureRows) -> Array:
+        size = rows.labels.shape
+
         def as_planes(x: Array) -> Array:
             """Channels that come first count as pictures of their own, which moves no data."""
             is_last = self.inputs.channel_axis in (-1, 3)
-            return x if is_last else x.reshape(-1, *x.shape[-2:], 1)
+            return x if is_last else x.reshape(-1, *size[-2:], 1, *x.shape[len(size) :])
 
-        both = [tuple(map(as_planes, each)) for each in (rows.exact_labels, rows.exact_preds)]
-        corners = [tuple(part[:, :1, :1] for part in each) for each in both]
+        both = [jax.tree.map(as_planes, x) for x in (rows.exact_labels, rows.exact_preds)]
+        corners = jax.tree.map(lambda x: x[:, :1, :1], both)
         total = jnp.add(*map(wide.subtract, both, corners))
-        offset = jnp.add(*map(wide.join, corners))
+        offset = jnp.add(*map(wide.float32, corners))
         lost = ssim.dissimilarity(total, offset, as_planes(rows.errors), self.data_range)
-        margin, shape = ssim.WINDOW - 1, list(rows.labels.shape)
+        margin, shape = ssim.WINDOW - 1, list(size)
         for axis in self.inputs.pixel_axes:
             shape[axis] -= margin
         return 1 - rows.mean(lost.reshape(shape), margin)

@@ -88,7 +88,8 @@ class SpearmanCorrelation(Metric):
         return KeptRows.empty(2 * verbatim.width(1))
 
     def summarize(self, rows: PairRows) -> object:
-        return KeptRows.of(jnp.hstack(list(map(verbatim.encode, rows._given))), rows.weights)
+        words = [verbatim.encode(rows.exact_labels), verbatim.encode(rows.exact_preds)]
+        return KeptRows.of(jnp.hstack(words), rows.weights)
 
     def finalize(self, state: KeptRows) -> Value:
         values, weights = state.read()

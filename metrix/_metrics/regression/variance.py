@@ -8,6 +8,7 @@ import numpy as np
 
 from metrix._core.metric import Metric, Options
 from metrix._core.registry import built_in
+from metrix._kernels import wide
 from metrix._metrics.regression.errors import outputs_shape, pairs_for
 from metrix._util import checks
 from metrix._util.messages import Message, Option
@@ -108,9 +109,10 @@ class ExplainedVariance(R2):
         return {"labels": Moments.empty(self._shape), "errors": Moments.empty(self._shape)}
 
     def summarize(self, rows: PairRows) -> Totals:
+        errors = wide.difference(rows.exact_preds, rows.exact_labels)
         return {
             "labels": Moments.of(rows.exact_labels, rows.weights),
-            "errors": Moments.of(rows._exact_errors, rows.weights),
+            "errors": Moments.of(errors, rows.weights),
         }
 
     def finalize(self, state: Totals) -> Value:
