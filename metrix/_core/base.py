@@ -14,6 +14,7 @@ from metrix._core import arguments, code, results, subclassing, totals
 from metrix._core.checkpoints.attributes import AttributeHolder
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
+from metrix._core.settings import NAMES
 from metrix._core.totals import Total, WideTotal
 from metrix._engine.convert import by_example
 from metrix._engine.functional import PureState
@@ -25,8 +26,6 @@ from metrix._util.typing import ArrayLike, Value
 Names: TypeAlias = Sequence[str] | None
 # A name and a value, or for a metric with several values, a list of each.
 Reading: TypeAlias = tuple[Any, Any]
-
-_NAMES = ("name", "output_names", "label_names")
 
 
 class ExtraKeys(TypedDict, total=False):
@@ -362,8 +361,10 @@ class EvalMetric:
             config["metric"] = config.pop("wrapped")
         # Every config has the three names, but a subclass's constructor need not take them.
         taken = arguments.keywords(cls.__init__)
-        taken = _NAMES if taken is None else taken
-        later = {name: config.pop(name) for name in _NAMES if name in config and name not in taken}
+        taken = (*NAMES, "ignore_label") if taken is None else taken
+        later = {name: config.pop(name) for name in NAMES if name in config and name not in taken}
+        if "ignore_label" not in taken and config.get("ignore_label", 0) is None:
+            del config["ignore_label"]  # Stored configs may have it for a metric that takes none.
         if "extra_keys" in config:
             later["_extra_keys"] = dict(config.pop("extra_keys"))
         metric = cls(*args, **config)

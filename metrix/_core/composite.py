@@ -8,8 +8,9 @@ from typing import Any, Self, TypeGuard
 from metrix._core import arguments, plain, subclassing
 from metrix._core.base import EvalMetric, Names
 from metrix._core.derived import with_derived_estimates
-from metrix._core.metric import Metric, OnInvalid, Pure, by_class, with_derived
+from metrix._core.metric import Metric, Pure, by_class, with_derived
 from metrix._core.registry import MetricLike, built_in, create, find
+from metrix._core.settings import OnInvalid
 from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Route
 from metrix._engine.functional import StateFormat

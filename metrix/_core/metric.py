@@ -4,7 +4,7 @@ import abc
 import functools
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, TypedDict
+from typing import Any, Self, TypeAlias, TypedDict
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from metrix._core import arguments, code, results, subclassing
 from metrix._core.base import EvalMetric, Names, Reading
 from metrix._core.checkpoints.contents import Holder, StateHolder
+from metrix._core.settings import OnInvalid, SharedSettings
 from metrix._core.totals import Total
 from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Explainer
@@ -29,25 +30,22 @@ from metrix.inputs._base import Inputs
 from metrix.inputs._class_names import ClassNames
 from metrix.inputs._filter import RowFilter
 
-OnInvalid: TypeAlias = Literal["raise", "skip"]
 Named: TypeAlias = list[tuple[str, Any]]
 
 _WINDOW = Slot(closed=False, shared=False)
 
 
-class RowOptions(TypedDict, total=False):
-    """What every metric takes beside its own arguments and its names. See `Metric`."""
-
-    ignore_label: float | None
-    on_invalid: OnInvalid
-
-
-class Options(RowOptions, total=False):
-    """What every metric takes beside its own arguments. See `Metric`."""
+class WrapperOptions(TypedDict, total=False):
+    """What a metric takes that leaves `ignore_label` to the one inside it. See `Metric`."""
 
     name: str | None
     output_names: Names
     label_names: Names
+    on_invalid: OnInvalid
+
+
+class Options(WrapperOptions, total=False):
+    ignore_label: float | None
 
 
 class Pure(EvalMetric, _is_base=True):
@@ -125,7 +123,7 @@ def _concrete(form: StateFormat, state: PureState) -> Packed:
     return form.unwrap(state)
 
 
-class Metric(Pure, abc.ABC, _is_base=True):
+class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
     """A metric that is compiled, exact and of a fixed size.
 
     A subclass sets `inputs` to one of `metrix.inputs`, and defines `empty`, `summarize` and
@@ -238,6 +236,9 @@ class Metric(Pure, abc.ABC, _is_base=True):
             return {f"/{name}": Support.of_each(rows) for name, rows in found.items()}
         return {} if found is None else {"": Support.of_each(found)}
 
+    def _configure(self) -> None:
+        """Work out what follows from the declared settings."""
+
     def _new_store(self) -> StateStore:
         return StateStore(self._metrix_lock)
 
@@ -246,10 +247,6 @@ class Metric(Pure, abc.ABC, _is_base=True):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         if not isinstance(getattr(self, "inputs", None), Inputs):
             raise TypeError(f"{type(self).__name__}.inputs must be set, from metrix.inputs")
-        if self.ignore_label is not None and not self.inputs._takes_ignore_label:
-            raise ValueError(
-                f"{type(self).__name__} has no ignore_label; leave rows out with mask="
-            )
         vars(self).update(self._fixed_attributes())  # The class's may change, but not these.
         row_filter = RowFilter(
             self.inputs,

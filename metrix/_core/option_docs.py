@@ -45,8 +45,7 @@ _OPTIONS = {
     "name": "what the value is called.",
     "output_names": "the predictions that `update_dict` picks; by default all.",
     "label_names": "the labels that `update_dict` picks; by default all.",
-    "ignore_label": "rows with this label, such as padding, are left out. Metrics of texts, "
-    "pictures and boxes take none.",
+    "ignore_label": "rows with this label, such as padding, are left out.",
     "on_invalid": 'what reading does after bad values. With "raise", mistakes such as a label out '
     'of range raise `InvalidInputError`, and NaN predictions read NaN with a warning. With "skip", '
     "the value is that of the good rows. It can be changed at any time.",

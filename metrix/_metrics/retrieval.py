@@ -2,16 +2,16 @@
 
 import abc
 from collections.abc import Callable
-from typing import Literal, TypeAlias, Unpack
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import reduce
-from metrix._util import checks
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs._queries import Queries, QueryRows
@@ -20,31 +20,24 @@ Empty: TypeAlias = Literal["skip", "zero"]
 Ties: TypeAlias = Literal["average", "first"]
 
 
+@declared()
 class MeanOverQueries(Metric):
     """A subclass gives each query's value in `_per_query`."""
 
-    default_name: str
+    inputs = Queries("average")
+    default_name = ""
     higher_is_better = True
     value_range = (0, 1)
-    _variant_options: tuple[str, ...] = ("k",)
+    _variant_options = ("k",)
+    k: int | None = setting(default=None, least=1, most=2**31 - 1)
+    _empty: Empty = setting(default="zero", alias="empty")
+    ties: Ties = setting(default="average")
+    min_relevance: float | None = setting(default=None)
 
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        empty: Empty = "zero",
-        ties: Ties = "average",
-        min_relevance: float | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.k = None if k is None else checks.whole("k", k, least=1, most=2**31 - 1)
-        self.inputs = Queries(checks.choice("ties", ties, ("average", "first")))
-        self._skips_empty = checks.choice("empty", empty, ("skip", "zero")) == "skip"
-        if min_relevance is not None and checks.number("min_relevance", min_relevance) <= 0:
-            raise ValueError(f"min_relevance must be above 0; got {min_relevance}")
-        self.min_relevance = min_relevance
+    def _configure(self) -> None:
+        if self.min_relevance is not None and self.min_relevance <= 0:
+            raise ValueError(f"min_relevance must be above 0; got {self.min_relevance}")
         self.default_name += f"_{self.k}" if self.k else ""
-        super().__init__(**options)
 
     @abc.abstractmethod
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
@@ -81,7 +74,7 @@ class MeanOverQueries(Metric):
     def summarize(self, rows: QueryRows) -> Average:
         num_relevant = reduce.alone(reduce.total(self._is_relevant(rows.relevance)), 1)
         values = self._per_query(rows, num_relevant.astype(jnp.float32))
-        weights = rows.weights.where(num_relevant > 0) if self._skips_empty else rows.weights
+        weights = rows.weights.where(num_relevant > 0) if self._empty == "skip" else rows.weights
         return Average.of(jnp.where(num_relevant > 0, values, 0).astype("f4"), weights._inexact())
 
     def finalize(self, state: Average) -> Value:
@@ -89,6 +82,7 @@ class MeanOverQueries(Metric):
 
 
 @built_in()
+@declared(without=["min_relevance"])
 class NDCG(MeanOverQueries):
     """The sum of `gain / log2(1 + place)` over the first `k` places, over that of the best order.
 
@@ -103,18 +97,8 @@ class NDCG(MeanOverQueries):
     """
 
     default_name = "ndcg"
-
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        gain: Literal["linear", "exponential"] = "linear",
-        empty: Empty = "zero",
-        ties: Ties = "average",
-        **options: Unpack[Options],
-    ) -> None:
-        self.gain = checks.choice("gain", gain, ("linear", "exponential"))
-        super().__init__(k=k, empty=empty, ties=ties, **options)
+    min_relevance = None
+    gain: Literal["linear", "exponential"] = setting(default="linear")
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
         gains, best = rows.relevance, lax.top_k(rows.relevance, rows.depth(self.k))[0]
@@ -143,6 +127,7 @@ class MRR(MeanOverQueries):
 
 
 @built_in()
+@declared()
 class MeanAveragePrecision(MeanOverQueries):
     """A ranker's MAP: the precision at each relevant item among the first `k`, averaged.
 
@@ -159,19 +144,7 @@ class MeanAveragePrecision(MeanOverQueries):
     """
 
     default_name = "mean_average_precision"
-
-    def __init__(
-        self,
-        *,
-        k: int | None = None,
-        denominator: Literal["relevant", "at_most_k"] = "relevant",
-        empty: Empty = "zero",
-        ties: Ties = "average",
-        min_relevance: float | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.denominator = checks.choice("denominator", denominator, ("relevant", "at_most_k"))
-        super().__init__(k=k, empty=empty, ties=ties, min_relevance=min_relevance, **options)
+    denominator: Literal["relevant", "at_most_k"] = setting(default="relevant")
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
         start, size, total = rows.places(self.k)
@@ -185,21 +158,11 @@ class MeanAveragePrecision(MeanOverQueries):
         return jnp.sum(hits * precision, axis=1) / jnp.minimum(num_relevant, most)
 
 
+@declared()
 class AtK(MeanOverQueries):
     """The base of metrics that mean nothing without `k`."""
 
-    def __init__(
-        self,
-        *,
-        k: int,
-        empty: Empty = "zero",
-        ties: Ties = "average",
-        min_relevance: float | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(
-            k=checks.whole("k", k), empty=empty, ties=ties, min_relevance=min_relevance, **options
-        )
+    k: int = setting(least=1, most=2**31 - 1)
 
 
 @built_in()

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Unpack
 
 import numpy as np
 
 from metrix import accumulators
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import bins, verbatim, wide
 from metrix._metrics.mean_of import MeanOf
 from metrix._statistics.estimates import Scale
@@ -117,6 +117,7 @@ class Max(Extreme):
 
 
 @built_in()
+@declared()
 class Std(Metric):
     """The square root of the squared deviations from the mean, over the weight less `ddof`.
 
@@ -132,11 +133,10 @@ class Std(Metric):
     inputs = Values()
     _variant_options = ("ddof",)
     value_range = (0, math.inf)
+    ddof: int = setting(default=0, least=0)
 
-    def __init__(self, *, ddof: int = 0, **options: Unpack[Options]) -> None:
-        self.ddof = checks.whole("ddof", ddof, least=0)
-        self.default_name = f"std_{ddof}" if ddof else "std"
-        super().__init__(**options)
+    def _configure(self) -> None:
+        self.default_name = f"std_{self.ddof}" if self.ddof else "std"
 
     def empty(self) -> Moments:
         return Moments.empty()
@@ -153,6 +153,7 @@ class Std(Metric):
 
 
 @built_in()
+@declared()
 class Quantile(Metric):
     """The value below which a share `q` of the weight lies, from a histogram that needs no range.
 
@@ -173,24 +174,17 @@ class Quantile(Metric):
     _variant_options = ("q",)
     _most_folds = 16
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
+    q: float | Sequence[float] = setting(default=0.5)
+    resolution: int = setting(default=7, least=0, most=14)
+    exact: bool = setting(default=False)
 
-    def __init__(
-        self,
-        *,
-        q: float | Sequence[float] = 0.5,
-        resolution: int = 7,
-        exact: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        self.exact = checks.flag("exact", exact)
+    def _configure(self) -> None:
         self.inputs = Values(_is_verbatim=self.exact)
-        shares = [checks.number("q", each, least=0, most=1) for each in np.ravel(q).tolist()]
+        shares = [checks.number("q", x, least=0, most=1) for x in np.ravel(self.q).tolist()]
         if not shares:
             raise ValueError("q is empty; pass one or more shares from 0 to 1")
-        self.q = tuple(shares) if np.ndim(q) else shares[0]
-        self.resolution = checks.whole("resolution", resolution, least=0, most=14)
+        self.q = tuple(shares) if np.ndim(self.q) else shares[0]
         self.default_name = "quantile_" + "_".join(f"{share:.12g}" for share in shares)
-        super().__init__(**options)
 
     def _entry_names(self, name: str) -> Sequence[str]:
         return [f"{share:.12g}" for share in np.ravel(self.q)]

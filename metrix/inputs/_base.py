@@ -23,8 +23,6 @@ Encoder: TypeAlias = Callable[[ArrayLike, ArrayLike], tuple[ArrayLike, ArrayLike
 class Inputs(abc.ABC):
     """A kind of input. Subclasses are frozen dataclasses, so that equal kinds share their work."""
 
-    # Whether a label is one number, which `ignore_label` can be compared with.
-    _takes_ignore_label: ClassVar[bool] = True
     # A cause that is a fault only if all rows have it. Such rows are counted for it, but kept.
     _cause_if_in_all: ClassVar[Cause | None] = None
 

@@ -38,7 +38,6 @@ class Pictures(Inputs):
     channel_axis: int | None
     data_range: float
     min_size: int = 1
-    _takes_ignore_label = False
     _cause_if_in_all = Cause.TOO_DIM
 
     def __post_init__(self) -> None:

@@ -23,7 +23,6 @@ class Texts(Inputs):
     """A hypothesis for each row, with one reference or a list of them. A subclass counts."""
 
     _takes_several_references: ClassVar[bool] = True
-    _takes_ignore_label = False
 
     @property
     @abc.abstractmethod

@@ -1,21 +1,18 @@
 """How often the label is the first class, or among the first few."""
 
-from typing import Unpack
-
 from jax import Array
 
-from metrix._core.base import Names
-from metrix._core.metric import Options, RowOptions
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
+from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix.inputs import Classes
-from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
 @built_in("acc")
-class Accuracy(MeanOf):
+@declared("axis", *NAMES)
+class Accuracy(MeanOf, ScoreSettings):
     """The share of rows whose predicted class is the label. Ties go to the lowest class index.
 
     Predictions are scores with a class axis, class ids shaped like the labels or, with a
@@ -35,38 +32,17 @@ class Accuracy(MeanOf):
     default_name = "accuracy"
     value_range = (0, 1)
     higher_is_better = True
-
-    def __init__(
-        self,
-        axis: int = -1,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        num_classes: int | None = None,
-        threshold: float | None = None,
-        from_logits: bool = False,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[RowOptions],
-    ) -> None:
-        self.axis = axis
-        self.inputs = Classes(
-            axis=axis,
-            num_classes=num_classes,
-            threshold=threshold,
-            from_logits=from_logits,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(name, output_names, label_names, **options)
+    inputs = Classes()
+    num_classes: int | None = setting(default=None)
+    threshold: float | None = setting(default=None)
 
     def _per_row(self, rows: ClassRows) -> Array:
         return rows.hit
 
 
 @built_in()
-class BinaryAccuracy(MeanOf):
+@declared()
+class BinaryAccuracy(MeanOf, ScoreSettings):
     """The share of yes-or-no decisions that are right. Every element of the labels is one.
 
     >>> metric = BinaryAccuracy(threshold=0.5)
@@ -84,33 +60,16 @@ class BinaryAccuracy(MeanOf):
     default_name = "binary_accuracy"
     value_range = (0, 1)
     higher_is_better = True
-
-    def __init__(
-        self,
-        *,
-        threshold: float | None = None,
-        from_logits: bool = False,
-        axis: int = -1,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.inputs = Classes(
-            axis=axis,
-            num_classes=2,
-            threshold=threshold,
-            from_logits=from_logits,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(**options)
+    inputs = Classes(num_classes=2)
+    threshold: float | None = setting(default=None)
 
     def _per_row(self, rows: ClassRows) -> Array:
         return rows.hit
 
 
 @built_in("top_k_acc")
-class TopKAccuracy(MeanOf):
+@declared("top_k", *NAMES)
+class TopKAccuracy(MeanOf, ScoreSettings):
     """The share of rows with fewer than `top_k` classes ahead of the label's.
 
     A class is ahead if its score is higher, or equal and its index lower. So `top_k=1` is
@@ -131,32 +90,12 @@ class TopKAccuracy(MeanOf):
     value_range = (0, 1)
     higher_is_better = True
     _variant_options = ("top_k",)
+    inputs = Classes(uses=("rank",))
+    top_k: int = setting(default=1, least=1, kw_only=False)
+    num_classes: int | None = setting(default=None)
 
-    def __init__(
-        self,
-        top_k: int = 1,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        axis: int = -1,
-        num_classes: int | None = None,
-        from_logits: bool = False,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[RowOptions],
-    ) -> None:
-        self.top_k = checks.whole("top_k", top_k, least=1)
+    def _configure(self) -> None:
         self.default_name = f"top_k_accuracy_{self.top_k}"
-        self.inputs = Classes(
-            uses=("rank",),
-            axis=axis,
-            num_classes=num_classes,
-            from_logits=from_logits,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(name, output_names, label_names, **options)
 
     def _per_row(self, rows: ClassRows) -> Array:
         return rows.rank < min(self.top_k, 2**31 - 1)

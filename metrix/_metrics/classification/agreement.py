@@ -1,23 +1,20 @@
 """How far predictions agree with labels beyond chance, whatever the classes' sizes."""
 
 import dataclasses
-from typing import Literal, Unpack
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._core.base import Names
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.outcomes import (
-    ClassOptions,
-    ClassRowOptions,
     FromOutcomes,
     Outcomes,
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
-from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import Floats, PyTree, Shape, Totals, Value
 from metrix.accumulators import Histogram, Sum
@@ -36,9 +33,6 @@ class BalancedAccuracy(FromOutcomes):
     """
 
     default_name = "balanced_accuracy"
-
-    def __init__(self, *, num_classes: int | None = None, **options: Unpack[ClassOptions]) -> None:
-        super().__init__(num_classes, **options)
 
     def finalize(self, state: Histogram) -> Value:
         outcomes = Outcomes.read(state)
@@ -62,6 +56,7 @@ class BeyondChance(FromOutcomes):
 
 
 @built_in()
+@declared(*NAMES, "average")
 class MCC(BeyondChance):
     """Matthews' correlation of predictions with labels, from -1 to 1; 0 if either is constant.
 
@@ -76,19 +71,11 @@ class MCC(BeyondChance):
         average: it can only be "micro", which is MXNet's word for the value over all rows.
     """
 
-    def __init__(
-        self,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        average: Literal["micro"] = "micro",
-        *,
-        num_classes: int | None = None,
-        **options: Unpack[ClassRowOptions],
-    ) -> None:
-        averaging.check_pooled(average)
-        names = {"name": name, "output_names": output_names, "label_names": label_names}
-        super().__init__(num_classes, **names, **options)
+    average: str = setting(default="micro")
+
+    def _configure(self) -> None:
+        averaging.check_pooled(self.average)
+        super()._configure()
 
     def finalize(self, state: Histogram) -> Value:
         return _correlation(Outcomes.read(state))
@@ -110,6 +97,7 @@ class _UncountedClasses(Classes):
 
 
 @built_in()
+@declared(*NAMES, "has_global_stats")
 class PCC(BeyondChance):
     """Matthews' correlation for any number of classes.
 
@@ -124,21 +112,11 @@ class PCC(BeyondChance):
         has_global_stats: MXNet's argument, which changes nothing.
     """
 
-    def __init__(
-        self,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        has_global_stats: bool = True,
-        *,
-        num_classes: int | None = None,
-        **options: Unpack[ClassRowOptions],
-    ) -> None:
-        names = {"name": name, "output_names": output_names, "label_names": label_names}
-        kind = (
-            Classes if num_classes or options.get("class_names") is not None else _UncountedClasses
-        )
-        super().__init__(num_classes, False, kind, **names, **options)
+    has_global_stats: object = setting(default=True)
+
+    def _configure(self) -> None:
+        if self.inputs.num_classes is None:
+            self.inputs = _UncountedClasses(**vars(self.inputs))
 
     def _why_impure(self) -> str | None:
         reason = "a state's shape follows the class count, so pass num_classes="
@@ -149,6 +127,7 @@ class PCC(BeyondChance):
 
 
 @built_in()
+@declared()
 class CohenKappa(BeyondChance):
     """One less the ratio of the disagreement seen to that expected by chance; NaN if none is.
 
@@ -164,17 +143,11 @@ class CohenKappa(BeyondChance):
 
     default_name = "cohen_kappa"
     _variant_options = ("weights",)
+    weights: Literal["linear", "quadratic"] | None = setting(default=None)
 
-    def __init__(
-        self,
-        *,
-        num_classes: int | None = None,
-        weights: Literal["linear", "quadratic"] | None = None,
-        **options: Unpack[ClassOptions],
-    ) -> None:
-        self.weights = checks.choice("weights", weights, (None, "linear", "quadratic"))
-        self.default_name = f"cohen_kappa_{weights}" if weights else "cohen_kappa"
-        super().__init__(num_classes, **options)
+    def _configure(self) -> None:
+        self.default_name += f"_{self.weights}" if self.weights else ""
+        super()._configure()
 
     def empty(self) -> Totals:
         return {"outcomes": super().empty(), "disagreement": Sum.empty()}

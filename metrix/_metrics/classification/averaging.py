@@ -1,7 +1,7 @@
 """What `average` means, for metrics that have a value for each class."""
 
 from collections.abc import Iterable
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import HostArray, Value
+from metrix.inputs import Classes
 from metrix.inputs._class_names import ClassNames, are_numbers
 
 Averaging: TypeAlias = Literal["auto", "binary", "micro", "macro", "weighted", "samples"] | None
@@ -21,15 +22,13 @@ _PER_BATCH = (
 )
 
 
-def resolve(
-    average: Averaging, num_classes: int | None, multilabel: bool, *, has_one_score: bool = False
-) -> Averaging:
+def resolve(average: Averaging, inputs: Classes, *, has_one_score: bool) -> Averaging:
     """What `average` comes to.
 
     By default only class 1 is scored if there is no `num_classes`, or if two classes are told apart
     by one score for each row.
     """
-    checks.choice("average", average, (*get_args(get_args(Averaging)[0]), None))
+    num_classes, multilabel = inputs.num_classes, inputs.multilabel
     if average == "samples" and not multilabel:
         fault = 'average="samples" scores the several labels of each example; pass '
         raise ValueError(Message(fault, Option("multilabel", True)))

@@ -1,19 +1,19 @@
 """Whether a classifier's probabilities can be taken at their word."""
 
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
+from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes
-from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
@@ -28,7 +28,8 @@ class ReliabilityCurve(NamedTuple):
 
 
 @built_in("ece")
-class CalibrationError(Metric):
+@declared()
+class CalibrationError(Metric, ScoreSettings):
     """The expected calibration error: the mean gap between a probability and how often it comes
     true, over even bins that each include their upper edge.
 
@@ -48,26 +49,8 @@ class CalibrationError(Metric):
     value_range = (0, 1)
     higher_is_better = False
     _ways_to_shrink = "pass a lower num_bins="
-
-    def __init__(
-        self,
-        *,
-        num_bins: int = 15,
-        from_logits: bool = False,
-        axis: int = -1,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.num_bins = checks.whole("num_bins", num_bins, least=1)
-        self.inputs = Classes(
-            uses=("confidence", "hit"),
-            from_logits=from_logits,
-            axis=axis,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(**options)
+    inputs = Classes(uses=("confidence", "hit"))
+    num_bins: int = setting(default=15, least=1)
 
     def empty(self) -> dict[str, Histogram]:
         return dict.fromkeys(("rows", "claimed", "true"), Histogram.empty(self.num_bins))
@@ -101,7 +84,8 @@ class CalibrationError(Metric):
 
 
 @built_in("brier")
-class BrierScore(MeanOf):
+@declared()
+class BrierScore(MeanOf, ScoreSettings):
     """The mean of `sum((p - y)²)` over the classes, where `y` is the one-hot label.
 
     As in scikit-learn, it is halved for two classes, which makes it `(p - y)²` for class 1 alone.
@@ -116,24 +100,7 @@ class BrierScore(MeanOf):
     value_range = (0, 2)
     _is_continuous = True
     higher_is_better = False
-
-    def __init__(
-        self,
-        *,
-        from_logits: bool = False,
-        axis: int = -1,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.inputs = Classes(
-            uses=("probabilities",),
-            from_logits=from_logits,
-            axis=axis,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(**options)
+    inputs = Classes(uses=("probabilities",))
 
     def _per_row(self, rows: ClassRows) -> Array:
         probabilities = rows.probabilities

@@ -1,13 +1,13 @@
 """Which classes are taken for which."""
 
 import math
-from typing import Literal, Unpack
+from typing import Literal
 
 import numpy as np
 
 from metrix._core.registry import built_in
-from metrix._metrics.classification.outcomes import ClassOptions, FromOutcomes, ratio_or_zero
-from metrix._util import checks
+from metrix._core.settings import declared, setting
+from metrix._metrics.classification.outcomes import FromOutcomes, ratio_or_zero
 from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs._classes import ClassRows
@@ -16,6 +16,7 @@ _SUMMED_AXES = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}
 
 
 @built_in()
+@declared()
 class ConfusionMatrix(FromOutcomes):
     """The weight of rows with each label (down) and predicted class (across).
 
@@ -33,20 +34,14 @@ class ConfusionMatrix(FromOutcomes):
     higher_is_better = None
     _variant_options = ("normalize",)
     _ways_to_shrink = "F1, Precision, Recall, MCC and CohenKappa need no matrix"
+    normalize: Literal["true", "pred", "all"] | None = setting(default=None)
+    multilabel: bool = setting(default=False)
 
-    def __init__(
-        self,
-        *,
-        num_classes: int | None = None,
-        normalize: Literal["true", "pred", "all"] | None = None,
-        multilabel: bool = False,
-        **options: Unpack[ClassOptions],
-    ) -> None:
-        self.normalize = checks.choice("normalize", normalize, (None, *_SUMMED_AXES))
-        self.default_name = f"confusion_matrix_{normalize}" if normalize else "confusion_matrix"
-        self.is_total = normalize is None
-        self.value_range = (0, 1 if normalize else math.inf)
-        super().__init__(num_classes, multilabel, **options)
+    def _configure(self) -> None:
+        self.default_name += f"_{self.normalize}" if self.normalize else ""
+        self.is_total = self.normalize is None
+        self.value_range = (0, 1 if self.normalize else math.inf)
+        super()._configure()
 
     @property
     def _cells(self) -> int:

@@ -1,27 +1,26 @@
 """How much probability a classifier gives the label."""
 
+import dataclasses
 import math
-from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.base import Names
-from metrix._core.metric import OnInvalid, RowOptions
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
+from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes
-from metrix.inputs._class_names import ClassNames
 from metrix.inputs._classes import ClassRows
 
 
 @built_in("ce")
-class CrossEntropy(MeanOf):
+@declared("eps", *NAMES)
+class CrossEntropy(MeanOf, ScoreSettings):
     """The mean of `-log(p + eps)`, where `p` is the label's probability.
 
     >>> metric = CrossEntropy(from_logits=True)
@@ -39,33 +38,18 @@ class CrossEntropy(MeanOf):
     value_range = (0, math.inf)
     _is_continuous = True
     higher_is_better = False
+    inputs = Classes(uses=("label_log_probability",))
+    eps: float = setting(default=1e-12, least=0, most=1)
+    soft_labels: bool = setting(default=False)
 
-    def __init__(
-        self,
-        eps: float = 1e-12,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        axis: int = -1,
-        from_logits: bool = False,
-        one_hot: bool = False,
-        soft_labels: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[RowOptions],
-    ) -> None:
-        self.eps = checks.number("eps", eps, least=0, most=1)
-        if soft_labels and options.get("ignore_label") is not None:
+    def _configure(self) -> None:
+        if self.soft_labels:
+            self.inputs = dataclasses.replace(self.inputs, uses=("probabilities",))
+
+    def _built(self) -> None:
+        if self.inputs.soft_labels and self.ignore_label is not None:
             raise ValueError("soft labels have no class to ignore; leave rows out with mask=")
-        self.inputs: Classes = Classes(
-            uses=("probabilities" if soft_labels else "label_log_probability",),
-            axis=axis,
-            from_logits=from_logits,
-            one_hot=one_hot,
-            class_names=class_names,
-            soft_labels=soft_labels,
-        )
-        super().__init__(name, output_names, label_names, **options)
+        super()._built()
 
     def _per_row(self, rows: ClassRows) -> Array:
         if self.inputs.soft_labels:
@@ -100,7 +84,8 @@ class NegativeLogLikelihood(CrossEntropy):
 
 
 @built_in()
-class Perplexity(MeanOf):
+@declared("ignore_label", "axis", *NAMES)
+class Perplexity(MeanOf, ScoreSettings):
     """`exp` of the mean of `-log(p)`, where `p` is the label's probability.
 
     Probabilities are floored at 1e-10; logits need no floor, and get none.
@@ -115,31 +100,7 @@ class Perplexity(MeanOf):
     value_range = (1, math.inf)
     _is_continuous = True
     higher_is_better = False
-
-    def __init__(
-        self,
-        ignore_label: int | None = None,
-        axis: int = -1,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        from_logits: bool = False,
-        one_hot: bool = False,
-        on_invalid: OnInvalid = "raise",
-        class_names: ClassNames | None = None,
-    ) -> None:
-        self.axis = axis
-        self.inputs: Classes = Classes(
-            uses=("label_log_probability",),
-            axis=axis,
-            from_logits=from_logits,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        super().__init__(
-            name, output_names, label_names, ignore_label=ignore_label, on_invalid=on_invalid
-        )
+    inputs = Classes(uses=("label_log_probability",))
 
     def _per_row(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:

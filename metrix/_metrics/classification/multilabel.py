@@ -1,16 +1,15 @@
 """Metrics of examples that have several yes-or-no labels."""
 
 import math
-from typing import Unpack
 
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import wide
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix._util.messages import Message, Option
 from metrix._util.typing import Value
 from metrix.accumulators import Average
@@ -19,6 +18,7 @@ from metrix.inputs._bounded import BoundedPairs
 
 
 @built_in()
+@declared()
 class SubsetAccuracy(Metric):
     """The share of examples whose labels are all right. Labels that are masked don't count.
 
@@ -33,28 +33,14 @@ class SubsetAccuracy(Metric):
             or 1.
     """
 
-    inputs: Classes
+    inputs = Classes(num_classes=1, multilabel=True)
     default_name = "subset_accuracy"
     value_range = (0, 1)
     higher_is_better = True
-
-    def __init__(
-        self,
-        *,
-        num_classes: int,
-        threshold: float | None = None,
-        from_logits: bool = False,
-        axis: int = -1,
-        **options: Unpack[Options],
-    ) -> None:
-        self.inputs = Classes(
-            num_classes=num_classes,
-            multilabel=True,
-            threshold=threshold,
-            from_logits=from_logits,
-            axis=axis,
-        )
-        super().__init__(**options)
+    num_classes: int = setting()
+    threshold: float | None = setting(default=None)
+    from_logits: bool = setting(default=False)
+    axis: int = setting(default=-1)
 
     def empty(self) -> Average:
         return Average.empty()
@@ -69,6 +55,7 @@ class SubsetAccuracy(Metric):
 
 
 @built_in()
+@declared()
 class HammingLoss(MeanOf):
     """The share of labels that are predicted wrongly. Every element of the labels is one.
 
@@ -81,23 +68,17 @@ class HammingLoss(MeanOf):
     default_name = "hamming_loss"
     value_range = (0, 1)
     higher_is_better = False
-
-    def __init__(
-        self,
-        *,
-        threshold: float | None = None,
-        from_logits: bool = False,
-        axis: int = -1,
-        **options: Unpack[Options],
-    ) -> None:
-        self.inputs = Classes(threshold=threshold, from_logits=from_logits, axis=axis)
-        super().__init__(**options)
+    inputs = Classes()
+    threshold: float | None = setting(default=None)
+    from_logits: bool = setting(default=False)
+    axis: int = setting(default=-1)
 
     def _per_row(self, rows: ClassRows) -> Array:
         return ~rows.hit
 
 
 @built_in("bce")
+@declared()
 class BinaryCrossEntropy(MeanOf):
     """The mean of `-y log(p) - (1 - y) log(1 - p)` over all elements. Labels lie from 0 to 1.
 
@@ -114,20 +95,17 @@ class BinaryCrossEntropy(MeanOf):
     value_range = (0, math.inf)
     _is_continuous = True
     higher_is_better = False
+    from_logits: bool = setting(default=False)
+    eps: float = setting(default=1e-12, least=0, most=0.5)
 
-    def __init__(
-        self, *, from_logits: bool = False, eps: float = 1e-12, **options: Unpack[Options]
-    ) -> None:
-        self.from_logits = checks.flag("from_logits", from_logits)
-        self.eps = checks.number("eps", eps, least=0, most=0.5)
+    def _configure(self) -> None:
         remedy = "; if the predictions are logits, pass ", Option("from_logits", True)
         self.inputs = BoundedPairs(
             label_bounds=(0, 1),
-            pred_bounds=(-jnp.inf, jnp.inf) if from_logits else (0, 1),
+            pred_bounds=(-jnp.inf, jnp.inf) if self.from_logits else (0, 1),
             bad_label="a label outside [0, 1]; leave padding out with a mask or ignore_label=",
             bad_prediction=Message("a probability outside [0, 1]", *remedy),
         )
-        super().__init__(**options)
 
     def _per_row(self, rows: PairRows) -> Array:
         labels, preds = rows.labels, rows.preds

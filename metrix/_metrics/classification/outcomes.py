@@ -1,32 +1,20 @@
 """The base of metrics that need only each class's hits, misses and false alarms."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._core.metric import Metric, Options, RowOptions
+from metrix._core.metric import Metric
+from metrix._core.settings import declared, setting
+from metrix._metrics.classification.scores import ScoreSettings
 from metrix._util.typing import Floats, HostArray, PyTree, Value
 from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes
-from metrix.inputs._class_names import ClassNames, class_count
 from metrix.inputs._classes import ClassRows
 
 _MANY_ROWS = 2**15
-
-
-class ClassRowOptions(RowOptions, total=False):
-    """How a classifier's predictions are read. See `metrix.inputs.Classes`."""
-
-    axis: int
-    threshold: float | None
-    from_logits: bool
-    one_hot: bool
-    class_names: ClassNames | None
-
-
-class ClassOptions(ClassRowOptions, Options, total=False):
-    """Those, and the names."""
 
 
 class Outcomes(NamedTuple):
@@ -53,30 +41,18 @@ class Outcomes(NamedTuple):
         return cls(hits, misses, false_alarms, np.maximum(rest, 0))
 
 
-class FromOutcomes(Metric):
+@declared()
+class FromOutcomes(Metric, ScoreSettings):
     """The base of those metrics. Its state grows with the class count, and not with its square."""
 
-    inputs: Classes
+    inputs = Classes(uses=("predicted",))
     higher_is_better: bool | None = True
     value_range = (0.0, 1.0)
+    num_classes: int | None = setting(default=None)
+    threshold: float | None = setting(default=None)
 
-    def __init__(
-        self,
-        num_classes: int | None,
-        multilabel: bool = False,
-        kind: type[Classes] = Classes,
-        /,
-        **options: Any,
-    ) -> None:
-        num_classes = class_count(num_classes, options.get("class_names"))
-        if num_classes is None and not multilabel and kind is Classes:
-            num_classes = 2
-        names = options.keys() & {"axis", "threshold", "from_logits", "one_hot", "class_names"}
-        reading = {name: options.pop(name) for name in names}
-        self.inputs = kind(
-            uses=("predicted",), num_classes=num_classes, multilabel=multilabel, **reading
-        )
-        super().__init__(**options)
+    def _configure(self) -> None:
+        self.inputs = dataclasses.replace(self.inputs, num_classes=self.inputs.num_classes or 2)
 
     def _seen(self, outcomes: Outcomes) -> HostArray:
         """The classes that an average covers: those labelled or predicted, less the ignored one."""

@@ -1,66 +1,54 @@
 """Precision, recall and their blends."""
 
 import abc
-from collections.abc import Iterable, Sequence
-from typing import Unpack
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.base import Names
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.averaging import Averaging
 from metrix._metrics.classification.outcomes import (
-    ClassOptions,
-    ClassRowOptions,
     FromOutcomes,
     Outcomes,
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
-from metrix._util import checks
 from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
 from metrix.accumulators import Average, Histogram
 from metrix.accumulators._weights import safe_divide
-from metrix.inputs._class_names import are_numbers, checked_names, class_count
+from metrix.inputs._class_names import are_numbers
 from metrix.inputs._classes import ClassRows
 
 
+@declared()
 class ClassScore(FromOutcomes):
     """The base of metrics that are a ratio for each class, averaged as `average` says."""
 
-    default_name: str
+    default_name = ""
     _variant_options: tuple[str, ...] = ("average",)
+    average: Averaging = setting(default="auto")
+    multilabel: bool = setting(default=False)
+    _classes: Any = setting(default=None, alias="classes")
 
-    def __init__(
-        self,
-        *,
-        num_classes: int | None = None,
-        average: Averaging = "auto",
-        multilabel: bool = False,
-        classes: Iterable[int | str] | None = None,
-        **options: Unpack[ClassOptions],
-    ) -> None:
-        names = checked_names(options.get("class_names"))
+    def _configure(self) -> None:
+        count, names = self.inputs.num_classes, self.inputs.class_names
         # Unlike `num_classes`, names for the two sides of a threshold don't ask to score both.
-        is_named_cut = options.get("threshold") is not None and not (num_classes or classes)
-        num_classes = class_count(num_classes, names)
-        self.average = averaging.resolve(
-            average, num_classes, multilabel, has_one_score=is_named_cut
-        )
+        is_named_cut = self.inputs.threshold is not None and not (self.num_classes or self._classes)
+        self.average = averaging.resolve(self.average, self.inputs, has_one_score=is_named_cut)
         self.default_name = averaging.variant_name(self.default_name, self.average)
-        self._classes: tuple[int, ...] | None = None
-        if classes is not None:
-            if self.average == "binary":
+        if self._classes is not None:
+            if count is None or self.average == "binary":
                 raise ValueError('classes= needs num_classes, and an average other than "binary"')
-            count = checks.whole("num_classes", num_classes, least=1)
-            self._classes = averaging.chosen_classes(classes, count, names)
+            self._classes = averaging.chosen_classes(self._classes, count, names)
             self._arguments["classes"] = [
                 names[x] if names and are_numbers(names) else x for x in self._classes
             ]
-        super().__init__(num_classes, multilabel, **options)
+        super()._configure()
 
     def _state_arguments(self) -> dict[str, object]:
         return averaging.resolved_arguments(self, self.average)
@@ -163,6 +151,7 @@ class Recall(ClassScore):
 
 
 @built_in()
+@declared(*NAMES, "average")
 class F1(ClassScore):
     """`2 TP / (2 TP + FP + FN)`, the harmonic mean of precision and recall.
 
@@ -177,34 +166,12 @@ class F1(ClassScore):
 
     default_name = "f1"
 
-    def __init__(
-        self,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        average: Averaging = "auto",
-        *,
-        num_classes: int | None = None,
-        multilabel: bool = False,
-        classes: Iterable[int | str] | None = None,
-        **options: Unpack[ClassRowOptions],
-    ) -> None:
-        super().__init__(
-            name=name,
-            output_names=output_names,
-            label_names=label_names,
-            average=average,
-            num_classes=num_classes,
-            multilabel=multilabel,
-            classes=classes,
-            **options,
-        )
-
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         return 2 * outcomes.hits, outcomes.labelled + outcomes.predicted
 
 
 @built_in()
+@declared()
 class FBeta(ClassScore):
     """The F-score in which recall counts `beta` times as much as precision:
     `(1 + beta²) TP / ((1 + beta²) TP + beta² FN + FP)`.
@@ -219,26 +186,11 @@ class FBeta(ClassScore):
     """
 
     _variant_options = ("beta", "average")
+    beta: float = setting(default=1.0, least=0, most=1e100)
 
-    def __init__(
-        self,
-        *,
-        beta: float = 1.0,
-        num_classes: int | None = None,
-        average: Averaging = "auto",
-        multilabel: bool = False,
-        classes: Iterable[int | str] | None = None,
-        **options: Unpack[ClassOptions],
-    ) -> None:
-        self.beta = checks.number("beta", beta, least=0, most=1e100)
+    def _configure(self) -> None:
         self.default_name = f"fbeta_{self.beta:g}"
-        super().__init__(
-            num_classes=num_classes,
-            average=average,
-            multilabel=multilabel,
-            classes=classes,
-            **options,
-        )
+        super()._configure()
 
     def _fraction(self, outcomes: Outcomes) -> tuple[Floats, Floats]:
         square = self.beta**2

@@ -2,14 +2,15 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import order, score_bins, verbatim, wide
 from metrix._kernels.window import load
 from metrix._metrics.classification import averaging
@@ -22,6 +23,7 @@ from metrix._metrics.classification.ranked import (
     from_rows,
     likely_error,
 )
+from metrix._metrics.classification.scores import ScoreSettings
 from metrix._statistics.support import Support
 from metrix._util import checks
 from metrix._util.typing import Floats, Totals, Value
@@ -30,7 +32,6 @@ from metrix.accumulators._kept import KeptRows, as_words
 from metrix.accumulators._spans import Spans
 from metrix.accumulators._top import TopRows
 from metrix.inputs import Classes
-from metrix.inputs._class_names import ClassNames, class_count
 from metrix.inputs._classes import ClassRows, logit
 
 _DEFAULT_RESOLUTION = 7
@@ -60,56 +61,37 @@ class _RankedScores(Classes):
         return has_class_axis and not self.from_logits
 
 
-class Ranking(Metric):
+@declared()
+class Ranking(Metric, ScoreSettings):
     """The base of metrics that count each class's positives and negatives in bins of scores."""
 
-    inputs: Classes
-    default_name: str
-    _curve_type: type[RocCurve | PrecisionRecallCurve]
+    inputs = _RankedScores(uses=("scores",))
+    default_name = ""
+    _curve_type: ClassVar[type[RocCurve | PrecisionRecallCurve]]
     higher_is_better = True
     value_range = (0, 1)
     # Whether a long stream keeps its highest scores, since the value rests on their order.
     _keeps_top = False
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
+    num_classes: int | None = setting(default=None)
+    average: Averaging = setting(default="auto")
+    multilabel: bool = setting(default=False)
+    resolution: int = setting(
+        default=_DEFAULT_RESOLUTION, least=score_bins.MIN_BITS, most=score_bins.MAX_BITS
+    )
+    exact: bool = setting(default=False)
 
-    def __init__(
-        self,
-        *,
-        num_classes: int | None = None,
-        average: Averaging = "auto",
-        multilabel: bool = False,
-        resolution: int = _DEFAULT_RESOLUTION,
-        exact: bool = False,
-        from_logits: bool = False,
-        axis: int = -1,
-        one_hot: bool = False,
-        class_names: ClassNames | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self.resolution = checks.whole(
-            "resolution", resolution, least=score_bins.MIN_BITS, most=score_bins.MAX_BITS
-        )
-        self.exact = checks.flag("exact", exact)
-        if average == "samples":
+    def _configure(self) -> None:
+        if self.average == "samples":
             raise ValueError('a ranking has no average="samples"; see MeanAveragePrecision')
-        num_classes = class_count(num_classes, class_names)
-        self.inputs = _RankedScores(
-            uses=("scores",),
-            num_classes=2 if num_classes is None and not multilabel else num_classes,
-            multilabel=multilabel,
-            from_logits=from_logits,
-            axis=axis,
-            one_hot=one_hot,
-            class_names=class_names,
-        )
-        self.average = averaging.resolve(average, num_classes, multilabel, has_one_score=True)
+        self.average = averaging.resolve(self.average, self.inputs, has_one_score=True)
+        self.inputs = dataclasses.replace(self.inputs, num_classes=self.inputs.num_classes or 2)
         self.default_name = averaging.variant_name(self.default_name, self.average)
         self._columns = 1 if self.average in ("binary", "micro") else self.inputs._class_limit
-        is_one_score = multilabel or self.average == "binary"
+        is_one_score = self.inputs.multilabel or self.average == "binary"
         self._scores_per_row = 1 if is_one_score else self.inputs._class_limit
         self._bins = score_bins.num_bins(self.resolution)
-        super().__init__(**options)
 
     def _state_arguments(self) -> dict[str, object]:
         return averaging.resolved_arguments(self, self.average)

@@ -1,13 +1,11 @@
 """Precision, recall and F1 of every class at once."""
 
-from typing import Unpack
-
 import numpy as np
 
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.outcomes import (
-    ClassOptions,
     FromOutcomes,
     Outcomes,
     ratio_or_zero,
@@ -23,6 +21,7 @@ _AVERAGES: tuple[averaging.Averaging, ...] = ("micro", "macro", "weighted")
 
 
 @built_in("classification_report")
+@declared()
 class ClassificationReport(FromOutcomes):
     """Each class's precision, recall, F1 and support, and their averages over the classes.
 
@@ -44,15 +43,7 @@ class ClassificationReport(FromOutcomes):
 
     default_name = "report"
     higher_is_better = None
-
-    def __init__(
-        self,
-        *,
-        num_classes: int | None = None,
-        multilabel: bool = False,
-        **options: Unpack[ClassOptions],
-    ) -> None:
-        super().__init__(num_classes, multilabel, **options)
+    multilabel: bool = setting(default=False)
 
     def finalize(self, state: Histogram) -> dict[str, Value]:
         outcomes = Outcomes.read(state)

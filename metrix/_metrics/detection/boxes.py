@@ -56,7 +56,6 @@ class Detections(Inputs):
 
     box_format: str
     num_classes: int | None
-    _takes_ignore_label = False
 
     @property
     def _encoder(self) -> Encoder:

@@ -1,24 +1,23 @@
 """Average precision and recall of a detector, over ten thresholds of overlap."""
 
-from typing import Literal, Unpack
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import matching, order
 from metrix._kernels.matching import SIZES, THRESHOLDS
 from metrix._metrics.detection.boxes import (
-    BOX_FORMATS,
     MAX_BOXES,
     SCORE_PARTS,
     DetectionRows,
     Detections,
 )
 from metrix._statistics.support import Support
-from metrix._util import checks
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.accumulators._kept import KeptRows
 
@@ -38,6 +37,7 @@ _BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
 
 
 @built_in("coco")
+@declared(without=["ignore_label"])
 class DetectionAP(Metric):
     """COCO's twelve figures of average precision and recall for boxes, as pycocotools gives them.
 
@@ -70,26 +70,13 @@ class DetectionAP(Metric):
         max_detections: how many of a picture's best detections of each class count.
     """
 
-    inputs: Detections
+    inputs = Detections("xyxy", None)
     default_name = "detection"
     higher_is_better = True
     value_range = (0, 1)
-
-    def __init__(
-        self,
-        *,
-        box_format: Literal["xyxy", "xywh", "cxcywh"],
-        num_classes: int | None = None,
-        max_detections: int = 100,
-        **options: Unpack[Options],
-    ) -> None:
-        if num_classes is not None:
-            checks.whole("num_classes", num_classes, least=1, most=2**24)
-        self.max_detections = checks.whole(
-            "max_detections", max_detections, least=11, most=MAX_BOXES
-        )
-        self.inputs = Detections(checks.choice("box_format", box_format, BOX_FORMATS), num_classes)
-        super().__init__(**options)
+    box_format: Literal["xyxy", "xywh", "cxcywh"] = setting()
+    num_classes: int | None = setting(default=None, least=1, most=2**24)
+    max_detections: int = setting(default=100, least=11, most=MAX_BOXES)
 
     def empty(self) -> KeptRows:
         return KeptRows.empty(_FLAGS.start + len(SIZES))

@@ -3,17 +3,16 @@
 import dataclasses
 import itertools
 import math
-from typing import Unpack
 
 import jax
 import numpy as np
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._engine.convert import as_array, is_array_list
 from metrix._engine.placement import partitioned_by_compiler
 from metrix._kernels import limbs, wide
-from metrix._util import checks
 from metrix._util.typing import AnyArray, ArrayLike, Floats, Totals, Value
 from metrix.accumulators._covariances import Covariances
 from metrix.accumulators._moments import too_light
@@ -30,7 +29,6 @@ class Features(Pairs):
 
     num_features: int
     axis: int = -1
-    _takes_ignore_label = False
 
     @property
     def _encoder(self) -> Encoder:
@@ -69,6 +67,7 @@ def _marked(features: AnyArray, rows: int) -> AnyArray:
 
 
 @built_in("fid")
+@declared(without=["ignore_label"])
 class FrechetDistance(Metric):
     """The squared Fréchet distance between Gaussians fitted to real and to generated features.
 
@@ -86,15 +85,12 @@ class FrechetDistance(Metric):
         num_features: the length of a vector. The state takes 24 bytes times its square.
     """
 
-    inputs: Features
+    inputs = Features(num_features=1)
     default_name = "frechet_distance"
     higher_is_better = False
     value_range = (0, math.inf)
     _ways_to_shrink = "use fewer features"
-
-    def __init__(self, *, num_features: int, **options: Unpack[Options]) -> None:
-        self.inputs = Features(num_features=checks.whole("num_features", num_features, least=1))
-        super().__init__(**options)
+    num_features: int = setting(least=1)
 
     def empty(self) -> Totals:
         return dict.fromkeys(("real", "generated"), Covariances.empty(self.inputs.num_features))

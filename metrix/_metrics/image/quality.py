@@ -1,30 +1,26 @@
 """How close each picture is to its original, as a mean over the pictures."""
 
-from typing import Unpack
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from metrix._core.metric import Options
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import ssim, wide
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix.inputs._pictures import PictureRows, Pictures
 
 
+@declared(without=["ignore_label"])
 class PictureQuality(MeanOf):
     inputs: Pictures
     higher_is_better = True
     _min_size = 1
+    data_range: float = setting(least=1e-15, most=1e15)
+    channel_axis: int | None = setting(default=-1)
 
-    def __init__(
-        self, *, data_range: float, channel_axis: int | None = -1, **options: Unpack[Options]
-    ) -> None:
-        self.data_range = checks.number("data_range", data_range, least=1e-15, most=1e15)
-        self.inputs = Pictures(channel_axis, self.data_range, self._min_size)
-        super().__init__(**options)
+    def _configure(self) -> None:
+        self.inputs = Pictures(self.channel_axis, self.data_range, self._min_size)
 
 
 @built_in()

@@ -1,18 +1,15 @@
 """Whether labels and predictions move together."""
 
-from typing import Literal, Unpack
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.base import Names
-from metrix._core.metric import Metric, Options, RowOptions
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
 from metrix._kernels import verbatim
 from metrix._metrics.classification import averaging
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix._util.typing import Floats, Value
 from metrix.accumulators import Comoments
 from metrix.accumulators._kept import KeptRows
@@ -22,6 +19,7 @@ from metrix.inputs._numbers import PairRows
 
 
 @built_in()
+@declared(*NAMES, "average")
 class PearsonCorrelation(Metric):
     """`cov(labels, preds) / (std(labels) std(preds))`, or NaN if either is constant.
 
@@ -39,17 +37,10 @@ class PearsonCorrelation(Metric):
     value_range = (-1, 1)
     _broken_value = 0
     higher_is_better = True
+    average: str = setting(default="micro")
 
-    def __init__(
-        self,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        average: Literal["micro"] = "micro",
-        **options: Unpack[RowOptions],
-    ) -> None:
-        averaging.check_pooled(average)
-        super().__init__(name, output_names, label_names, **options)
+    def _configure(self) -> None:
+        averaging.check_pooled(self.average)
 
     def empty(self) -> Comoments:
         return Comoments.empty()
@@ -107,6 +98,7 @@ def _centred_ranks(values: Floats, weights: Floats) -> Floats:
 
 
 @built_in("cos_sim")
+@declared()
 class CosineSimilarity(MeanOf):
     """The mean cosine of the angle between a label's vector along `axis` and its prediction.
 
@@ -125,10 +117,8 @@ class CosineSimilarity(MeanOf):
     value_range = (-1, 1)
     _broken_value = 0
     higher_is_better = True
-
-    def __init__(self, *, axis: int = -1, **options: Unpack[Options]) -> None:
-        self.inputs = Pairs(axis=checks.whole("axis", axis))
-        super().__init__(**options)
+    inputs = Pairs(axis=-1)
+    axis: int = setting(default=-1)
 
     def _per_row(self, rows: PairRows) -> Array:
         a, b = _scaled_to_one(rows.labels), _scaled_to_one(rows.preds)

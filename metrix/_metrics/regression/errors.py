@@ -2,17 +2,14 @@
 
 import dataclasses
 import math
-from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._core.base import Names
-from metrix._core.metric import OnInvalid, Options
 from metrix._core.registry import built_in
+from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.mean_of import MeanOf
-from metrix._util import checks
 from metrix._util.typing import Shape, Value
 from metrix.accumulators import Average
 from metrix.inputs import Pairs
@@ -20,40 +17,23 @@ from metrix.inputs._bounded import BoundedPairs
 from metrix.inputs._numbers import PairRows
 
 
-def outputs_shape(num_outputs: int | None) -> Shape:
-    return () if num_outputs is None else (checks.whole("num_outputs", num_outputs, least=1),)
+def per_output(pairs: Pairs, count: int | None) -> Pairs:
+    """The inputs of a metric with this `num_outputs`, given those that it has without."""
+    return dataclasses.replace(pairs, axis=-1, _length=count) if count else pairs
 
 
-def pairs_for(num_outputs: int | None, pooled: Pairs | None = None) -> Pairs:
-    """The inputs of a metric that takes `num_outputs`, given those that it has without."""
-    pooled = pooled or Pairs()
-    return dataclasses.replace(pooled, axis=-1, _length=num_outputs) if num_outputs else pooled
-
-
+@declared(*NAMES)
 class MeanError(MeanOf):
     """The base of metrics that average an error, which `_per_row` gives."""
 
     inputs = Pairs()
     higher_is_better = False
     value_range = (0, math.inf)
-    _shape: Shape = ()
+    num_outputs: int | None = setting(default=None, least=1)
 
-    def __init__(
-        self,
-        name: str | None = None,
-        output_names: Names = None,
-        label_names: Names = None,
-        *,
-        num_outputs: int | None = None,
-        ignore_label: float | None = None,
-        on_invalid: OnInvalid = "raise",
-    ) -> None:
-        if num_outputs is not None:
-            self._shape = outputs_shape(num_outputs)
-            self.inputs = pairs_for(num_outputs, self.inputs)
-        super().__init__(
-            name, output_names, label_names, ignore_label=ignore_label, on_invalid=on_invalid
-        )
+    def _configure(self) -> None:
+        self._shape: Shape = (self.num_outputs,) if self.num_outputs else ()
+        self.inputs = per_output(type(self).inputs, self.num_outputs)
 
     def empty(self) -> Average:
         return Average.empty(self._shape)
@@ -181,6 +161,7 @@ class MSLE(MeanError):
 
 
 @built_in("quantile_loss")
+@declared()
 class PinballLoss(MeanError):
     """The loss of a forecast of the quantile `q`: `q` for each unit that it is too low, and
     `1 - q` for each unit that it is too high.
@@ -196,13 +177,11 @@ class PinballLoss(MeanError):
 
     default_name = "pinball_loss"
     _variant_options = ("q",)
+    q: float = setting(default=0.5, least=0, most=1)
 
-    def __init__(
-        self, *, q: float = 0.5, num_outputs: int | None = None, **options: Unpack[Options]
-    ) -> None:
-        self.q = checks.number("q", q, least=0, most=1)
+    def _configure(self) -> None:
         self.default_name = f"pinball_loss_{self.q:.12g}"
-        super().__init__(num_outputs=num_outputs, **options)
+        super()._configure()
 
     def _per_row(self, rows: PairRows) -> Array:
         return rows.errors * jnp.where(rows.errors < 0, -self.q, 1 - self.q).astype(jnp.float32)

@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-from typing import Unpack
 
 import numpy as np
 
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._kernels import wide
-from metrix._metrics.regression.errors import outputs_shape, pairs_for
-from metrix._util import checks
+from metrix._metrics.regression.errors import per_output
 from metrix._util.messages import Message, Option
 from metrix._util.typing import Totals, Value
 from metrix.accumulators import Moments, Sum
@@ -39,6 +38,7 @@ class _OneSeries(Pairs):
 
 
 @built_in()
+@declared()
 class R2(Metric):
     """One less the ratio of the squared errors to the labels' squared deviations from their mean.
 
@@ -59,15 +59,15 @@ class R2(Metric):
     value_range = (-math.inf, 1)
     _broken_value = 0
     _not_in_state = ("pooled",)
+    num_outputs: int | None = setting(default=None, least=1)
+    pooled: bool = setting(default=False)
 
-    def __init__(
-        self, *, num_outputs: int | None = None, pooled: bool = False, **options: Unpack[Options]
-    ) -> None:
-        if checks.flag("pooled", pooled) and num_outputs:
+    def _configure(self) -> None:
+        if self.pooled and self.num_outputs:
             raise ValueError("pooled=True takes all outputs as one series; leave num_outputs out")
-        self._shape = outputs_shape(num_outputs)
-        self.inputs = pairs_for(num_outputs) if pooled or num_outputs else _OneSeries()
-        super().__init__(**options)
+        self._shape = (self.num_outputs,) if self.num_outputs else ()
+        is_one_series = not (self.pooled or self.num_outputs)
+        self.inputs = _OneSeries() if is_one_series else per_output(Pairs(), self.num_outputs)
 
     def empty(self) -> Totals:
         return {"labels": Moments.empty(self._shape), "errors": Sum.empty(self._shape)}

@@ -6,10 +6,10 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias, Unpack
+from typing import Literal, TypeAlias
 
-from metrix._core.metric import Options
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._metrics.text.base import FromTextCounts, Words
 from metrix._util import checks
 from metrix._util.extras import require
@@ -73,6 +73,7 @@ class ErrorRate(FromTextCounts):
 
 
 @built_in("word_error_rate")
+@declared(without=["ignore_label"])
 class WER(ErrorRate):
     """The words substituted, deleted and inserted, over the words of all references.
 
@@ -85,14 +86,15 @@ class WER(ErrorRate):
     ('wer', 0.25)
     """
 
-    def __init__(
-        self, *, normalize: Normalize = None, segmented: bool = False, **options: Unpack[Options]
-    ) -> None:
-        self.inputs = _edits(normalize, str.split, checks.flag("segmented", segmented))
-        super().__init__(**options)
+    normalize: Normalize = setting(default=None)
+    segmented: bool = setting(default=False)
+
+    def _configure(self) -> None:
+        self.inputs = _edits(self.normalize, str.split, self.segmented)
 
 
 @built_in("character_error_rate")
+@declared(without=["ignore_label"])
 class CER(ErrorRate):
     """The characters substituted, deleted and inserted, over the characters of all references.
 
@@ -104,9 +106,10 @@ class CER(ErrorRate):
     ('cer', 0.25)
     """
 
-    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
-        self.inputs = _edits(normalize, str.strip, segmented=True)
-        super().__init__(**options)
+    normalize: Normalize = setting(default=None)
+
+    def _configure(self) -> None:
+        self.inputs = _edits(self.normalize, str.strip, segmented=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +122,7 @@ class _Equality(Texts):
 
 
 @built_in()
+@declared(without=["ignore_label"])
 class ExactMatch(FromTextCounts):
     """The share of hypotheses that equal one of their references.
 
@@ -129,10 +133,10 @@ class ExactMatch(FromTextCounts):
     """
 
     default_name = "exact_match"
+    normalize: Normalize = setting(default=None)
 
-    def __init__(self, *, normalize: Normalize = None, **options: Unpack[Options]) -> None:
-        self.inputs = _Equality(_normalizer(normalize))
-        super().__init__(**options)
+    def _configure(self) -> None:
+        self.inputs = _Equality(_normalizer(self.normalize))
 
     def finalize(self, state: Average) -> Value:
         return float(state.value[0])

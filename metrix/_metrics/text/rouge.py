@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Unpack
+from typing import Any, Literal
 
-from metrix._core.metric import Options
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._metrics.text.base import FromTextCounts, f_score, matches, ngrams
 from metrix._util import checks
 from metrix._util.extras import require
@@ -118,6 +118,7 @@ def _common_places(a: Sequence[str], b: Sequence[str], in_b: dict[str, int]) -> 
 
 
 @built_in()
+@declared(without=["ignore_label"])
 class ROUGE(FromTextCounts):
     """The overlap of n-grams or of the longest common subsequence, as a mean over the rows.
 
@@ -137,23 +138,20 @@ class ROUGE(FromTextCounts):
         stem: whether English words go through Porter's stemmer, as in results on CNN/DailyMail.
     """
 
-    inputs: _RougeScores
     _variant_options = ("variants",)
+    variants: str | int | Sequence[str | int] = setting(default=("1", "2", "L"))
+    measure: Literal["f1", "precision", "recall"] = setting(default="f1")
+    stem: bool = setting(default=False)
 
-    def __init__(
-        self,
-        *,
-        variants: str | int | Sequence[str | int] = ("1", "2", "L"),
-        measure: Literal["f1", "precision", "recall"] = "f1",
-        stem: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        given = variants if isinstance(variants, list | tuple) and variants else [variants]
+    def _configure(self) -> None:
+        is_list = isinstance(self.variants, list | tuple) and self.variants
+        given: Any = self.variants if is_list else [self.variants]
         spelled = (str(each).lower().removeprefix("rouge").capitalize() for each in given)
-        chosen = tuple(dict.fromkeys(checks.choice("variants", x, _VARIANTS) for x in spelled))
-        _tokenizer(checks.flag("stem", stem))
-        self.inputs = _RougeScores(chosen, checks.choice("measure", measure, _MEASURES), stem)
-        super().__init__(**options)
+        self._chosen = tuple(
+            dict.fromkeys(checks.choice("variants", x, _VARIANTS) for x in spelled)
+        )
+        _tokenizer(self.stem)
+        self.inputs = _RougeScores(self._chosen, self.measure, self.stem)
 
     def finalize(self, state: Average) -> dict[str, Value]:
-        return dict(zip(self.inputs.variants, state.value.tolist(), strict=True))
+        return dict(zip(self._chosen, state.value.tolist(), strict=True))

@@ -6,10 +6,10 @@ import math
 import operator
 import string
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Unpack
+from typing import Literal
 
-from metrix._core.metric import Options
 from metrix._core.registry import built_in
+from metrix._core.settings import declared, setting
 from metrix._metrics.text.base import FromTextCounts, Ngrams, Words, f_score, matches, ngrams
 from metrix._util import checks
 from metrix._util.extras import require
@@ -17,6 +17,7 @@ from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs._texts import BAD_REFERENCE, Texts
 
+_FOR_UNSPACED = 'pass tokenizer="zh" for Chinese or "char" for the others'
 _MAX_ORDER = 16
 
 
@@ -60,6 +61,7 @@ class _BleuCounts(Words):
 
 
 @built_in()
+@declared(without=["ignore_label"])
 class BLEU(FromTextCounts):
     """The geometric mean of the corpus's n-gram precisions, with a penalty if it is too short.
 
@@ -80,29 +82,16 @@ class BLEU(FromTextCounts):
             as in sacreBLEU.
     """
 
-    inputs: _BleuCounts
+    inputs = _BleuCounts("13a", False, 4, segmented=False, remedy=_FOR_UNSPACED)
+    tokenizer: str = setting(default="13a")
+    lowercase: bool = setting(default=False)
+    max_order: int = setting(default=4, least=1, most=_MAX_ORDER)
+    smoothing: Literal["exp", "floor", "add-k", "none"] = setting(default="exp")
+    segmented: bool = setting(default=False)
 
-    def __init__(
-        self,
-        *,
-        tokenizer: str = "13a",
-        lowercase: bool = False,
-        max_order: int = 4,
-        smoothing: Literal["exp", "floor", "add-k", "none"] = "exp",
-        segmented: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        checks.choice("tokenizer", tokenizer, require("sacrebleu", extra="text").BLEU.TOKENIZERS)
-        self.smoothing = checks.choice("smoothing", smoothing, ("exp", "floor", "add-k", "none"))
-        max_order = checks.whole("max_order", max_order, least=1, most=_MAX_ORDER)
-        self.inputs = _BleuCounts(
-            tokenizer,
-            checks.flag("lowercase", lowercase),
-            max_order,
-            segmented=checks.flag("segmented", segmented),
-            remedy='pass tokenizer="zh" for Chinese or "char" for the others',
-        )
-        super().__init__(**options)
+    def _configure(self) -> None:
+        known = require("sacrebleu", extra="text").BLEU.TOKENIZERS
+        checks.choice("tokenizer", self.inputs.tokenizer, known)
 
     def finalize(self, state: Average) -> Value:
         (length, closest, *counts), orders = state.total.value.tolist(), self.inputs.max_order
@@ -161,6 +150,7 @@ def _without_mark(word: str) -> Sequence[str]:
 
 
 @built_in()
+@declared(without=["ignore_label"])
 class ChrF(FromTextCounts):
     """The F-score of the corpus's character n-grams, which needs no tokenizer in any script.
 
@@ -179,24 +169,11 @@ class ChrF(FromTextCounts):
         lowercase: whether letter case is ignored.
     """
 
-    inputs: _ChrfCounts
-
-    def __init__(
-        self,
-        *,
-        char_order: int = 6,
-        word_order: int = 0,
-        beta: float = 2,
-        lowercase: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        self.inputs = _ChrfCounts(
-            checks.whole("char_order", char_order, least=1, most=_MAX_ORDER),
-            checks.whole("word_order", word_order, least=0, most=_MAX_ORDER),
-            checks.number("beta", beta, least=0, most=1e100),
-            checks.flag("lowercase", lowercase),
-        )
-        super().__init__(**options)
+    inputs = _ChrfCounts(6, 0, 2, False)
+    char_order: int = setting(default=6, least=1, most=_MAX_ORDER)
+    word_order: int = setting(default=0, least=0, most=_MAX_ORDER)
+    beta: float = setting(default=2, least=0, most=1e100)
+    lowercase: bool = setting(default=False)
 
     def finalize(self, state: Average) -> Value:
         return self.inputs.score(state.total.value.tolist())

@@ -13,7 +13,7 @@ from jax import Array
 from metrix._core import arguments, subclassing
 from metrix._core.base import EvalMetric
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric, WrapperOptions
 from metrix._core.registry import MetricLike, create
 from metrix._statistics.estimates import Scale
 from metrix._statistics.support import Support
@@ -53,7 +53,7 @@ class Wrapper(Metric):
     def _wrap(cls, member: EvalMetric, **settings: Any) -> EvalMetric:
         return member if member._is_derived else cls(member, **settings)
 
-    def __init__(self, metric: MetricLike, **options: Unpack[Options]) -> None:
+    def __init__(self, metric: MetricLike, **options: Unpack[WrapperOptions]) -> None:
         inner, title = create(metric), type(self).__name__
         if not isinstance(inner, Metric):
             raise TypeError(
@@ -79,8 +79,6 @@ class Wrapper(Metric):
         }
         self.default_name = inner.name
         vars(self).update({"_extra_keys": inner._extra_keys} if inner._extra_keys else {})
-        if options.get("ignore_label") is not None:
-            raise ValueError(f"give ignore_label= to the metric inside {title}")
         super().__init__(**(inherited | options))
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from metrix._core.base import pairs
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.metric import Metric, Options
+from metrix._core.metric import Metric, WrapperOptions
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.state import MAX_STATE_BYTES
 from metrix._metrics.wrappers.base import Wrapper, takes_one_pass, unstacked
@@ -55,7 +55,7 @@ class Bootstrap(Wrapper):
         metric: MetricLike,
         replicates: int = _REPLICATES,
         seed: int = 0,
-        **options: Unpack[Options],
+        **options: Unpack[WrapperOptions],
     ) -> None:
         self.replicates = checks.whole("replicates", replicates, least=2)
         self.seed = checks.whole("seed", seed, least=0, most=2**32 - 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._core.derived import Derived
-from metrix._core.metric import Options
+from metrix._core.metric import WrapperOptions
 from metrix._core.registry import MetricLike, built_in
 from metrix._metrics.wrappers.base import Wrapper, unstacked
 from metrix._statistics.support import Support
@@ -53,7 +53,7 @@ class PerGroup(Wrapper):
         return super()._wrap(member, **settings)
 
     def __init__(
-        self, metric: MetricLike, num_groups: int | ClassNames, **options: Unpack[Options]
+        self, metric: MetricLike, num_groups: int | ClassNames, **options: Unpack[WrapperOptions]
     ) -> None:
         self.num_groups, names = _count_and_names(num_groups)
         super().__init__(metric, **options)

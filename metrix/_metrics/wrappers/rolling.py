@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from metrix._core.metric import Options
+from metrix._core.metric import WrapperOptions
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.rolling_store import RollingStore
 from metrix._engine.state import MAX_STATE_BYTES
@@ -35,7 +35,9 @@ class Rolling(Wrapper):
 
     _ways_to_shrink = "pass a lower last="
 
-    def __init__(self, metric: MetricLike, last: int = 100, **options: Unpack[Options]) -> None:
+    def __init__(
+        self, metric: MetricLike, last: int = 100, **options: Unpack[WrapperOptions]
+    ) -> None:
         self.last = checks.whole("last", last, least=1)
         super().__init__(metric, **options)
         if isinstance(self._inner, Bootstrap):
