@@ -98,8 +98,6 @@ def metrics(texts: Sequence[str] | None) -> list[metrix.EvalMetric] | None:
 def _metric(item: str) -> metrix.EvalMetric:
     name, *pairs = item.split(":")
     options: dict[str, object] = {}
-    if top := re.fullmatch(r"top[-_]?(\d{1,9})", name, re.IGNORECASE):
-        name, options = "top_k_accuracy", {"top_k": int(top[1])}
     for key, equals, text in (pair.partition("=") for pair in pairs):
         if not equals or "=" in name:
             raise InputError(f"--metrics {item}: write options as in ce:from_logits=true")

@@ -224,7 +224,10 @@ class EvalMetric:
         """
         return self._flat(self.get_name_value() if local else self.get_global_name_value(), prefix)
 
-    def _flat(self, found: Iterable[tuple[str, Value]], prefix: str) -> dict[str, float]:
+    def _flat(
+        self, found: Iterable[tuple[str, Value]], prefix: str = "", most_axes: float = 1
+    ) -> dict[str, float]:
+        found = [(name, value) for name, value in found if np.ndim(value) <= most_axes]
         members = self._leaf_metrics()
         owners = {str(each.name): each for each in members}
         owners |= {name: each for each in members for name in each._value_names()}

@@ -50,7 +50,7 @@ def names_in(
     find: Callable[[types.CodeType], Iterable[str]] = lambda code: code.co_names,
 ) -> set[str]:
     """The names that `find` gives in some methods of these classes, and in all that those call."""
-    waiting = [scope.get(name) for scope in scopes for name in methods]
+    waiting = [next((scope[name] for scope in scopes if name in scope), None) for name in methods]
     found: dict[object, list[str]] = {}
     while waiting:
         member: Any = waiting.pop()
@@ -62,6 +62,10 @@ def names_in(
             waiting += [scope.get(name) for scope in scopes for name in found[function]]
             waiting += _captured(function)
     return {name for names in found.values() for name in names}
+
+
+def attributes_read(code: types.CodeType) -> Iterator[str]:
+    return (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_ATTR")
 
 
 def attributes_of_self(code: types.CodeType) -> Iterator[str]:

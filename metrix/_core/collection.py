@@ -15,7 +15,7 @@ from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.convert import FIELDS
 from metrix._engine.dispatcher import Dispatcher
-from metrix._engine.functional import PureState, StateFormat, varying_over_mesh
+from metrix._engine.functional import PureState, StateFormat
 from metrix._util.typing import ArrayLike
 from metrix.inputs._layout import MisfitError
 
@@ -138,10 +138,6 @@ class Collection(CompositeEvalMetric):
     ) -> None:
         """`update` with the entries of both dicts as keywords."""
         self.update(**labels, **preds, **extras)
-
-    def init(self) -> PureState:
-        """An empty state. Inside `shard_map` each device has its own, so `scan` can carry it."""
-        return varying_over_mesh(super().init())
 
     def accumulate(  # type: ignore[override]
         self,

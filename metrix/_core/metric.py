@@ -480,12 +480,6 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
         with self._metrix_lock.lock, store.Transaction() as changes:
             self._store.add(spec.pack(State(totals, Count(limbs.of(tally)))), changes)
 
-    def _merge_window_of(self, other: "Metric") -> None:
-        """Add the window of an equal metric to this one's."""
-        packed = self._store.spec.pack(other._read(local=True))
-        with self._metrix_lock.lock, store.Transaction() as changes:
-            self._store.add(packed, changes)
-
     def _take_rows_of(self, other: Self) -> None:
         held = self._held()
         for slot, state in other._held().items():

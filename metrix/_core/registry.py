@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -133,7 +134,7 @@ def classes() -> list[type[EvalMetric]]:
 
 def find(name: str) -> tuple[type[EvalMetric], dict[str, Any]]:
     """The class with this name, and the arguments that the name of a variant implies."""
-    wanted = name.strip().lower()
+    wanted = re.sub(r"^top[-_]?(?=\d+$)", "top_k_accuracy_", name.strip().lower())
     before, at, k = wanted.partition("@")  # Papers write "NDCG@10" and "recall@10".
     if at:
         wanted = f"{before}_at_{k}" if f"{before}_at" in _classes else f"{before}_{k}"

@@ -23,17 +23,14 @@ _MAX_SHOWN = 8
 def flat(
     pairs: Iterable[tuple[str, Value]], entry_names: Callable[[str], Sequence[str] | None]
 ) -> dict[str, float]:
-    """Each number by name. A vector's entries are "name/entry", and a matrix is left out."""
+    """Each number by name. An array's entries are "name/index", or "f1/cat" if they have names."""
     found = []
     for name, value in pairs:
         array = np.asarray(value, np.float64)
-        if array.ndim == 0:
-            found.append((name, float(array)))
-        elif array.ndim == 1:
-            names = entry_names(name) or ()
-            labels = names if len(names) == len(array) else range(len(array))
-            entries = zip(labels, array.tolist(), strict=True)
-            found += [(f"{name}/{entry}", number) for entry, number in entries]
+        names = entry_names(name) or () if array.ndim == 1 else ()
+        for index, number in zip(np.ndindex(array.shape), array.ravel().tolist(), strict=True):
+            place = [names[index[0]]] if array.shape == (len(names),) else index
+            found.append(("/".join(map(str, (name, *place))), number))
     return dict(distinct(found))
 
 

@@ -29,12 +29,15 @@ _CHECKS: dict[object, Callable[..., object]] = {
 class Setting:
     default: object
     alias: str | None
+    convert: Callable[[Any], object] | None
     limits: dict[str, float]
     attribute: str = ""
     annotation: Any = None
 
     def checked(self, name: str, value: object) -> object:
         """A flag, a number or a choice is checked by its annotation, and anything else later."""
+        if self.convert:
+            return self.convert(value)
         is_union = typing.get_origin(self.annotation) in (typing.Union, types.UnionType)
         kinds = typing.get_args(self.annotation) if is_union else (self.annotation,)
         optional = [None] * (types.NoneType in kinds)
@@ -49,11 +52,12 @@ def setting(
     *,
     default: object = inspect.Parameter.empty,
     alias: str | None = None,
+    convert: Callable[[Any], object] | None = None,
     kw_only: bool = True,
     **limits: float,
 ) -> Any:
     """A setting within the `least` and the `most`, if given. Only type checkers read `kw_only`."""
-    return Setting(default, alias, limits)
+    return Setting(default, alias, convert, limits)
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(setting,))

@@ -4,17 +4,13 @@ They may override any method, keep counters of their own and hold locks. Each ei
 window and epoch, or gets an error that says what to change. Here, `metric` is a user's object.
 """
 
-import contextlib
-import copy
 import functools
 import hashlib
 import inspect
 import pickle
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from metrix._core import arguments, code, totals
 from metrix._engine import tensors
@@ -24,6 +20,7 @@ Method: TypeAlias = Callable[..., Any]
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threading.Condition)}
 _BOOKKEEPING = {*totals.ATTRIBUTES, *arguments.NOT_SETTINGS, "_arguments", "_after_reset"}
 _BOOKKEEPING |= {"_metrix_code"}
+_READERS = ("get", "get_name_value")
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -85,19 +82,26 @@ def checking_update(update: Method) -> Method:
 
     @functools.wraps(update)
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
-        before, count = metric.sum_metric, metric.num_inst
         result = update(metric, *args, **kwargs)
-        if metric.num_inst is count and isinstance(count, int) and not count:
-            vars(metric)["_bypassed_totals"] = True
-        is_assigned = metric.sum_metric is not before and not getattr(before, "was_read", True)
-        if is_assigned and _may_outlive_window(metric) and (counters := own_state(metric)):
+        if (
+            _may_outlive_window(metric)
+            and _sets_sum(metric.__class__)
+            and (own := own_state(metric))
+        ):
             raise TypeError(
                 f"{type(metric).__name__}.update sets sum_metric in place of adding to it, and "
-                f"reset_local() did not clear {', '.join(counters)}; {_KEEP_TOTALS}"
+                f"reset_local() did not clear {', '.join(own)}; {_KEEP_TOTALS}"
             )
         return result
 
     return all_or_nothing(wrapper)
+
+
+@functools.lru_cache(maxsize=256)
+def _sets_sum(cls: type) -> bool:
+    """Whether its `update` names `sum_metric`, but never reads it."""
+    read = code.names_in(_scopes(cls), ["update"], code.attributes_read)
+    return "sum_metric" in code.names_in(_scopes(cls), ["update"]) - read
 
 
 def _may_outlive_window(metric: Any) -> bool:
@@ -114,7 +118,7 @@ def clearing_epoch(reset: Method) -> Method:
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
         result = reset(metric, *args, **kwargs)
         metric._closed = None
-        for name in ("_shared", "_lost_counters", "_bypassed_totals"):
+        for name in ("_shared", "_lost_counters"):
             vars(metric).pop(name, None)
         return result
 
@@ -151,9 +155,6 @@ def closing_window(reset_local: Method) -> Method:
         closed, shared = metric._totals_since_reset(), metric._shared
         result = reset_local(metric, *args, **kwargs)
         metric._closed, metric._shared = closed, (0, 0, *shared[2:])
-        vars(metric).pop("_bypassed_totals", None)
-        if isinstance(metric.sum_metric, int) and _may_outlive_window(metric):
-            metric.sum_metric = totals.WideTotal()  # This shows whether `update` adds to it.
         return result
 
     return all_or_nothing(wrapper)
@@ -162,14 +163,9 @@ def closing_window(reset_local: Method) -> Method:
 def check_new_window(metric: Any) -> None:
     """Raise if the window would go on, and note what the global value is about to lose."""
     has_windows = overrides(metric, "reset_local")
-    if not overrides(metric, "get", "get_name_value") or (
-        has_windows and overrides(metric, "get_global")
-    ):
+    if not overrides(metric, *_READERS) or (has_windows and overrides(metric, "get_global")):
         return
-    counters = own_state(metric)
-    if not (counters and _value_depends_on(metric, counters)):
-        counters = ["beside sum_metric and num_inst"] if _reads_without_totals(metric) else []
-    if counters:
+    if counters := own_state(metric, only_if_read=True):
         if not has_windows:
             raise TypeError(
                 f"reset_local() cannot start a new window of {type(metric).__name__}, whose get() "
@@ -187,28 +183,34 @@ def check_epoch(metric: Any) -> None:
         )
 
 
-def own_state(metric: Any) -> list[str]:
+def own_state(metric: Any, *, only_if_read: bool = False) -> list[str]:
     """The attributes beside the totals that hold something which `reset()` would clear.
 
     One that belongs to the class is no part of this metric, unless its value is read from it.
     """
-    cleared = dict(vars(metric).get("_after_reset", ()))
+    cleared, read = dict(vars(metric).get("_after_reset", ())), _names_in(metric, *_READERS)
     names = {*cleared, *_names_in(metric, "reset")}
-    names &= {*vars(metric), *_names_in(metric, "get", "get_name_value")}
+    names &= read if only_if_read else {*vars(metric), *read}
     changed = [
         name
         for name, value in _attributes(metric, names).items()
         # An attribute that was made after the last `reset` is a setting, unless it can be filled.
         if (_digest(value) != cleared[name] if name in cleared else not isinstance(value, Hashable))
     ]
-    return changed or (["counters of its own"] if _reads_without_totals(metric) else [])
+    # An `update` that never touches the totals must keep all that `get` reads elsewhere.
+    written = _names_in(metric, "update")
+    is_apart = written.isdisjoint({"sum_metric", "num_inst", "update"})
+    return changed or list(_attributes(metric, written & read if is_apart else set()))
 
 
 def _names_in(metric: Any, *methods: str) -> set[str]:
     """The names in the subclass's own code for these methods, and in the functions it calls."""
-    classes = [cls for cls in type(metric).__mro__ if cls not in metric._base.__mro__]
-    scopes = [vars(cls) for cls in classes if "_is_built_in" not in vars(cls)]
-    return code.names_in(scopes, methods)
+    return code.names_in(_scopes(type(metric)), methods)
+
+
+def _scopes(cls: Any) -> list[Mapping[str, object]]:
+    own = [each for each in cls.__mro__ if each not in cls._base.__mro__]
+    return [vars(each) for each in own if "_is_built_in" not in vars(each)]
 
 
 def _attributes(metric: Any, names: set[str]) -> dict[str, object]:
@@ -226,40 +228,3 @@ def _digest(value: object) -> str:
         return hashlib.sha256(pickle.dumps(value)).hexdigest()
     except (TypeError, AttributeError, pickle.PicklingError):
         return repr(value)
-
-
-def _trial_copy(metric: Any) -> Any:
-    """A copy whose value can be read, even while the subclass holds its own locks."""
-    trial = metric._shallow_copy()
-    for name, value in with_new_locks(without_locks(metric._settings())).items():
-        vars(trial)[name] = value
-        with contextlib.suppress(TypeError):  # What cannot be copied is no counter.
-            vars(trial)[name] = copy.deepcopy(value)
-    return trial
-
-
-def _reads_without_totals(metric: Any) -> bool:
-    """Whether updates that left `num_inst` at zero have given it a value all the same."""
-    if (
-        not vars(metric).get("_bypassed_totals")
-        or np.any(metric.num_inst)
-        or np.any(metric.sum_metric)
-    ):
-        return False
-    with contextlib.suppress(ArithmeticError):
-        return any(np.any(np.nan_to_num(x)) for _, x in _trial_copy(metric).get_name_value())
-    return False
-
-
-def _value_depends_on(metric: Any, names: list[str]) -> bool:
-    """Whether reading the metric needs any of these attributes."""
-    trial = _trial_copy(metric)
-    for name in names:
-        vars(trial).pop(name, None)
-    try:
-        trial.get_name_value()
-    except AttributeError:
-        return True
-    except ArithmeticError:  # The window may be empty.
-        return False
-    return any(hasattr(trial, name) for name in names)  # The class has a default that it may read.

@@ -40,8 +40,11 @@ class StateFormat:
         self._empty = state.join([spec.pack(spec.empty) for spec in specs])
 
     def init(self) -> PureState:
+        """Inside `shard_map` it is each device's own, so that `scan` can carry it."""
         share_gpus_with_torch()
-        return self.wrap(undebugged(jax.tree.map, jnp.array, self._empty))
+        empty = undebugged(jax.tree.map, jnp.array, self._empty)
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        return self.wrap(varying_as(empty, lax.axis_index(tuple(axes))) if axes else empty)
 
     def wrap(self, joined: Packed) -> PureState:
         return {self._key: jax.tree.leaves(joined)}
@@ -94,12 +97,6 @@ class StateFormat:
     def split(self, joined: Packed) -> list[Packed]:
         """Each metric's own part."""
         return state.split(self._specs, joined)
-
-
-def varying_over_mesh(given: PureState) -> PureState:
-    """Inside `shard_map`, the state as each device's own."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    return varying_as(given, lax.axis_index(tuple(axes))) if axes else given
 
 
 def _merge(specs: tuple[MetricSpec, ...], a: Packed, b: Packed) -> Packed:

@@ -15,10 +15,6 @@ from metrix._util.typing import AnyArray, HostArray, PyTree
 
 T = TypeVar("T")
 
-# Old releases of JAX lack the function, and new ones deprecate the class.
-_on_one_device: Any = (
-    getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-)
 MAX_SHAPES = 512
 _NO_MESH = Mesh(np.empty((), object), ())
 # LLVM holds back from a CPU's widest vectors unless asked.
@@ -40,13 +36,13 @@ class Placement:
 
     @classmethod
     def on(cls, device: object) -> Self:
-        return cls(_on_one_device(device))
+        return cls(jax.sharding.make_single_device_sharding(device))
 
     @classmethod
     def of(cls, array: jax.Array) -> Self:
         sharding = array.sharding
         if len(sharding.device_set) == 1:
-            return cls(_on_one_device(*sharding.device_set))
+            return cls(jax.sharding.make_single_device_sharding(*sharding.device_set))
         if isinstance(sharding, NamedSharding):
             return cls(NamedSharding(sharding.mesh, PartitionSpec()))
         devices = np.array([shard.device for shard in array.global_shards])
@@ -183,8 +179,8 @@ def partitioned_by_compiler(function: Callable[..., T], *operands: PyTree, like:
 def varying_as(tree: T, others: PyTree) -> T:
     """The same values, typed as differing between devices wherever `others` do.
 
-    Inside `shard_map`, a `scan` needs its carry to have that type from the start. The function for
-    it has another name in each release of JAX, but a choice passes the type on in all of them.
+    Inside `shard_map`, a `scan` needs its carry to have that type from the start. Unlike `pcast`,
+    a choice by those values also takes a tree that already has it.
     """
     flag = jnp.any(jnp.stack([jnp.ravel(x)[0] == 0 for x in jax.tree.leaves(others)]))
     varying: T = jax.tree.map(lambda x: jnp.where(flag, x, x), tree)

@@ -1,17 +1,17 @@
 """What a callback is told, and how it reads a metric's values."""
 
+import math
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._core.metric import Metric
+from metrix._core.results import distinct
 from metrix._util.text import printable
 from metrix._util.typing import Value
 
-T = TypeVar("T")
 Values: TypeAlias = dict[str, Value]
 
 _MAX_ELEMENTS = 100
@@ -53,7 +53,7 @@ def window_values(param: BatchEndParam, *, reset: bool) -> Values:
     closed_at, values = _closed.get(metric, (None, {}))
     if closed_at == position and _window_is_empty(metric):
         return values
-    values = _by_name(metric.get_name_value())
+    values = dict(distinct(metric.get_name_value()))
     if reset:
         metric.reset_local()
         _closed[metric] = position, values
@@ -61,7 +61,8 @@ def window_values(param: BatchEndParam, *, reset: bool) -> Values:
 
 
 def epoch_values(param: BatchEndParam) -> Values:
-    return {} if param.eval_metric is None else _by_name(param.eval_metric.get_global_name_value())
+    metric = param.eval_metric
+    return {} if metric is None else dict(distinct(metric.get_global_name_value()))
 
 
 def one_value(metric: EvalMetric, option: str, name: str | None) -> tuple[str, float]:
@@ -76,18 +77,8 @@ def one_value(metric: EvalMetric, option: str, name: str | None) -> tuple[str, f
 
 
 def scalars(metric: EvalMetric | None, values: Values) -> dict[str, float]:
-    """Each number by name. An array's elements are "name/index", or "f1/cat" for named classes."""
-    leaves = [] if metric is None else metric._leaf_metrics()
-    compiled = [each for each in leaves if isinstance(each, Metric)]
-    members = [each for each in compiled if getattr(each.inputs, "class_names", None)]
-    names = {name: each._entry_names(name) for each in members for name in each._value_names()}
-    found = []
-    for name, value in values.items():
-        array, classes = np.asarray(value, np.float64), names.get(name) or ()
-        for index, number in np.ndenumerate(array):
-            place = [classes[index[0]]] if array.shape == (len(classes),) else index
-            found.append(("/".join(map(str, (name, *place))), float(number)))
-    return _by_name(found)
+    """Each number by name, as in `result`, but with the entries of matrices too."""
+    return {} if metric is None else metric._flat(values.items(), most_axes=math.inf)
 
 
 def entries(metric: EvalMetric | None, values: Values, spec: str = "f") -> list[str]:
@@ -97,17 +88,6 @@ def entries(metric: EvalMetric | None, values: Values, spec: str = "f") -> list[
     found += [f"{k}=<array of shape {np.shape(v)}>" for k, v in values.items() if k not in shown]
     # A log parser would take a tab or a line break in a name for the end of a field or a line.
     return list(map(printable, found))
-
-
-def _by_name(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
-    found: dict[str, T] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(
-                f"two values are named {name!r}; give a metric or a class another name"
-            )
-        found[name] = value
-    return found
 
 
 def _window_is_empty(metric: EvalMetric) -> bool:

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 from scipy.special import log_softmax
 
 import metrix
-from metrix._engine import programs
 from tests.metrics.feeding import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -76,11 +75,10 @@ def test_windows_and_the_epoch(steps, place):
     assert metrics["perplexity"].get_global()[1] == metrics.result()["perplexity"]
 
 
-def test_one_compiled_call_for_all_members(steps, monkeypatch):
-    calls, real = [], programs.update
-    monkeypatch.setattr(programs, "update", lambda *k: lambda *a: calls.append(1) or real(*k)(*a))
-    make().update(**jax.device_put(at(steps, 0)))
-    assert calls == [1]
+def test_one_program_serves_all_members(compilations):
+    metrics = metrix.Collection(size=metrix.Max(), error=metrix.MAE().on(labels="size"))
+    metrics.update(**jax.device_put(dict.fromkeys(["size", "preds"], np.ones(9001, "f4"))))
+    assert (metrics.result(), len(compilations)) == ({"size": 1, "error": 0}, 1)
 
 
 def test_scan_inside_shard_map_needs_no_cast(steps):
@@ -96,6 +94,20 @@ def test_scan_inside_shard_map_needs_no_cast(steps):
     assert_close(metrics.compute(state), reference(steps))
     metrics.merge_state(state)
     assert_close(metrics.result(), reference(steps))
+
+
+def test_a_lone_metric_needs_no_cast_either():
+    metric, mesh = metrix.Std(), Mesh(np.array(jax.devices("cpu")[:2]), "rows")
+
+    @jax.shard_map(mesh=mesh, in_specs=P(None, "rows"), out_specs=P())
+    def evaluate(x):
+        state, _ = jax.lax.scan(
+            lambda s, x: (metric.accumulate(s, None, x), None), metric.init(), x
+        )
+        return metric.all_reduce(state, "rows")
+
+    values = np.arange(12, dtype="f4").reshape(3, 4)
+    assert_close(metric.compute(jax.jit(evaluate)(values)), {"std": values.std()})
 
 
 def test_vmap(steps):

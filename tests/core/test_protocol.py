@@ -1,6 +1,7 @@
 """MXNet's `EvalMetric` protocol."""
 
 import copy
+import inspect
 import json
 import pickle
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 import metrix
+from tests.metrics.catalogue import EVERY
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -50,6 +52,29 @@ def test_a_display_name_makes_its_variant():
         assert metrix.create(name, num_classes=3).name == name
     for name in ("quantile_0.9", "std_1", "fbeta_2"):
         assert metrix.create(**metrix.create(name).get_config()).name == name
+
+
+def test_create_takes_the_names_that_the_commands_do():
+    names = [metrix.create(each).name for each in ("top5", "Top-3", "cross_entropy")]
+    assert names == ["top_k_accuracy_5", "top_k_accuracy_3", "cross-entropy"]
+
+
+@pytest.mark.parametrize("name", [name for name in EVERY if "soft" not in name])
+def test_a_class_takes_every_option_that_it_lists(name):
+    metric = EVERY[name]()
+    if "ignore_label" in inspect.signature(type(metric)).parameters:
+        assert metrix.create(metric.get_config() | {"ignore_label": 7}).ignore_label == 7
+    else:
+        assert "ignore_label:" not in type(metric).__doc__
+
+
+def test_a_setting_leaves_an_attribute_of_a_subclass_alone():
+    class Gated(metrix.Accuracy):
+        def __init__(self):
+            self.threshold = 3
+            super().__init__()
+
+    assert (Gated().threshold, Gated().inputs.threshold) == (3, None)
 
 
 def test_create_explains_itself():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import metrix
-from metrix._engine import host_memory, programs
+from metrix._engine import host_memory
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -100,17 +100,10 @@ def test_jax_batches_compile_once_for_each_shape(compilations):
     assert len(compilations) == 2
 
 
-def test_one_dispatch_for_an_update_of_several_metrics(monkeypatch):
-    calls = []
-
-    def counting(name, real, *args):
-        return lambda *operands: (calls.append(name), real(*args)(*operands))[1]
-
-    monkeypatch.setattr(programs, "update", partial(counting, "update", programs.update))
-    metric = metrix.create(["acc", "top_k_acc_5", metrix.CrossEntropy(from_logits=True)])
-    metric.update(jnp.zeros(64, int), jnp.ones((64, 1000)))
-    metric.reset_local()
-    assert (metric.get_global()[1][0], calls) == (1, ["update"])
+def test_one_program_serves_an_update_of_several_metrics(compilations):
+    metric = metrix.create(["acc", "top5", metrix.CrossEntropy(from_logits=True)])
+    metric.update(*jax.device_put((np.zeros(61, "i4"), np.ones((61, 1003), "f4"))))
+    assert (metric.get_global()[1][0], len(compilations)) == (1, 1)
 
 
 def test_memory_is_constant_even_if_nobody_reads():

@@ -18,7 +18,7 @@ from metrix.inputs import Classes
 from metrix.inputs._classes import ClassRows
 
 
-@built_in("ce")
+@built_in("ce", "cross_entropy")
 @declared("eps", *NAMES)
 class CrossEntropy(MeanOf, ScoreSettings):
     """The mean of `-log(p + eps)`, where `p` is the label's probability.

@@ -1,7 +1,7 @@
 """The settings that say how to read a classifier's predictions."""
 
 from metrix._core.settings import declared, setting
-from metrix.inputs._class_names import ClassNames
+from metrix.inputs._class_names import ClassNames, checked_names
 
 
 @declared()
@@ -11,4 +11,4 @@ class ScoreSettings:
     axis: int = setting(default=-1)
     from_logits: bool = setting(default=False)
     one_hot: bool = setting(default=False)
-    class_names: ClassNames | None = setting(default=None)
+    class_names: ClassNames | None = setting(default=None, convert=checked_names)

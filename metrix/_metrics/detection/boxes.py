@@ -18,7 +18,6 @@ from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
 
-BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 MAX_BOXES = 2**12
 _FEWEST_SLOTS = 32
 _NO_BOX = -1
