@@ -19,7 +19,7 @@ import metrix
 from benchmarks.harness import print_table, race
 from examples import distilbert_sst2, fashion_mnist, resnet18
 from metrix import quant
-from metrix._kernels.integer_dot import multiply
+from metrix.quant._kernels.integer_dot import multiply
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
 PHOTOGRAPHS = [

@@ -89,6 +89,8 @@ else:
         """The parts that run models are half of the time of an import, so they wait until used."""
         if name not in __all__:
             raise AttributeError(f"module 'metrix' has no attribute {name!r}")
+        if name == "compare":  # It asks `quant` for a quantized file's errors by layer.
+            _importlib.import_module("metrix.quant")
         if name in ("callbacks", "quant"):
             return _importlib.import_module(f"metrix.{name}")
         return getattr(_importlib.import_module("metrix._scoring"), name)

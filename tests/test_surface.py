@@ -17,7 +17,7 @@ from metrix._scoring.report import Pair
 from metrix.accumulators import Accumulator
 from metrix.inputs._base import Rows
 from metrix.quant import LayerPlan, Plan, QuantizedModel, Statistics
-from metrix.quant._statistics import Counts
+from metrix.quant._calibration.statistics import Counts
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "fixtures" / "surface.txt"

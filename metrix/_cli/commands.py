@@ -17,10 +17,13 @@ from metrix._cli.layer_list import read_layer_list, split_layers
 from metrix._cli.messages import InputError, in_flags, note, prefixed
 from metrix._cli.models import Opened, open_model
 from metrix._cli.outcome import Outcome, as_json, with_verdict
-from metrix._models import Layer, Scheme, as_float_model, as_model
+from metrix._models import as_model
 from metrix._scoring.tasks import task_batches
 from metrix._util.text import number, printable
+from metrix.quant._backends import as_quantizable
+from metrix.quant._layers import Layer
 from metrix.quant._matching import select
+from metrix.quant._scheme import Scheme
 
 _SCHEME_FLAGS = ("weights", "activations", "embeddings", "block_size", "symmetric", "smooth")
 
@@ -38,13 +41,14 @@ def calibrate(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
     output = args.output or _default_statistics(opened)
     batches = open_batches(args, [opened], outputs=[output])
+    in_float = as_quantizable(opened.model)
     with naming_files(args):
-        stats = quant.collect_statistics(opened.model, batches, metrics)
+        stats = quant.collect_statistics(in_float, batches, metrics)
         scores = stats.metrics
         stats.save(output)
     # The file holds no examples, so only now can `quantize_model` warn of layers that int8 ruins.
     with contextlib.suppress(ValueError):  # Any other fault is for `metrix quantize` to report.
-        quant.quantize_model(opened.model, stats)
+        quant.quantize_model(in_float, stats)
     lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
     lines.append(
         f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "
@@ -58,7 +62,8 @@ def quantize(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
     options = _scheme_options(args)
     scheme = Scheme.of(**options)
-    model = as_float_model(opened.model).with_scheme(scheme)
+    in_float = as_quantizable(opened.model)
+    model = in_float.with_scheme(scheme)
     suffix = ".onnx" if opened.is_onnx else ".json"
     output = args.output or opened.beside(f"_{scheme.weights}{suffix}")
     if output.suffix.lower() != suffix:
@@ -76,14 +81,16 @@ def quantize(args: Namespace) -> Outcome:
     report = None
     with naming_files(args, source):
         if stats is None and batches is not None:
-            texts = task_batches(batches, args.task, lambda batch: model(batch.inputs), [model])
-            stats = quant.collect_statistics(opened.model, texts if args.task else batches)
+            texts = task_batches(
+                batches, args.task, lambda batch: model(batch.inputs), [opened.model]
+            )
+            stats = quant.collect_statistics(in_float, texts if args.task else batches)
         if stats is not None and batches is not None and args.max_drop is not None:
             aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}
-            result, report = quant.tune(opened.model, stats, batches, metrics, ignore=ignore, **aim)
+            result, report = quant.tune(in_float, stats, batches, metrics, ignore=ignore, **aim)
         else:
             options["method"] = args.method
-            result = quant.quantize_model(opened.model, stats, ignore=ignore, **options)
+            result = quant.quantize_model(in_float, stats, ignore=ignore, **options)
     (result if opened.is_onnx else result.plan).save(output)
 
     fields = {"method": result.plan.method, "precisions": result.precisions, "output": str(output)}

@@ -10,9 +10,9 @@ from metrix._cli import values
 from metrix._cli.data import DEFAULTS
 from metrix._cli.messages import note
 from metrix._cli.pictures import MAX_SIDE
-from metrix._models.scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
 from metrix._scoring.tasks import TASKS
-from metrix.quant._ranges import METHODS
+from metrix.quant._calibration.ranges import METHODS
+from metrix.quant._scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
 
 _MODEL = "file.onnx, or a Python callable as package.module:name"
 _STATUS = "exit status: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive"

@@ -1,47 +1,24 @@
-"""One interface, `Model`, over Python callables and ONNX files. The backend is chosen here."""
+"""One interface, `Model`, over callables, PyTorch and ONNX files. The runtime is chosen here."""
 
 import os
 
-from metrix._models.activations import Activations
-from metrix._models.base import (
-    Calibration,
-    Handle,
-    Input,
-    Inputs,
-    InputsNeededError,
-    Layer,
-    Model,
-    ModelLike,
-    Outputs,
-    Range,
-    Ranges,
-)
+from metrix._models.base import Handle, Input, Mask, Model, ModelInputs, ModelLike, Outputs
 from metrix._models.frameworks import wait_for
-from metrix._models.jax.model import FunctionModel
-from metrix._models.jax.program import shapes_of
+from metrix._models.function import FunctionModel
 from metrix._models.pytorch import TorchModel, is_torch_module
-from metrix._models.scheme import Scheme
 from metrix._util.extras import require
 from metrix._util.messages import Message, Option
 
 __all__ = [
-    "Activations",
-    "Calibration",
     "Handle",
     "Input",
-    "Inputs",
-    "InputsNeededError",
-    "Layer",
+    "Mask",
     "Model",
+    "ModelInputs",
     "ModelLike",
     "Outputs",
-    "Range",
-    "Ranges",
-    "Scheme",
-    "as_float_model",
     "as_model",
     "as_models",
-    "shapes_of",
     "wait_for",
 ]
 
@@ -60,14 +37,6 @@ def as_models(*given: ModelLike, provider: str | None = None) -> list[Model]:
 def as_model(given: ModelLike, provider: str | None = None) -> Model:
     """`as_models` for one model."""
     return as_models(given, provider=provider)[0]
-
-
-def as_float_model(given: ModelLike, provider: str | None = None) -> Model:
-    """`as_model` for a model that is about to be calibrated or quantized."""
-    model = as_model(given, provider)
-    if model.obstacle:
-        raise TypeError(model.obstacle)
-    return model
 
 
 def _opened(given: ModelLike) -> Model:

@@ -17,11 +17,6 @@ from metrix._engine.tensors import Tensor, is_tensor
 from metrix._models.base import Forward, Handle, Model, Outputs
 from metrix._models.references import reachable
 
-TORCH_ADVICE = (
-    "metrix can score and compare a PyTorch module, but it calibrates and quantizes only JAX "
-    "functions and ONNX files; export the module with torch.onnx.export, and pass an ONNX file"
-)
-
 
 class Modules:
     """The modules that a callable is or refers to, as `lambda x: net(x).logits` refers to `net`."""

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from metrix._engine.tensors import is_tensor
-from metrix._models.base import Forward, Inputs, Model, Outputs
-from metrix._models.frameworks import TORCH_ADVICE, Modules, torch_tensors
+from metrix._models.base import Forward, Model, ModelInputs, Outputs
+from metrix._models.frameworks import Modules, torch_tensors
 from metrix._util.trees import copied, map_in_order
 from metrix._util.typing import ArrayLike
 
@@ -28,8 +28,6 @@ class TorchModel(Model):
     Nothing in a module says which it takes: its `forward` may call `torch.from_numpy` itself.
     """
 
-    obstacle = TORCH_ADVICE
-
     def __init__(self, function: Forward) -> None:
         self._function, self._modules = function, Modules(_owner(function))
         self._signature = _signature(function)
@@ -37,11 +35,11 @@ class TorchModel(Model):
         self._weight = next((each for each in floats if each.ndim and each.itemsize > 1), None)
         self._call: Forward = self._call_first
 
-    def __call__(self, inputs: Inputs) -> Outputs:
+    def __call__(self, inputs: ModelInputs) -> Outputs:
         with self._modules.evaluating():
             return self._call(inputs)
 
-    def _call_first(self, inputs: Inputs) -> Outputs:
+    def _call_first(self, inputs: ModelInputs) -> Outputs:
         try:
             # The module may overwrite its inputs before it fails.
             outputs, self._call = self._function(copied(inputs)), self._function
@@ -49,7 +47,7 @@ class TorchModel(Model):
             outputs, self._call = self._call_with_tensors(inputs), self._call_with_tensors
         return outputs
 
-    def _call_with_tensors(self, inputs: Inputs) -> Outputs:
+    def _call_with_tensors(self, inputs: ModelInputs) -> Outputs:
         """Call the module with tensors, which are separate arguments if it takes them so."""
         inputs = map_in_order(self._as_tensor, inputs)
         if isinstance(inputs, Mapping) and self._takes_by_name(inputs):
@@ -58,7 +56,7 @@ class TorchModel(Model):
             return self._function(*inputs)
         return self._function(inputs)
 
-    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+    def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         return self._modules.torch_bytes()
 
     def _as_tensor(self, leaf: ArrayLike) -> ArrayLike:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from metrix._engine.clusters import cluster_ids
 from metrix._engine.convert import by_example, from_torch, holds_numbers
 from metrix._engine.padding import pad_batch
-from metrix._models import Inputs
+from metrix._models import ModelInputs
 from metrix._models.base import LABEL_KEYS
 from metrix._scoring.outputs import on_host
 from metrix._util.trees import is_array, map_in_order, ordered
@@ -44,7 +44,7 @@ class Batch:
     2
     """
 
-    inputs: Inputs
+    inputs: ModelInputs
     labels: ArrayLike = None
     _: dataclasses.KW_ONLY
     mask: ArrayLike = None
@@ -54,7 +54,7 @@ class Batch:
 
 
 # A `Batch`, a pair `(inputs, labels)`, or inputs alone: an array, a mapping or a sequence of one.
-BatchLike: TypeAlias = Batch | tuple[Inputs, ArrayLike] | Inputs
+BatchLike: TypeAlias = Batch | tuple[ModelInputs, ArrayLike] | ModelInputs
 
 
 def read_batches(batches: Iterable[BatchLike]) -> Iterator[Batch]:

@@ -18,7 +18,7 @@ from metrix._scoring.batch import (
 from metrix._scoring.comparison import Comparison
 from metrix._scoring.differences import Differences, Scored
 from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.layers import LayerProbe, Sample
+from metrix._scoring.layers import FirstExamples, LayerErrors, Precompiled, layer_probes
 from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.report import Pair, Report
 from metrix._scoring.scorer import are_its_boxes, check_read
@@ -150,15 +150,14 @@ class _Baseline:
             from_logits,
             task,
         )
-        # A quantized JAX model is always compiled, so those that it is timed against must be too.
-        self._compiles = any(model.source is not None for model in models)
+        self._precompiled = next((it for it in models if isinstance(it, Precompiled)), None)
         self.clock = self.clock_for(self.model)
-        self.scored, self.sample = Scored(metrics), Sample(_SAMPLE)
+        self.scored, self.sample = Scored(metrics), FirstExamples(_SAMPLE)
         self.num_examples = 0
         self.notes: dict[str, None] = {}
 
     def clock_for(self, model: Model) -> Stopwatch:
-        return Stopwatch(model.compiled() if self._compiles else model)
+        return Stopwatch(self._precompiled.compile_alike(model) if self._precompiled else model)
 
     def run(self, clock: Stopwatch, batch: Batch) -> Outputs:
         """Any model's outputs for the batch, as far as the metrics need them."""
@@ -233,14 +232,10 @@ class _Candidate:
         baseline = self._baseline
         return Fidelity(baseline.scored.scorer.members, baseline.from_logits, baseline.task)
 
-    def _probe(self) -> LayerProbe | None:
-        # A quantized file holds its ranges but not its float model, so the baseline stands in.
-        baseline, ranges = self._baseline, self._model.ranges
-        source = self._model.source or baseline.model
-        if ranges is None or source.ranges is not None or source.obstacle:
-            return None
-        members = baseline.scored.scorer.members
-        return LayerProbe(source, ranges, baseline.sample, members, baseline.from_logits)
+    def _probe(self) -> LayerErrors | None:
+        first = self._baseline
+        given = first.model, first.sample, first.scored.scorer.members, first.from_logits
+        return next(filter(None, (probe(self._model, *given) for probe in layer_probes)), None)
 
 
 def _needed(outputs: Outputs, members: Sequence[EvalMetric]) -> Outputs:

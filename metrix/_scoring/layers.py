@@ -1,59 +1,28 @@
-"""What each layer adds to a quantized model's error, measured on a few examples."""
+"""All that scoring knows of quantized models: how they are timed, and their errors by layer."""
 
+import abc
 import dataclasses
-import functools
-import math
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._kernels import bins
-from metrix._models import Activations, Model, Range, Ranges, activations
+from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
-from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.outputs import main_output, on_host
-from metrix._scoring.padding import position_mask
-from metrix._util.trees import copied
-from metrix._util.typing import Floats, HostArray
-
-_BARS = 70
+from metrix._util.typing import Floats
 
 
-@dataclasses.dataclass(frozen=True)
-class InputHistogram:
-    """A layer's inputs in even bins, and the shares that are zero and outside its `range`."""
+class Precompiled(Model):
+    """A model that is always compiled, so those that it is timed against must be too."""
 
-    counts: Floats
-    edges: Floats
-    range: Range | None
-    clipped: float
-    zeros: float
-    non_finite: int
-
-    @classmethod
-    def of(cls, summary: Activations, chosen: Range | None) -> Self:
-        cells = summary.counts
-        extremes = [summary.channels.minimum, summary.channels.maximum, chosen or (), [0]]
-        low, high = (bound(np.concatenate(extremes)) for bound in (np.nanmin, np.nanmax))
-        fine_edges = np.clip(bins.float_bin_edges(activations.MANTISSA_BITS), low, high)
-        below = np.concatenate([[0], np.cumsum(cells[: activations.BINS])])
-        edges = np.linspace(low, high if high > low else 1, _BARS + 1)
-        inside = np.diff(np.interp(chosen or (low, high), fine_edges, below))[0]
-        total = max(cells.sum(), 1)
-        return cls(
-            np.diff(np.interp(edges, fine_edges, below)),
-            edges,
-            chosen,
-            (below[-1] - inside) / total,
-            cells[activations.ZEROS] / total,
-            int(cells[activations.NON_FINITE]),
-        )
+    @abc.abstractmethod
+    def compile_alike(self, other: Model) -> Forward:
+        """`other`, compiled as this model is, if it can be."""
 
 
-class Sample:
+class FirstExamples:
     """A stream's first few examples."""
 
     def __init__(self, examples: int) -> None:
@@ -73,57 +42,36 @@ class Sample:
             self.batches.append(take_rows(kept, np.resize(rows, num_rows(batch))))
 
 
-@dataclasses.dataclass(eq=False)
-class LayerProbe:
-    """Runs `model` on a sample with chosen layers quantized. Nothing runs until it is asked for.
+@dataclasses.dataclass(frozen=True)
+class InputHistogram:
+    """A layer's inputs in even bins, and the shares that are zero and outside its `range`."""
 
-    `members` and `from_logits` tell whether the outputs are logits, as they do for `Fidelity`.
-    """
+    counts: Floats
+    edges: Floats
+    range: tuple[float, float] | None
+    clipped: float
+    zeros: float
+    non_finite: int
 
-    model: Model
-    ranges: Ranges
-    sample: Sample
-    members: Sequence[EvalMetric]
-    from_logits: bool | None = None
-    in_float: frozenset[str] = frozenset()
-    _alone: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        layers = self.model.layers(self.sample.batches[0].inputs)
-        return [layer.name for layer in layers if layer.name in self.ranges]
+class LayerErrors(Protocol):
+    """What each quantized layer adds to a candidate's error. Nothing runs until it is asked for."""
 
-    def measure(self, ranges: Ranges) -> float:
-        """The outputs' signal-to-noise ratio in dB under these ranges, with logits centred."""
-        found, trial = Fidelity(self.members, self.from_logits), self.model.trial(ranges)
-        for each in zip(self._reference, self._outputs(trial), self.sample.batches, strict=True):
-            found.add(*each)
-        return next((x for x in (found.logit_snr_db, found.snr_db) if x is not None), math.nan)
-
-    def alone(self, name: str) -> float:
-        """The signal-to-noise ratio with only this layer quantized."""
-        if name not in self._alone:
-            others = set(self.names) - {name}  # The ranges of tensors that are no layer stay.
-            ranges = {key: each for key, each in self.ranges.items() if key not in others}
-            self._alone[name] = self.measure(ranges)
-        return self._alone[name]
+    in_float: frozenset[str]  # The layers that `tune` returned to float.
 
     @property
-    def snr_db(self) -> dict[str, float]:
-        return {name: self.alone(name) for name in self.names}
+    def num_examples(self) -> int: ...
 
-    @functools.cached_property
-    def inputs(self) -> dict[str, InputHistogram]:
-        totals: dict[str, Activations] = {}
-        for batch in self.sample.batches:
-            for name, summary in self.model.observe(batch.inputs, position_mask(batch))[1].items():
-                totals[name] = totals[name].merge(summary) if name in totals else summary
-        seen = [name for name in self.names if name in totals]  # An embedding's inputs are ids.
-        return {name: InputHistogram.of(totals[name], self.ranges[name]) for name in seen}
+    @property
+    def snr_db(self) -> Mapping[str, float]:
+        """By layer, the outputs' signal-to-noise ratio with only that layer quantized."""
 
-    @functools.cached_property
-    def _reference(self) -> list[HostArray]:
-        return self._outputs(self.model.compiled())
+    @property
+    def inputs(self) -> Mapping[str, InputHistogram]: ...
 
-    def _outputs(self, run: Forward) -> list[HostArray]:
-        return [on_host(main_output(run(copied(batch.inputs)))) for batch in self.sample.batches]
+
+# `metrix.quant` adds itself here, since a candidate that it wrote may arrive as a plain file. Each
+# is given the candidate, the baseline, a sample, the metrics and `from_logits`.
+layer_probes: list[
+    Callable[[Model, Model, FirstExamples, Sequence[EvalMetric], bool | None], LayerErrors | None]
+] = []

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._models import Inputs, Outputs
-from metrix._models.activations import Mask
+from metrix._models import Mask, ModelInputs, Outputs
 from metrix._scoring.batch import Batch, kept_rows, num_rows, picked
 from metrix._scoring.outputs import main_output, on_host
 from metrix._util.messages import Message, Option
@@ -45,13 +44,13 @@ def without_padding(
         yield batch
 
 
-def attended(inputs: Inputs) -> Mask:
+def attended(inputs: ModelInputs) -> Mask:
     """Which tokens the inputs' `attention_mask` keeps, if they have one of the usual form."""
     mask = _attention_mask(inputs)
     return mask != 0 if mask.ndim == 2 and not (mask < 0).any() else None
 
 
-def _attention_mask(inputs: Inputs) -> HostArray:
+def _attention_mask(inputs: ModelInputs) -> HostArray:
     mask = inputs.get(_ATTENTION) if isinstance(inputs, Mapping) else None
     return on_host(mask) if is_array(mask) else np.ones(())
 
@@ -108,7 +107,7 @@ def _masks(batch: Batch, is_text: Mask) -> dict[str, NDArray[np.bool_]]:
     return found
 
 
-def _matrices(inputs: Inputs, path: str = "") -> Iterator[tuple[str, ArrayLike, bool]]:
+def _matrices(inputs: ModelInputs, path: str = "") -> Iterator[tuple[str, ArrayLike, bool]]:
     """The inputs with two axes, each with its path, and whether that ends in a name."""
     inputs = inputs._asdict() if hasattr(inputs, "_asdict") else inputs
     if isinstance(inputs, Mapping):

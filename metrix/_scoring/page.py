@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from metrix._scoring import tables
-from metrix._scoring.layers import InputHistogram, LayerProbe
+from metrix._scoring.layers import InputHistogram, LayerErrors
 from metrix._scoring.markup import Markup, document, svg, tag
 from metrix._scoring.verdict import Difference, Verdict
 
@@ -17,14 +17,14 @@ def page(
     metrics: Mapping[str, Difference],
     facts: Iterable[tables.Fact],
     notes: Iterable[str],
-    layers: LayerProbe | None,
+    layers: LayerErrors | None,
 ) -> str:
     title = f"Candidate against baseline, on {extent}"
     parts = [tag("h1", title), _verdict(verdict), *(tag("p", note) for note in notes)]
     if metrics:
         parts += [tag("h2", "Differences"), _differences(metrics, verdict)]
     parts.append(tag("dl", *map(_fact, facts)))
-    if layers is not None and layers.names:
+    if layers is not None and layers.snr_db:
         parts += [*_errors(layers), *_histograms(layers)]
     return document("comparison" if verdict is None else verdict, parts)
 
@@ -52,7 +52,7 @@ def _fact(fact: tables.Fact) -> Markup:
     return tag("div", tag("dt", fact.name), tag("dd", value, " ", fact.detail))
 
 
-def _errors(probe: LayerProbe) -> list[Markup]:
+def _errors(probe: LayerErrors) -> list[Markup]:
     errors = {name: 10 ** (-snr / 20) for name, snr in probe.snr_db.items()}
     worst = max(filter(math.isfinite, errors.values()), default=0) or 1
     rows = [tag("tr", *(tag("th", each) for each in ("layer", "precision", "error", "SNR", "")))]
@@ -64,13 +64,13 @@ def _errors(probe: LayerProbe) -> list[Markup]:
         rows.append(tag("tr", *(tag("td", cell) for cell in cells)))
     key = (
         "The outputs' relative error with only that layer quantized, "
-        f"on {probe.sample.num_examples:,} examples."
+        f"on {probe.num_examples:,} examples."
     )
     table = tag("div", tag("table", *rows, kind="layers"), kind="wide")
     return [tag("h2", "Error by layer"), table, tag("p", key, kind="key")]
 
 
-def _histograms(probe: LayerProbe) -> list[Markup]:
+def _histograms(probe: LayerErrors) -> list[Markup]:
     figures = [_histogram(name, inputs) for name, inputs in probe.inputs.items()]
     key = (
         "Each layer's inputs on those examples: counts on a logarithmic scale, exact zeros apart. "

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from metrix._scoring.layers import LayerProbe
+from metrix._scoring.layers import LayerErrors
 from metrix._scoring.page import page
 from metrix._scoring.tables import FIGURE_TITLES, HEADINGS, Fact, figure, ratio, rows, size
 from metrix._scoring.verdict import Budget, Difference, Verdict, choose_metric, judge
@@ -75,7 +75,7 @@ class Report:
     intervals: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     num_tokens: int | None = None
     _figures: dict[str, Difference] = dataclasses.field(default_factory=dict, repr=False)
-    _layers: LayerProbe | None = dataclasses.field(default=None, repr=False)
+    _layers: LayerErrors | None = dataclasses.field(default=None, repr=False)
     _tuned_for: Verdict | None = dataclasses.field(default=None, repr=False)
 
     @property

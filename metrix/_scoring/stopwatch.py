@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import jax
 
-from metrix._models import Inputs, Outputs, wait_for
+from metrix._models import ModelInputs, Outputs, wait_for
 from metrix._models.base import Forward
 from metrix._statistics.proportions import special
 
@@ -25,9 +25,9 @@ class Stopwatch:
         self._shapes: set[Hashable] = set()
         self._seconds, self._examples = 0.0, 0
         # The largest batch is kept until some shape comes twice, in case it must be run again.
-        self._spare: tuple[Inputs, int] | None = None
+        self._spare: tuple[ModelInputs, int] | None = None
 
-    def __call__(self, inputs: Inputs, examples: int) -> Outputs:
+    def __call__(self, inputs: ModelInputs, examples: int) -> Outputs:
         leaves, structure = jax.tree.flatten(inputs)
         shape = (structure, *map(_signature, leaves))
         wait_for(inputs)  # The loader may still be computing them, which must not be timed.
@@ -45,7 +45,7 @@ class Stopwatch:
             self._spare = inputs, examples
         return outputs
 
-    def untimed(self, inputs: Inputs) -> Outputs:
+    def untimed(self, inputs: ModelInputs) -> Outputs:
         """Call the model for another purpose. It may compile, so the time counts as warm-up."""
         start = time.perf_counter()
         outputs = wait_for(self._model(inputs))

@@ -1,12 +1,12 @@
 """Quantizes arrays and whole models to 8 or 4 bits."""
 
 from metrix.quant._affine import dequantize, qparams, quantize
-from metrix.quant._collect import collect_statistics
+from metrix.quant._calibration.collect import collect_statistics
+from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._model import QuantizedModel
-from metrix.quant._plan import LayerPlan, Plan
+from metrix.quant._plan.plan import LayerPlan, Plan
 from metrix.quant._quantize import load_weights, quantize_model
-from metrix.quant._statistics import Statistics
-from metrix.quant._tune import tune
+from metrix.quant._search.tune import tune
 
 __all__ = [
     "LayerPlan",

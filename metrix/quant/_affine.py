@@ -12,10 +12,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from metrix._engine.placement import partitioned_by_compiler
-from metrix._kernels import affine
-from metrix._kernels.formats import FORMATS, Format, find_format
 from metrix._util import checks
 from metrix._util.typing import AnyArray, ArrayLike
+from metrix.quant._kernels import affine
+from metrix.quant._kernels.formats import FORMATS, Format, find_format
 
 _FORMAT_OF_DTYPE = {each.dtype: each for each in FORMATS.values()}
 _REALS, _INTEGERS = (float, int, np.floating), (int, np.integer)

@@ -5,8 +5,8 @@ import fnmatch
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from metrix._models import Layer
 from metrix._util.messages import Message, Wording
+from metrix.quant._layers import Layer
 
 
 class OtherModelError(ValueError):

@@ -2,62 +2,85 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
-from metrix._models import Calibration, Handle, Inputs, InputsNeededError, Model, Outputs, Ranges
+from metrix._models import Handle, Model, ModelInputs, Outputs
+from metrix._models.base import Forward
+from metrix._models.function import FunctionModel
 from metrix._scoring.batch import Batch
+from metrix._scoring.layers import Precompiled, layer_probes
 from metrix._scoring.padding import attended
 from metrix._util.files import PathLike
-from metrix.quant._check import NOT_CHECKED, check_outputs
-from metrix.quant._plan import Plan
-from metrix.quant._weights_file import WeightsFile
+from metrix._util.typing import HostArray
+from metrix.quant._backends import as_quantizable
+from metrix.quant._jax.model import QuantizableFunction, QuantizedFunction
+from metrix.quant._plan.plan import Plan
+from metrix.quant._plan.weights_file import WeightsFile
+from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
+from metrix.quant._search.check import NOT_CHECKED, check_outputs
+from metrix.quant._search.probe import LayerProbe
+from metrix.quant._stored import RANGES_KEY, noted_ranges
+
+if TYPE_CHECKING:
+    from metrix._models.onnx.model import OnnxModel
 
 # Plans for a float model, given a batch of its inputs or None.
-Planner = Callable[[Model, Inputs], tuple[Plan, Calibration]]
+Planner = Callable[[Quantizable, ModelInputs], tuple[Plan, Calibration]]
 
 
-class Planned(Model):
+class Planned(Precompiled):
     """Plans and quantizes on first use, since a JAX model's layers may take a batch to find."""
 
-    obstacle = "this model is already quantized; start from the float model"
-
-    def __init__(self, source: Model, planner: Planner) -> None:
-        self._source, self._planner = source, planner
-        self.provider, self.takes_devices = source.provider, source.takes_devices
-        self.inputs = source.inputs
+    def __init__(self, source: Quantizable, planner: Planner) -> None:
+        self.source, self._planner = source, planner
+        self.provider, self.takes_devices = source.model.provider, source.model.takes_devices
+        self.inputs = source.model.inputs
         self._built: tuple[Plan, Model] | None = None
 
-    def build(self, inputs: Inputs = None) -> tuple[Plan, Model]:
+    def build(self, inputs: ModelInputs = None) -> tuple[Plan, Model]:
         if self._built is None:
-            plan, calibration = self._planner(self._source, inputs)
-            self._source = self._source.calibrated(calibration)
-            self._built = plan, self._source.quantized(plan._ranges)
+            plan, calibration = self._planner(self.source, inputs)
+            self.source = self.source.with_scheme(plan._scheme, calibration)
+            self._built = plan, self.source.quantized(plan._ranges)
         return self._built
 
-    def __call__(self, inputs: Inputs) -> Outputs:
+    def __call__(self, inputs: ModelInputs) -> Outputs:
         return self.build(inputs)[1](inputs)
 
-    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+    def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         return self.build(inputs)[1].weight_bytes(inputs)
 
     def on(self, provider: str) -> Model:
-        moved = Planned(self._source.on(provider), self._planner)
-        if self._built:
-            moved._built = self._built[0], self._built[1].on(provider)
+        if self.provider in (None, provider):
+            return self
+        plan, quantized = self.build()
+        source = as_quantizable(self.source, provider).with_scheme(plan._scheme)
+        moved = Planned(source, self._planner)
+        moved._built = plan, quantized.on(provider)
         return moved
-
-    @property
-    def source(self) -> Model:
-        return self._source
 
     @property
     def notes(self) -> tuple[str, ...]:
         return self.build()[1].notes
 
-    @property
-    def ranges(self) -> Ranges:
-        return self.build()[0]._ranges
+    def compile_alike(self, other: Model) -> Forward:
+        return as_quantizable(other).compiled() if isinstance(other, FunctionModel) else other
+
+
+def _probe(candidate: Model, baseline: Model, *how: Any) -> LayerProbe | None:
+    """The errors by layer of a candidate that metrix quantized, as `layer_probes` wants them."""
+    if isinstance(candidate, Planned):
+        return LayerProbe(candidate.source, candidate.build()[0]._ranges, *how)
+    # A quantized file holds its ranges but not its float model, so the baseline stands in.
+    ranges = noted_ranges(candidate.metadata)
+    if ranges is None or not baseline.files or RANGES_KEY in baseline.metadata:
+        return None
+    return LayerProbe(as_quantizable(baseline), ranges, *how)
+
+
+layer_probes.append(_probe)
 
 
 class QuantizedModel(Handle):
@@ -84,12 +107,13 @@ class QuantizedModel(Handle):
         self._model, self._checks_first_call = model, checks_first_call
         self._verdict = NOT_CHECKED
 
-    def __call__(self, inputs: Inputs) -> Outputs:
+    def __call__(self, inputs: ModelInputs) -> Outputs:
         """Return the outputs for one batch of `inputs`, in the float model's form."""
         outputs = self._model(inputs)
         if self._checks_first_call and _can_be_read(outputs):
             self._checks_first_call = False
-            if not self._model.source.has_effects(inputs):
+            source = self._model.source
+            if not (isinstance(source, QuantizableFunction) and source.program(inputs).has_effects):
                 self._check([Batch(inputs, mask=attended(inputs))], "its first batch")
         return outputs
 
@@ -122,7 +146,13 @@ class QuantizedModel(Handle):
             TypeError: if this is a JAX model, which has no file format. Use `save_weights`.
             FileExistsError: if `path` holds the float model.
         """
-        self._model.build()[1].save(path)
+        if isinstance(quantized := self._model.build()[1], QuantizedFunction):
+            raise TypeError(
+                "a JAX model is code, and has no file format; save its plan with "
+                "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`, "
+                "or save its packed weights with `model.save_weights(path)`"
+            )
+        cast("OnnxModel", quantized).save(path)
 
     def save_weights(self, path: PathLike) -> None:
         """Write a JAX model's packed weights and its plan as a safetensors file, atomically.
@@ -137,14 +167,14 @@ class QuantizedModel(Handle):
             ValueError: if the model's layers are not known yet.
         """
         plan, quantized = self._model.build()
-        arrays, source = quantized.packed_weights(), self._model.source
+        arrays, source = packed_weights(quantized), self._model.source
         # A plan from an older file has no fingerprints, so the model's own layers take their place.
         own = {layer.name: layer for layer in source.layers(plan._inputs)}
         layers = tuple(replace(it, _layer=own[it.name]) for it in plan.layers)
         plan = replace(plan, layers=layers, _parameters=())
         WeightsFile(plan, source.parameters(plan._inputs), {}, arrays).write(path)
 
-    def weight_bytes(self, inputs: Inputs = None) -> int | None:
+    def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.
 
         Args:
@@ -174,3 +204,13 @@ def _can_be_read(outputs: Outputs) -> bool:
         not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
         for leaf in jax.tree.leaves(outputs)
     )
+
+
+def packed_weights(quantized: Model) -> dict[str, HostArray]:
+    """The arrays of the quantized weights, by names such as "layer/codes"."""
+    if not isinstance(quantized, QuantizedFunction):
+        raise TypeError(
+            "an ONNX file holds its own weights; write it with `save(path)`, and use that path as "
+            "the model"
+        )
+    return quantized.packed_weights()

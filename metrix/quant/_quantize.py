@@ -8,27 +8,22 @@ from typing import Any, TypeVar
 
 from jax.typing import DTypeLike
 
-from metrix._models import (
-    Calibration,
-    Inputs,
-    InputsNeededError,
-    Model,
-    ModelLike,
-    Scheme,
-    as_float_model,
-)
+from metrix._models import ModelInputs, ModelLike
 from metrix._scoring.batch import num_rows
 from metrix._scoring.padding import position_mask
 from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Option
+from metrix.quant._backends import as_quantizable
+from metrix.quant._calibration.ranges import METHODS
+from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
-from metrix.quant._model import Planned, QuantizedModel
-from metrix.quant._plan import Plan
-from metrix.quant._planning import make_plan, replay_plan
-from metrix.quant._ranges import METHODS
-from metrix.quant._statistics import Statistics
-from metrix.quant._weights_file import WeightsFile
+from metrix.quant._model import Planned, QuantizedModel, packed_weights
+from metrix.quant._plan.plan import Plan
+from metrix.quant._plan.planning import make_plan, replay_plan
+from metrix.quant._plan.weights_file import WeightsFile
+from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
+from metrix.quant._scheme import Scheme
 
 Stored = TypeVar("Stored", Statistics, Plan)
 
@@ -109,7 +104,7 @@ def quantize_model(
         >>> quant.quantize_model(model, stats, ignore="head").precisions
         {'hidden': 'int8', 'head': 'float32'}
     """
-    source = as_float_model(model, provider)
+    source = as_quantizable(model, provider)
     options: dict[str, Any] = {
         "weights": weights,
         "activations": activations,
@@ -126,7 +121,7 @@ def quantize_model(
     examples = [(it.inputs, position_mask(it)) for it in stats._examples] if stats else []
     names_tables = scheme.embeddings and str(embeddings) != "auto"
 
-    def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
+    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Plan, Calibration]:
         if plan is None:
             made = make_plan(source, stats, method or "percentile", ignore, inputs, scheme)
             if names_tables and not any(it._layer.is_table for it in made.layers):
@@ -178,10 +173,10 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
         ...     load_weights(lambda x: x @ weight, path)(x).tolist()
         [[3.0, 8.0]]
     """
-    source, saved = as_float_model(model), WeightsFile.read(path)
+    source, saved = as_quantizable(model), WeightsFile.read(path)
     calibration = Calibration(saved.plan._smoothing, packed=saved.arrays)
 
-    def planner(source: Model, inputs: Inputs) -> tuple[Plan, Calibration]:
+    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Plan, Calibration]:
         plan = replay_plan(source, saved.plan, (), inputs, f"weights in {path} are")
         parameters = source.parameters(plan._inputs)
         # A table is both a parameter and a layer, and is named once.
@@ -194,7 +189,7 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
     planned = Planned(source.with_scheme(saved.plan._scheme), planner)
     with contextlib.suppress(InputsNeededError):
         # This also puts the weights on the device, so that any that don't fit are refused now.
-        if missing := planned.build()[1].packed_weights().keys() - saved.arrays.keys():
+        if missing := packed_weights(planned.build()[1]).keys() - saved.arrays.keys():
             raise ValueError(f"{path} lacks {listing(sorted(missing))}; save the weights again")
     return QuantizedModel(planned)
 

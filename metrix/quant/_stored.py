@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._models import Inputs, Layer
-from metrix._models.fingerprint import SUMS, Fingerprint
+from metrix._models import ModelInputs
 from metrix._util.files import PathLike
+from metrix.quant._layers import SUMS, Fingerprint, Layer
 
 T = TypeVar("T")
 # Whatever a file holds, before it has been checked.
@@ -22,6 +22,8 @@ Json: TypeAlias = Any
 # The newest version of each kind of file.
 VERSIONS = {"plan": 3, "ranges": 1, "statistics": 2, "weights": 2}
 MAX_FILE_BYTES = 256 * 2**20
+# A quantized ONNX file has its ranges in its metadata, so that a report on it can show them.
+RANGES_KEY = "metrix.ranges.v1"
 _SEAL = "json_crc32"
 _LARGEST = float(np.finfo(np.float32).max)
 _DTYPES = {
@@ -153,7 +155,7 @@ def _decode_fingerprint(record: Json) -> Fingerprint | None:
     return Fingerprint(crc32, sums, tolerance)
 
 
-def encode_inputs(inputs: Inputs) -> Json:
+def encode_inputs(inputs: ModelInputs) -> Json:
     """The shapes and types of a batch; None if it holds more than tuples, lists and dicts."""
     try:
         return _encode_node(inputs)
@@ -161,7 +163,7 @@ def encode_inputs(inputs: Inputs) -> Json:
         return None
 
 
-def _encode_node(node: Inputs) -> dict[str, Json]:
+def _encode_node(node: ModelInputs) -> dict[str, Json]:
     if isinstance(node, jax.ShapeDtypeStruct) and node.dtype.name in _DTYPES:
         return {"shape": list(node.shape), "dtype": node.dtype.name}
     if type(node) in (tuple, list):
@@ -177,7 +179,7 @@ def _encode_node(node: Inputs) -> dict[str, Json]:
     raise NotImplementedError
 
 
-def decode_inputs(record: Json) -> Inputs:
+def decode_inputs(record: Json) -> ModelInputs:
     if record is None:
         return None
     check(isinstance(record, dict), "'inputs' is not a description of a batch")
@@ -193,3 +195,11 @@ def decode_inputs(record: Json) -> Inputs:
     value = record.get("value", [])
     check(not isinstance(value, list | dict), "'inputs' is not a description of a batch")
     return value
+
+
+def noted_ranges(metadata: Mapping[str, str]) -> dict[str, tuple[float, float]] | None:
+    """The ranges in a model's metadata. It runs without them, so a damaged note counts as none."""
+    try:
+        return {k: decode_range(v, k) for k, v in json.loads(metadata.get(RANGES_KEY, "")).items()}
+    except (ValueError, AttributeError, RecursionError):
+        return None

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metrix._models import as_model
-from metrix._models.activations import ZEROS
-from metrix._models.onnx import file, session
+from metrix.quant._backends import as_quantizable
+from metrix.quant._calibration.activations import ZEROS
+from metrix.quant._onnx import observer
+from metrix.quant._stored import noted_ranges
 from tests.models.onnx_graphs import Builder, images, linear_net, residual_net, run_plainly
 
 
@@ -26,7 +28,7 @@ def test_gives_what_onnxruntime_gives(net, convert):
 
 
 def test_layers_keep_the_files_names_and_order(net):
-    layers = as_model(net).layers()
+    layers = as_quantizable(net).layers()
     assert [(layer.name, layer.kind, layer.shape) for layer in layers] == [
         ("stem", "conv", (4, 3, 3, 3)),
         ("a", "conv", (4, 4, 3, 3)),
@@ -40,13 +42,13 @@ def test_unnamed_nodes_go_by_their_outputs(net, tmp_path):
     for node in model.graph.node:
         node.name = ""
     onnx.save(model, tmp_path / "unnamed.onnx")
-    assert as_model(tmp_path / "unnamed.onnx").layers() == as_model(net).layers()
+    assert as_quantizable(tmp_path / "unnamed.onnx").layers() == as_quantizable(net).layers()
 
 
 def test_several_inputs_and_outputs(tmp_path):
     net = Builder(a=["N", 2], b=["N", 2])
     outputs = net.add("Sub", "minus", "a", "b"), net.add("Add", "both", "a", "b")
-    model = as_model(net.save(tmp_path / "two.onnx", *outputs))
+    model = as_quantizable(net.save(tmp_path / "two.onnx", *outputs))
     a, b = np.full((3, 2), 5), np.ones((3, 2))
     for inputs in [(a, b), [a, b], {"b": b, "token_type_ids": a, "a": a}]:
         assert [(name, value[0, 0]) for name, value in model(inputs).items()] == [
@@ -70,7 +72,7 @@ def test_integer_inputs_are_never_rounded_or_wrapped(tmp_path):
     net = Builder(ids=["N"])
     net.inputs[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
     net.add("Gather", "rows", np.eye(3, dtype=np.float32), "ids")
-    model = as_model(net.save(tmp_path / "ids.onnx", "rows"))
+    model = as_quantizable(net.save(tmp_path / "ids.onnx", "rows"))
     np.testing.assert_array_equal(model(np.array([2.0])), [[0, 0, 1]])
     for bad in ([0.5], [2**32 + 1], [np.nan]):
         with pytest.raises(ValueError, match="values that int32 can't hold"):
@@ -81,8 +83,8 @@ def test_integer_inputs_are_never_rounded_or_wrapped(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 3, 4, 8])
 def test_a_fixed_batch_size_changes_neither_outputs_nor_statistics(net, tmp_path, size):
-    fixed = as_model(residual_net(tmp_path / "fixed.onnx", batch=size))
-    expected, free = as_model(net).observe(images(4))
+    fixed = as_quantizable(residual_net(tmp_path / "fixed.onnx", batch=size))
+    expected, free = as_quantizable(net).observe(images(4))
     outputs, found = fixed.observe(images(4))
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
     np.testing.assert_allclose(fixed(images(4)), expected, atol=1e-5)
@@ -93,9 +95,9 @@ def test_a_fixed_batch_size_changes_neither_outputs_nor_statistics(net, tmp_path
 
 
 def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
-    expected, whole = as_model(net).observe(images(8))
-    monkeypatch.setattr(session, "MAX_INNER_BYTES", 10_000)
-    model = as_model(net)
+    expected, whole = as_quantizable(net).observe(images(8))
+    monkeypatch.setattr(observer, "MAX_INNER_BYTES", 10_000)
+    model = as_quantizable(net)
     assert [rows for rows, _ in model._observer.slices(images(8), ["head"])] == [
         slice(0, 4),
         slice(4, 8),
@@ -108,11 +110,11 @@ def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
 
 
 def test_a_batch_stays_whole_if_the_output_is_not_by_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "MAX_INNER_BYTES", 1)
+    monkeypatch.setattr(observer, "MAX_INNER_BYTES", 1)
     net = Builder(x=["N", 4])
     net.add("ReduceMax", "y", net.add("MatMul", "dense", "x", np.eye(4, dtype="f4")), keepdims=0)
     x = net.random(4, 4)
-    assert as_model(net.save(tmp_path / "max.onnx", "y")).observe(x)[0] == x.max()
+    assert as_quantizable(net.save(tmp_path / "max.onnx", "y")).observe(x)[0] == x.max()
 
 
 def test_padding_is_found_when_examples_are_not_on_the_first_axis(tmp_path):
@@ -120,7 +122,7 @@ def test_padding_is_found_when_examples_are_not_on_the_first_axis(tmp_path):
     x = net.add("Transpose", "by_time", "x", perm=[1, 0, 2])
     net.add("Transpose", "y", net.add("MatMul", "dense", x, net.random(3, 3)), perm=[1, 0, 2])
     x = net.random(3, 4, 3)
-    _, found = as_model(net.save(tmp_path / "time.onnx", "y")).observe(x)
+    _, found = as_quantizable(net.save(tmp_path / "time.onnx", "y")).observe(x)
     assert found["dense"].counts.sum() == x.size
     np.testing.assert_array_equal(found["dense"].channels.high, x.max(axis=(0, 1)))
 
@@ -130,7 +132,7 @@ def test_statistics_are_those_of_the_inner_tensors(net, tmp_path):
     model.graph.output.add(name="r1")
     onnx.save(model, tmp_path / "open.onnx")
     _, inner = run_plainly(tmp_path / "open.onnx", image=images(4))
-    found = as_model(net).observe(images(4))[1]["b"]
+    found = as_quantizable(net).observe(images(4))[1]["b"]
     np.testing.assert_allclose(found.channels.maximum, inner.max(axis=(0, 2, 3)), rtol=1e-5)
     assert (found.counts.sum(), found.counts[ZEROS]) == (inner.size, np.sum(inner == 0))
 
@@ -140,16 +142,16 @@ def test_masked_tokens_are_left_out(tmp_path):
     net.add("Add", "y", net.add("MatMul", "dense", "x", net.random(4, 4)), net.random(4))
     x, mask = net.random(2, 3, 4), np.array([[1, 1, 0], [1, 0, 0]])
     x[mask == 0] = 1e6
-    _, found = as_model(net.save(tmp_path / "tokens.onnx", "y")).observe(x, mask)
+    _, found = as_quantizable(net.save(tmp_path / "tokens.onnx", "y")).observe(x, mask)
     np.testing.assert_array_equal(found["dense"].channels.high, x[mask == 1].max(axis=0))
 
 
 def test_external_weights(net, tmp_path):
     options = {"save_as_external_data": True, "size_threshold": 0, "location": "weights.bin"}
-    model = as_model(residual_net(tmp_path / "split.onnx", **options))
+    model = as_quantizable(residual_net(tmp_path / "split.onnx", **options))
     np.testing.assert_array_equal(model(images(4)), as_model(net)(images(4)))
-    assert model.layers() == as_model(net).layers()
-    assert model.weight_bytes() == (tmp_path / "weights.bin").stat().st_size
+    assert model.layers() == as_quantizable(net).layers()
+    assert as_model(model).weight_bytes() == (tmp_path / "weights.bin").stat().st_size
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(FileNotFoundError, match=r"keeps its weights in .*weights\.bin"):
         as_model(tmp_path / "split.onnx")
@@ -179,7 +181,5 @@ _JSON = st.recursive(
 
 @given(_JSON)
 def test_a_damaged_note_of_ranges_counts_as_none(value):
-    model = onnx.ModelProto()
-    model.metadata_props.add(key="metrix.ranges.v1", value=json.dumps(value))
-    for low, high in (file.noted_ranges(model) or {}).values():
+    for low, high in (noted_ranges({"metrix.ranges.v1": json.dumps(value)}) or {}).values():
         assert -np.inf < low <= high < np.inf

@@ -12,6 +12,7 @@ from metrix import quant
 from metrix._cli import main
 from metrix._models import as_model
 from metrix._models.onnx import file, saturation
+from metrix.quant._backends import as_quantizable
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -57,7 +58,9 @@ def test_pruned_and_tiny_channels_keep_their_bias(tmp_path, op_type, weight, bia
     ranges = {"y": (0, top), "dense": (0, top), "tensor:y": (expected.min(), expected.max())}
     # A convolution's outputs are 8-bit codes, and are only right to one of their steps.
     tolerance = abs(expected).max() / 255 if space else 1e-4
-    assert_allclose(as_model(path).quantized(ranges)(x).reshape(2, 2), expected, 0.01, tolerance)
+    assert_allclose(
+        as_quantizable(path).quantized(ranges)(x).reshape(2, 2), expected, 0.01, tolerance
+    )
 
 
 def test_a_pruned_batch_norm_channel_costs_no_accuracy(tmp_path):
@@ -74,7 +77,7 @@ def test_a_shared_weight_suits_the_bias_of_each_layer(tmp_path):
     net = Builder(x=["N", 32])
     weight = net.weight(np.full((32, 2), 1e-5, np.float32))
     outputs = [net.add("Gemm", f"y{n}", "x", weight, np.float32([n, 0])) for n in (30, 0)]
-    model, x = as_model(net.save(tmp_path / "net.onnx", *outputs)), np.ones((1, 32))
+    model, x = as_quantizable(net.save(tmp_path / "net.onnx", *outputs)), np.ones((1, 32))
     found = model.quantized(dict.fromkeys(outputs, (0, 1)))(x)
     assert_allclose([found["y30"], found["y0"]], [[[30.00032, 32e-5]], [[32e-5] * 2]], atol=1e-4)
 

@@ -12,6 +12,8 @@ from onnx import helper
 
 from metrix._models import as_model
 from metrix._models.onnx import file, saturation
+from metrix.quant._backends import as_quantizable
+from metrix.quant._stored import noted_ranges
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -34,7 +36,7 @@ def extremes(model, inputs, ignore=()):
 
 
 def quantize(path, inputs, ignore=()):
-    model = as_model(path)
+    model = as_quantizable(path)
     model.quantized(extremes(model, inputs, ignore)).save(target := path.with_stem("int8"))
     onnx.checker.check_model(target, full_check=True)
     return target
@@ -51,7 +53,7 @@ def test_the_file_is_standard_and_runs_wholly_in_8_bits(tmp_path):
 
 
 def test_exactly_the_chosen_layers_run_in_int8(tmp_path):
-    model = as_model(residual_net(tmp_path / "net.onnx"))
+    model = as_quantizable(residual_net(tmp_path / "net.onnx"))
     ranges, expected = extremes(model, images(4)), model(images(4))
     for flags in itertools.product([True, False], repeat=4):
         ignored = set(itertools.compress(LAYERS, flags))
@@ -69,7 +71,9 @@ def test_a_product_matches_a_numpy_simulation_with_our_range(tmp_path, monkeypat
     # Small enough weights beside the largest that no CPU's 16-bit pair sums saturate.
     weight = np.vstack([[127, 254, 63.5], np.zeros(3), rng.uniform(-30, 30, (4, 3))])
     x = rng.uniform(-2, 6, (8, 6)).astype(np.float32)
-    int8 = as_model(linear_net(tmp_path / "net.onnx", weight)).quantized({"dense": (-1.0, 4.1)})
+    int8 = as_quantizable(linear_net(tmp_path / "net.onnx", weight)).quantized(
+        {"dense": (-1.0, 4.1)}
+    )
     codes = np.clip(np.rint(x / 0.02) + 50, 0, 255)
     steps = np.array([1, 2, 0.5]) * 127 / top
     expected = (codes - 50) * 0.02 @ (np.rint(weight / steps) * steps)
@@ -117,7 +121,7 @@ def test_float_readers_of_a_layers_input_and_weight_are_exact(tmp_path):
 def test_a_clip_holds_even_if_the_range_is_wider(tmp_path, bounds):
     net = Builder(image=["N", 3, 8, 8])
     net.add("Clip", "y", net.conv("conv", "image", 3), *map(np.float32, bounds))
-    model = as_model(net.save(tmp_path / "net.onnx", "y"))
+    model = as_quantizable(net.save(tmp_path / "net.onnx", "y"))
     y = model.quantized(dict.fromkeys(extremes(model, images(4)), (-4.0, 4.0)))(images(4))
     np.testing.assert_allclose([y.min(), y.max()], bounds, atol=1e-6)
 
@@ -143,7 +147,7 @@ def test_any_wiring_stays_close_to_float(tmp_path_factory, data):
         tensors.append(name)
     outputs = sorted({tensors[-1], data.draw(st.sampled_from(tensors))})
     path = net.save(tmp_path_factory.mktemp("wiring") / "net.onnx", *outputs)
-    layers = [layer.name for layer in as_model(path).layers()]
+    layers = [layer.name for layer in as_quantizable(path).layers()]
     ignore = data.draw(st.sets(st.sampled_from(layers)))
     int8 = quantize(path, images(4), ignore)
     assert kernels(int8)["QLinearConv"] == len(layers) - len(ignore)
@@ -165,7 +169,7 @@ def test_what_stays_in_float_is_listed(tmp_path):
     flag = net.add("Cast", "flag", net.add("ReduceMax", "top", "x"), to=onnx.TensorProto.BOOL)
     net.add("If", "choice", flag, then_branch=body, else_branch=body)
     path = net.save(tmp_path / "net.onnx", x, "choice")
-    model = as_model(path)
+    model = as_quantizable(path)
     assert {layer.name: layer.obstacle for layer in model.layers()} == {
         "dense": None,
         "left": "its weight is on the left",
@@ -197,13 +201,13 @@ def test_a_model_too_large_for_one_file(tmp_path, monkeypatch):
 
 
 def test_a_saved_file_knows_its_ranges_and_is_not_quantized_again(tmp_path):
-    model = as_model(linear_net(tmp_path / "net.onnx", np.eye(64)))
+    model = as_quantizable(linear_net(tmp_path / "net.onnx", np.eye(64)))
     model.quantized({"dense": (-1.0, 2.0)}).save(tmp_path / "int8.onnx")
     int8 = as_model(tmp_path / "int8.onnx")
-    assert (model.ranges, int8.ranges) == (None, {"dense": (-1.0, 2.0)})
-    assert int8.weight_bytes() < model.weight_bytes() / 3.5
+    assert (as_model(model).metadata, noted_ranges(int8.metadata)) == ({}, {"dense": (-1.0, 2.0)})
+    assert int8.weight_bytes() < as_model(model).weight_bytes() / 3.5
     with pytest.raises(ValueError, match="already quantized"):
-        int8.layers()
+        as_quantizable(int8).layers()
 
 
 def test_only_the_int8_model_warns_of_nan(tmp_path):
@@ -221,13 +225,13 @@ def test_the_float_file_is_never_overwritten(tmp_path):
     content = path.read_bytes()
     (tmp_path / "link.onnx").symlink_to(path)
     with pytest.raises(FileExistsError, match="another name"):
-        as_model(path).quantized({"dense": (0.0, 1.0)}).save(tmp_path / "link.onnx")
+        as_quantizable(path).quantized({"dense": (0.0, 1.0)}).save(tmp_path / "link.onnx")
     assert path.read_bytes() == content
 
 
 def test_a_calibrated_model_has_no_dynamic_layers(tmp_path):
     with pytest.raises(ValueError, match="collect_statistics"):
-        as_model(linear_net(tmp_path / "net.onnx", np.eye(2))).quantized({"dense": None})
+        as_quantizable(linear_net(tmp_path / "net.onnx", np.eye(2))).quantized({"dense": None})
 
 
 def test_the_root_logger_is_left_unconfigured(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from metrix import quant
-from metrix._kernels import affine
+from metrix.quant._kernels import affine
 
 NARROW = ["int8", "uint8", "int16", "uint16"]
 SCALES = st.floats(2.0**-40, 2.0**40, width=32)

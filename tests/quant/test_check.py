@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from metrix import quant
-from metrix.quant._check import _worst_first
+from metrix.quant._search.check import _worst_first
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from onnx.reference import ReferenceEvaluator
 
 from metrix import quant
-from metrix._kernels.formats import FORMATS
+from metrix.quant._kernels.formats import FORMATS
 
 NARROW = [name for name, each in FORMATS.items() if each.bits <= 8]
 

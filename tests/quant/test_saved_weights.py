@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from metrix import quant
-from metrix.quant._weights_file import WeightsFile
+from metrix.quant._plan.weights_file import WeightsFile
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

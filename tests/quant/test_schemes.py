@@ -11,9 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import metrix
 from metrix import quant
-from metrix._kernels.formats import FORMATS
-from metrix._kernels.gptq import gptq
 from metrix._models import as_model
+from metrix.quant._kernels.formats import FORMATS
+from metrix.quant._kernels.gptq import gptq
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

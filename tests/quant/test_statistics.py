@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 
 import metrix
 from metrix import Batch, quant
-from metrix._models import as_model
-from metrix.quant._ranges import METHODS, bins_to_keep
+from metrix.quant._backends import as_quantizable
+from metrix.quant._calibration.ranges import METHODS, bins_to_keep
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -19,7 +19,7 @@ RNG = np.random.default_rng(0)
 W = RNG.normal(size=(4, 6)).astype(np.float32)
 X = RNG.normal(size=(48, 4)).astype(np.float32)
 Y = np.where(np.arange(48) % 4, (X @ W).argmax(1), 0)
-MODEL = as_model(lambda x: x @ W)  # One object, so that the tests share its compilations.
+MODEL = as_quantizable(lambda x: x @ W)  # One object, so that the tests share its compilations.
 SIZE = 200_000
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from metrix import quant
 from metrix.quant import _stored
-from metrix.quant._ranges import METHODS
+from metrix.quant._calibration.ranges import METHODS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import metrix
 from metrix import quant
-from metrix._models import as_model
-from metrix.quant._halves import Half
-from metrix.quant._tune import fewest
+from metrix.quant._backends import as_quantizable
+from metrix.quant._search.halves import Half
+from metrix.quant._search.tune import fewest
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -28,7 +28,7 @@ def network(weights, x):
 
 
 WEIGHTS = {name: np.eye(4, dtype=np.float32) for name in ("wide", "fragile", "last")}
-MODEL = as_model(functools.partial(network, WEIGHTS))
+MODEL = as_quantizable(functools.partial(network, WEIGHTS))
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ def test_it_aims_at_the_perplexity_of_a_language_model():
     def model(ids):
         return network(WEIGHTS, 3 * jax.nn.one_hot(ids, 4) + 0.4)
 
-    model, ids = as_model(model), RNG.integers(0, 4, (512, 3)).repeat(3, axis=1)
+    model, ids = as_quantizable(model), RNG.integers(0, 4, (512, 3)).repeat(3, axis=1)
     statistics = quant.collect_statistics(model, [ids])
     _, report = quant.tune(
         model, statistics, [ids], max_drop=0.1, task="next_token", progress=False

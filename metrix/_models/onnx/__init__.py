@@ -1,1 +1,1 @@
-"""ONNX files as models. Only `as_models` imports this package, since it needs the onnx extra."""
+"""ONNX files as models. This package needs the onnx extra, so it is imported on use."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import math
 import os
 import re
@@ -18,14 +17,13 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from metrix._models.base import Input, Range, Ranges, packed_bytes
+from metrix._models.base import Input, packed_bytes
 from metrix._util.extras import MissingExtraError
 from metrix._util.files import replacing, write_atomically
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29
 DEFAULTS_IR_VERSION = 4  # Before it, every weight had to be listed among the inputs.
-_RANGES_KEY = "metrix.ranges.v1"
 
 
 @contextlib.contextmanager
@@ -210,22 +208,6 @@ def weight_bytes(model: ModelProto) -> int:
 
 def is_large(model: ModelProto) -> bool:
     return weight_bytes(model) > MAX_INLINE_BYTES
-
-
-def note_ranges(model: ModelProto, ranges: Ranges) -> None:
-    """Keep the ranges in the model's metadata, so that a report on its file can show them."""
-    pairs = {name: list(map(float, pair)) for name, pair in ranges.items() if pair is not None}
-    model.metadata_props.add(key=_RANGES_KEY, value=json.dumps(pairs))
-
-
-def noted_ranges(model: ModelProto) -> dict[str, Range] | None:
-    """What `note_ranges` kept. The model runs without it, so a damaged note counts as none."""
-    text = next((each.value for each in model.metadata_props if each.key == _RANGES_KEY), "")
-    try:
-        ranges = {name: (float(low), float(high)) for name, (low, high) in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-        return None
-    return ranges if all(-math.inf < a <= b < math.inf for a, b in ranges.values()) else None
 
 
 def _size(tensor: TensorProto) -> int:

@@ -27,7 +27,7 @@ def kernels_saturate() -> bool:
     """)
     model.graph.initializer.append(numpy_helper.from_array(np.full((32, 32), 127, "i1"), "weight"))
     session = Session(model, file.inputs(model, "a probe"), "a probe of the int8 kernels", CPU)
-    return bool((session.run(np.full((32, 32), 255), ["y"])["y"] != 32 * 255 * 127).any())
+    return bool((session.run(np.full((32, 32), 255))["y"] != 32 * 255 * 127).any())
 
 
 def has_unsafe_weights(model: ModelProto, path: Path) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from metrix._engine.convert import from_torch
-from metrix._models.base import LABEL_KEYS, Input, Inputs
+from metrix._models.base import LABEL_KEYS, Input, ModelInputs
 from metrix._models.onnx import file
 from metrix._models.onnx.file import explaining
 from metrix._util.messages import Message, Option
@@ -19,7 +19,6 @@ from metrix._util.telemetry import turn_off_telemetry
 Feeds: TypeAlias = dict[str, NDArray[Any]]
 
 CPU = "CPUExecutionProvider"
-MAX_INNER_BYTES = 2**27
 _SUFFIX = "ExecutionProvider"
 # Tokenizers and loaders put these in a batch whether or not a graph takes them.
 _SPARE_KEYS = {"attention_mask", "position_ids", "token_type_ids", *LABEL_KEYS}
@@ -75,51 +74,15 @@ class Session:
         self._batched = [
             each.name for each in inputs if (each.shape or ())[:1] == (self._batch_size,)
         ]
-        # The last shapes of one example that were seen, and how many of those fit in a slice.
-        self._step: tuple[object, int | None] = (None, None)
 
-    def run(self, inputs: Inputs, outputs: Sequence[str]) -> dict[str, Any]:
-        """The `outputs` for a batch, which is split or padded if the graph's batch size is fixed.
+    def run(self, inputs: ModelInputs) -> dict[str, Any]:
+        """The outputs for a batch, which is split or padded if the graph's batch size is fixed."""
+        return {name: self._joined(name, parts) for name, parts in self._by_part(inputs).items()}
 
-        Other outputs of the graph are inner tensors, which need not have one row per example.
-        They come back as a list, with an array for each part of the batch.
-        """
+    def _by_part(self, inputs: ModelInputs) -> dict[str, list[tuple[int | None, Any]]]:
+        """Each output's value for each part of the batch, with the part's count of real rows."""
         parts = [(rows, self._run(feeds)) for rows, feeds in self._parts(self._feeds(inputs))]
-        results: dict[str, Any] = {}
-        for name in self._names:
-            values = [(rows, values[name]) for rows, values in parts]
-            if name in outputs:
-                results[name] = self._joined(name, values)
-            else:
-                results[name] = [_unpadded(value, rows, self._batch_size) for rows, value in values]
-        return results
-
-    def slices(self, inputs: Inputs, outputs: Sequence[str]) -> Iterator[tuple[slice, Feeds]]:
-        """The batch in slices whose inner tensors stay within `MAX_INNER_BYTES`."""
-        feeds = self._feeds(inputs)
-        rows = next((len(value) for value in feeds.values() if value.ndim), 0)
-
-        def cut(part: slice) -> Feeds:
-            return {n: x[part] if x.shape[:1] == (rows,) else x for n, x in feeds.items()}
-
-        unit, shapes = self._batch_size or 1, [value.shape[1:] for value in feeds.values()]
-        if rows > unit and shapes != self._step[0]:
-            self._step = shapes, self._rows_that_fit(cut(slice(unit)), unit, outputs)
-        step = self._step[1] or rows
-        for part in [slice(i, i + step) for i in range(0, rows, step or 1)] or [slice(None)]:
-            yield part, cut(part)
-
-    def _rows_that_fit(self, sample: Feeds, rows: int, outputs: Sequence[str]) -> int | None:
-        """How many rows fit in a slice, or None if the outputs don't have a row per example."""
-        try:
-            values = self._run(sample)
-        except ValueError:
-            return None
-        if any(getattr(values[name], "shape", ())[:1] != (rows,) for name in outputs):
-            return None
-        size = sum(value.nbytes for value in values.values())
-        # A power of two divides most batches evenly, and each new shape costs a compilation.
-        return rows << max(0, int(MAX_INNER_BYTES // max(size, 1)).bit_length() - 1)
+        return {name: [(rows, values[name]) for rows, values in parts] for name in self._names}
 
     def _run(self, feeds: Feeds) -> dict[str, Any]:
         with explaining(f"{self._title} failed on a batch"):
@@ -127,7 +90,7 @@ class Session:
         # For an output that is also an input, old releases return a view that outlives its memory.
         return {name: feeds.get(name, value) for name, value in values}
 
-    def _feeds(self, inputs: Inputs) -> Feeds:
+    def _feeds(self, inputs: ModelInputs) -> Feeds:
         needed = [each for each in self._inputs if not each.has_default]
         if isinstance(inputs, Mapping):
             fed = [each for each in self._inputs if each.name in inputs or not each.has_default]
@@ -181,19 +144,3 @@ class Session:
             f"{self._title}: output {name!r} has shape {np.shape(first)}, which is not one row per "
             f"example, so every batch must have exactly {self._batch_size} examples"
         )
-
-
-def _unpadded(x: NDArray[Any], rows: int | None, size: int | None) -> NDArray[Any]:
-    """An inner tensor without the rows that padding added.
-
-    Padding repeats the last example, so the axis of the examples is the one that ends in copies.
-    If no axis does, the padding stays, which cannot widen a range.
-    """
-    if rows is None or size is None or rows == size:
-        return x
-    for axis, length in enumerate(x.shape):
-        if length and length % size == 0:
-            examples = np.split(x, size, axis)
-            if np.allclose(examples[rows - 1], examples[-1], 1e-3, 1e-5, equal_nan=True):
-                return np.concatenate(examples[:rows], axis)
-    return x

@@ -1,0 +1,1 @@
+"""Summarizes the inputs of a float model's layers, and chooses ranges from the summaries."""

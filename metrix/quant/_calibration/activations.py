@@ -1,0 +1,85 @@
+"""A fixed-size summary of the values that flow into a layer."""
+
+import functools
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from numpy.typing import NDArray
+
+from metrix._kernels import bins, limbs, reduce, totals
+from metrix._models import Mask
+from metrix.accumulators import Accumulator, Extremes, Histogram
+
+MANTISSA_BITS = 7  # A bin's width is then under 1% of the values in it.
+BINS = bins.num_bins(MANTISSA_BITS)
+ZEROS, NON_FINITE, CELLS = BINS, BINS + 1, BINS + 2
+
+
+class Activations(Accumulator):
+    """Each channel's finite extremes, and a histogram of all the values.
+
+    The histogram's last two cells count the exact zeros and the values that are not finite.
+    """
+
+    channels: Extremes
+    histogram: Histogram
+
+    @classmethod
+    def empty(cls, channels: int) -> Self:
+        return cls(Extremes.empty((channels,)), Histogram.empty(CELLS))
+
+    @classmethod
+    def of(cls, x: ArrayLike, channel_axis: int, mask: Mask = None) -> "Activations":
+        """Summarize `x` in one compiled call.
+
+        `mask` leaves positions out, such as padding tokens. It applies where it can be `fitted` to
+        the shape of `x` less the channel axis.
+        """
+        summary: Activations = _summarize(x, channel_axis % np.ndim(x), mask)
+        return summary
+
+    def merge(self, other: Self) -> Self:
+        channels = self.channels.merge(other.channels)
+        return type(self)(channels, self.histogram.merge(other.histogram))
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        """The count in each cell."""
+        return np.asarray(self.histogram.value, np.int64)
+
+
+def fitted(mask: Array | Mask, positions: tuple[int, ...]) -> Array | None:
+    """The mask for these positions, if they are its own: flattened, time first, or by heads too."""
+    if mask is None:
+        return None
+    keep = jnp.asarray(mask, bool)
+    if len(positions) == 1 and positions[0] % keep.size == 0:
+        return keep.ravel().repeat(positions[0] // keep.size)
+    for each in (keep, keep.T):
+        if positions[: each.ndim] == each.shape:
+            heads = (1,) * (len(positions) - each.ndim)
+            return jnp.broadcast_to(each.reshape(each.shape + heads), positions)
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    x = x.astype(jnp.float32).reshape(math.prod(before), x.shape[axis], math.prod(after))
+    good = jnp.isfinite(x)
+    cell = jnp.where(good, jnp.where(x == 0, ZEROS, bins.float_bin(x, MANTISSA_BITS)), NON_FINITE)
+    if (keep := fitted(mask, before + after)) is not None:
+        keep = keep.reshape(x.shape[0], 1, x.shape[2])
+        good, cell = good & keep, jnp.where(keep, cell, -1)
+    low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
+    for along in (0, 1):
+        low, high = reduce.fused([reduce.minimum(low), reduce.maximum(high)], along)
+    counts = limbs.of(
+        *totals.sums([jnp.ones(cell.size, bool)], totals.Segments(cell.ravel(), CELLS))
+    )
+    return Activations(Extremes(low, high), Histogram(counts))

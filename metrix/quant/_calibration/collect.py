@@ -1,0 +1,151 @@
+"""The calibration pass."""
+
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from metrix._core.registry import MetricLike
+from metrix._models import ModelLike, Outputs
+from metrix._models.function import shapes_of
+from metrix._scoring.batch import (
+    NO_EXAMPLES,
+    Batch,
+    BatchLike,
+    even_rows,
+    kept_rows,
+    num_rows,
+)
+from metrix._scoring.padding import position_mask
+from metrix._scoring.scorer import Scorer, check_read, default_metrics
+from metrix._scoring.tasks import task_batches
+from metrix._util.messages import Message, Wording, warn
+from metrix.quant._backends import as_quantizable
+from metrix.quant._calibration.activations import Activations
+from metrix.quant._calibration.distribution import Distribution
+from metrix.quant._calibration.examples import Examples
+from metrix.quant._calibration.float_scores import FloatScores
+from metrix.quant._calibration.statistics import Statistics, larger_inputs
+from metrix.quant._layers import Layer
+from metrix.quant._matching import listing
+
+# Each batch size compiles the model anew. Masks may cause this many sizes, then only powers of two.
+_MAX_SIZES = 3
+
+
+def collect_statistics(
+    model: ModelLike,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
+    *,
+    max_examples: int | None = None,
+    provider: str | None = None,
+) -> Statistics:
+    """Run the float model once over `batches`, and summarize the input of each layer.
+
+    A summary is each channel's extremes and a histogram. It has a fixed size, doesn't depend on the
+    order of the batches, and leaves masked rows and padding out. The first batches are kept too, up
+    to about a million values, for GPTQ and for `quantize_model`'s check.
+
+    Args:
+        model: a JAX callable or the path of an ONNX file.
+        batches: each `(inputs, labels)`, a `metrix.Batch`, or inputs alone.
+        metrics: what to score batches with labels by, as for `metrix.score`. A classifier gets
+            top-1 and top-5 by default.
+        max_examples: stop after exactly this many unmasked rows.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
+
+    Returns:
+        The statistics, for `quantize_model` or `tune`.
+
+    Raises:
+        TypeError: if `model` is a PyTorch module, is already quantized, or can't be traced by JAX.
+        ValueError: if there are no examples, or if `provider` is not available.
+
+    Example:
+        >>> import numpy as np
+        >>> weight = np.eye(2, dtype="float32")
+        >>> stats = collect_statistics(lambda x: x @ weight, [(np.float32([[-1, 3]]), [1])])
+        >>> stats.range("weight", "minmax"), stats.metrics
+        ((-1.0, 3.0), {'accuracy': 1.0})
+    """
+    source, scorer = as_quantizable(model, provider), Scorer(metrics)
+    examples = Examples()
+    layers: tuple[Layer, ...] = ()
+    totals: dict[str, Activations] = {}
+    num_examples, shapes = 0, None
+
+    def peek(batch: Batch) -> Outputs:
+        return source.observe(batch.inputs, position_mask(batch))[0]
+
+    for batch in _without_masked_rows(
+        task_batches(batches, None, peek, [source.model], max_examples)
+    ):
+        examples.offer(batch)
+        outputs, seen = source.observe(batch.inputs, position_mask(batch))
+        can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
+        if metrics is not None or can_score:
+            scorer.update(batch, outputs)
+        check_read(batch, scorer.members)
+        if num_examples:
+            totals = {name: _add(name, total, seen.get(name)) for name, total in totals.items()}
+        else:
+            layers, totals = source.layers(batch.inputs), seen
+        # Otherwise batches would queue up in memory, and a loader might overwrite one unread.
+        jax.block_until_ready(totals)
+        num_examples += int(kept_rows(batch).sum())
+        shapes = larger_inputs(shapes, shapes_of(batch.inputs))
+    if not num_examples:
+        raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
+    distributions = {name: Distribution.of(total) for name, total in totals.items()}
+    _warn_of_non_finite(distributions)
+    scores = FloatScores.of(scorer)
+    return Statistics(
+        layers,
+        source.parameters(shapes),
+        distributions,
+        num_examples,
+        scores,
+        shapes,
+        examples.batches,
+    )
+
+
+def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
+    # Inside a model, examples may lie along any axis, so masked ones must not go in at all.
+    sizes: set[int] = set()
+    for batch in batches:
+        kept = np.flatnonzero(kept_rows(batch))
+        if len(kept) == num_rows(batch):
+            yield batch
+            continue
+        while size := len(kept):
+            if size not in sizes and len(sizes) >= _MAX_SIZES:
+                size = 1 << (size.bit_length() - 1)
+            sizes.add(size)
+            yield even_rows(batch, kept[:size])
+            kept = kept[size:]
+
+
+_merge = jax.jit(Activations.merge)
+
+
+def _add(name: str, total: Activations, seen: Activations | None) -> Activations:
+    if seen is None:
+        return total
+    if (before := len(total.channels.low)) != (now := len(seen.channels.low)):
+        raise ValueError(
+            f"the input of {name!r} had {before} channels, and now has {now}; "
+            "pad the batches to one shape"
+        )
+    merged: Activations = _merge(total, seen)
+    return merged
+
+
+def _warn_of_non_finite(distributions: dict[str, Distribution]) -> None:
+    if names := [name for name, seen in distributions.items() if seen.non_finite]:
+        count = sum(seen.non_finite for seen in distributions.values())
+        fault = (
+            f"{count} non-finite values reached {listing(names)}; they are left out of the ranges"
+        )
+        warn(Message(fault, Wording(", and `statistics.counts(layer)` counts them")))

@@ -1,0 +1,1 @@
+"""Quantizes Python callables, whose layers are found in JAX's trace of them."""

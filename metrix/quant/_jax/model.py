@@ -1,0 +1,203 @@
+"""Calibrates and quantizes a Python callable that JAX can trace."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, cast
+
+import jax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from metrix._models import Mask
+from metrix._models.base import Forward, Model, ModelInputs, Outputs
+from metrix._models.function import FunctionModel, Signature
+from metrix._util.messages import warn
+from metrix._util.typing import HostArray
+from metrix.accumulators import merge
+from metrix.quant._calibration.activations import Activations
+from metrix.quant._jax.graph import Seen
+from metrix.quant._jax.operands import Arguments
+from metrix.quant._jax.program import Executable
+from metrix.quant._jax.smoothing import smoothing_factors
+from metrix.quant._jax.watchers import ActivationWatcher, Gram, GramWatcher
+from metrix.quant._jax.weights import WeightStore
+from metrix.quant._layers import Layer, Ranges
+from metrix.quant._quantizable import TORCH_ADVICE, Calibration, InputsNeededError, Quantizable
+from metrix.quant._scheme import Scheme
+
+# Smoothing makes the codes of a weight's quiet channels coarser, and look-ups read all channels.
+_MAX_TIED_SMOOTHING = 0.5
+_JAX_ADVICE = (
+    "the model's layers are found by tracing it, so it must work under jax.jit on these inputs: "
+    "use jax.numpy in place of NumPy and lax.cond in place of `if`, or pass an ONNX file"
+)
+
+
+class QuantizableFunction(Quantizable):
+    """Has a program for each shape of inputs. All the programs share their weights."""
+
+    _model: FunctionModel
+
+    def __init__(self, model: FunctionModel) -> None:
+        self._model = model
+        self._programs: dict[Signature, Executable] = {}
+        self._weights = WeightStore(Scheme())
+        self._in_float = self._float_copy()
+
+    def layers(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
+        return tuple(self._weights.layers(self.program(inputs)).values())
+
+    def observe(
+        self, inputs: ModelInputs, mask: Mask = None
+    ) -> tuple[Outputs, dict[str, Activations]]:
+        program, arrays = self.program_and_arrays(inputs)
+        outputs, seen = program.observe(
+            self._in_float.arguments(program), arrays, ActivationWatcher(mask)
+        )
+        seen = {name: seen[name] for name, it in program.layers.items() if not it.obstacle}
+        return program.unflatten(outputs), seen
+
+    def remarks(self, inputs: ModelInputs = None) -> tuple[str, ...]:
+        return self.program(inputs).remarks
+
+    def parameters(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
+        return self.program(inputs).parameters()
+
+    def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
+        calibration, other = calibration or Calibration(), copy.copy(self)
+        find_grams = functools.partial(self._grams, calibration.examples)
+        other._weights = WeightStore(scheme, calibration, find_grams)
+        return other
+
+    def smoothing_factors(self, peaks: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        """SmoothQuant's factors, for layers whose input channels reach these magnitudes."""
+        program, strength = self.program(None), cast(float, self._weights.scheme.smooth)
+        strengths = {
+            name: min(strength, _MAX_TIED_SMOOTHING) if layer.is_tied else strength
+            for name, layer in program.layers.items()
+        }
+        with jax.ensure_compile_time_eval():
+            return smoothing_factors(program.sites, program.owners, peaks, strengths)
+
+    def quantized(self, ranges: Ranges) -> Model:
+        return QuantizedFunction(self, self._weights, ranges)
+
+    def trial(self, ranges: Ranges) -> Forward:
+        return QuantizedFunction(self, self._weights, ranges, is_trial=True)
+
+    def compiled(self) -> Forward:
+        traceable, in_float = True, self._float_copy()
+
+        def run(inputs: ModelInputs) -> Outputs:
+            nonlocal traceable
+            traceable = traceable and self._model.weight_bytes(inputs) is not None
+            return in_float(inputs) if traceable else self(inputs)
+
+        return run
+
+    def program(self, inputs: ModelInputs) -> Executable:
+        """The trace for inputs like these or, without any, the first trace."""
+        if inputs is not None:
+            return self.program_and_arrays(inputs)[0]
+        if not self._programs:
+            raise InputsNeededError(
+                "a JAX model's layers are found when it first runs; call it on one batch first"
+            )
+        return next(iter(self._programs.values()))
+
+    def program_and_arrays(self, inputs: ModelInputs) -> tuple[Executable, list[Array]]:
+        signature, arrays = Signature.split(inputs)
+        if signature not in self._programs:
+            try:
+                trace = self._model.trace(signature)
+                self._programs[signature] = Executable(self._model.function, *trace)
+            except (TypeError, AttributeError) as error:
+                advice = TORCH_ADVICE if self._model.modules.of_torch else _JAX_ADVICE
+                cause = str(error).partition("\n")[0]
+                raise TypeError(
+                    f"JAX cannot trace the model: {cause}\nNote that {advice}"
+                ) from error
+        return self._programs[signature], arrays
+
+    def _float_copy(self) -> "QuantizedFunction":
+        """It has weights of its own, so that a quantized model doesn't keep them on the device."""
+        return QuantizedFunction(self, WeightStore(Scheme()), {})
+
+    def _grams(self, examples: Sequence[tuple[ModelInputs, Mask]]) -> dict[str, HostArray]:
+        """X^T X of the inputs X of each weight, by the name of the layer that owns it."""
+        in_float = self._float_copy()
+        totals: Seen = {}
+        for inputs, mask in examples:
+            program, arrays = self.program_and_arrays(inputs)
+            _, seen = program.observe(in_float.arguments(program), arrays, GramWatcher(mask))
+            for name, gram in jax.device_get(seen).items():
+                owner = program.owners[name]
+                totals[owner] = merge(totals[owner], gram) if owner in totals else gram
+        return {name: cast(Gram, total).matrices for name, total in totals.items()}
+
+
+class QuantizedFunction(Model):
+    """A function's traces, with the layers in `ranges` quantized and the rest in float.
+
+    A trial holds every layer in both forms, so that many choices share one compilation.
+    """
+
+    def __init__(
+        self,
+        source: QuantizableFunction,
+        weights: WeightStore,
+        ranges: Ranges,
+        *,
+        is_trial: bool = False,
+    ) -> None:
+        self._source, self._weights, self._ranges = source, weights, dict(ranges)
+        self._is_trial = is_trial
+        self._arguments: dict[Executable, Arguments] = {}
+        self._replicas: dict[tuple[int, Mesh], Array] = {}
+
+    def __call__(self, inputs: ModelInputs) -> Outputs:
+        program, arrays = self._source.program_and_arrays(inputs)
+        arguments = self._replicated(self.arguments(program), arrays)
+        return program.unflatten(program.run(arguments, arrays))
+
+    def weight_bytes(self, inputs: ModelInputs = None) -> int:
+        arrays = jax.tree.leaves(self.arguments(self._source.program(inputs)))
+        return sum({id(x): int(x.size * x.dtype.itemsize) for x in arrays}.values())
+
+    def packed_weights(self) -> dict[str, HostArray]:
+        held = self.arguments(self._source.program(None))
+        return self._weights.packed_among(jax.tree.leaves(held))
+
+    def arguments(self, program: Executable) -> Arguments:
+        if program in self._arguments:
+            return self._arguments[program]
+        known = self._source.program(None).layers
+        if self._ranges and (new := [name for name in program.layers if name not in known]):
+            warn(
+                "inputs of this shape reach layers that the model's plan lacks, which run in "
+                f"float: {', '.join(map(repr, new))}"
+            )
+        # The caller may be inside jit, and what is kept here must outlive that trace.
+        with jax.ensure_compile_time_eval():
+            arguments = self._weights.arguments(program, self._ranges, is_trial=self._is_trial)
+        return self._arguments.setdefault(program, arguments)
+
+    def _replicated(self, arguments: Arguments, arrays: list[Array]) -> Arguments:
+        """The arguments, copied once to each device that the inputs `arrays` are spread over."""
+        concrete = (x for x in arrays if not isinstance(x, jax.core.Tracer))
+        sharding = next((x.sharding for x in concrete if isinstance(x, jax.Array)), None)
+        if not isinstance(sharding, NamedSharding) or not isinstance(mesh := sharding.mesh, Mesh):
+            return arguments
+        everywhere = NamedSharding(mesh, PartitionSpec())
+
+        def replica(array: Any) -> Any:
+            if isinstance(array, jax.Ref) or len(array.sharding.device_set) > 1:
+                return array
+            if (key := (id(array), mesh)) not in self._replicas:
+                with jax.ensure_compile_time_eval():
+                    self._replicas[key] = jax.device_put(array, everywhere)
+            return self._replicas[key]
+
+        replicas: Arguments = jax.tree.map(replica, arguments)
+        return replicas

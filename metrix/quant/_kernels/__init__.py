@@ -1,0 +1,1 @@
+"""Number formats, rounding, and products of codes. They know nothing of models."""

@@ -1,0 +1,1 @@
+"""Quantizes ONNX graphs. It needs the onnx extra, so it is imported on use."""

@@ -1,0 +1,71 @@
+"""Runs a graph whose inner tensors have been made outputs, without filling the memory with them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metrix._models import ModelInputs
+from metrix._models.onnx.session import Feeds, Session
+
+MAX_INNER_BYTES = 2**27
+
+
+class Observer(Session):
+    """A session with inner tensors among its outputs. Those need not have one row per example."""
+
+    # The last shapes of one example that were seen, and how many of those fit in a slice.
+    _step: tuple[object, int | None] = (None, None)
+
+    def watch(self, inputs: ModelInputs, outputs: Sequence[str]) -> dict[str, list[Any]]:
+        """Each tensor in parts, without padding. The model's own `outputs` have one part."""
+        return {
+            name: [self._joined(name, parts)]
+            if name in outputs
+            else [_unpadded(value, rows, self._batch_size) for rows, value in parts]
+            for name, parts in self._by_part(inputs).items()
+        }
+
+    def slices(self, inputs: ModelInputs, outputs: Sequence[str]) -> Iterator[tuple[slice, Feeds]]:
+        """The batch in slices whose inner tensors stay within `MAX_INNER_BYTES`."""
+        feeds = self._feeds(inputs)
+        rows = next((len(value) for value in feeds.values() if value.ndim), 0)
+
+        def cut(part: slice) -> Feeds:
+            return {n: x[part] if x.shape[:1] == (rows,) else x for n, x in feeds.items()}
+
+        unit, shapes = self._batch_size or 1, [value.shape[1:] for value in feeds.values()]
+        if rows > unit and shapes != self._step[0]:
+            self._step = shapes, self._rows_that_fit(cut(slice(unit)), unit, outputs)
+        step = self._step[1] or rows
+        for part in [slice(i, i + step) for i in range(0, rows, step or 1)] or [slice(None)]:
+            yield part, cut(part)
+
+    def _rows_that_fit(self, sample: Feeds, rows: int, outputs: Sequence[str]) -> int | None:
+        """How many rows fit in a slice, or None if the outputs don't have a row per example."""
+        try:
+            values = self._run(sample)
+        except ValueError:
+            return None
+        if any(getattr(values[name], "shape", ())[:1] != (rows,) for name in outputs):
+            return None
+        size = sum(value.nbytes for value in values.values())
+        # A power of two divides most batches evenly, and each new shape costs a compilation.
+        return rows << max(0, int(MAX_INNER_BYTES // max(size, 1)).bit_length() - 1)
+
+
+def _unpadded(x: NDArray[Any], rows: int | None, size: int | None) -> NDArray[Any]:
+    """An inner tensor without the rows that padding added.
+
+    Padding repeats the last example, so the axis of the examples is the one that ends in copies.
+    If no axis does, the padding stays, which cannot widen a range.
+    """
+    if rows is None or size is None or rows == size:
+        return x
+    for axis, length in enumerate(x.shape):
+        if length and length % size == 0:
+            examples = np.split(x, size, axis)
+            if np.allclose(examples[rows - 1], examples[-1], 1e-3, 1e-5, equal_nan=True):
+                return np.concatenate(examples[:rows], axis)
+    return x

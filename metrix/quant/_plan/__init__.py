@@ -1,0 +1,1 @@
+"""Decides each layer's format and range, and keeps those decisions in files."""

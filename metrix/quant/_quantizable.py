@@ -1,0 +1,90 @@
+"""What quantizing asks of a float model, whichever backend it has."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+from metrix._models import Handle, Mask, Model, ModelInputs, Outputs
+from metrix._models.base import Forward
+from metrix._util.typing import HostArray
+from metrix.quant._calibration.activations import Activations
+from metrix.quant._layers import Layer, Ranges
+from metrix.quant._scheme import Scheme
+
+TORCH_ADVICE = (
+    "metrix can score and compare a PyTorch module, but it calibrates and quantizes only JAX "
+    "functions and ONNX files; export the module with torch.onnx.export, and pass an ONNX file"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """What a scheme may need beside the ranges, to quantize the weights.
+
+    Attributes:
+        smoothing: for each smoothed layer, the factors that its input's channels are divided by.
+        examples: the batches that GPTQ rounds for, each with its mask as for `Quantizable.observe`.
+        packed: what `packed_weights` gave, to be used in place of quantizing again.
+    """
+
+    smoothing: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    examples: Sequence[tuple[ModelInputs, Mask]] = ()
+    packed: Mapping[str, HostArray] = dataclasses.field(default_factory=dict)
+
+
+class InputsNeededError(ValueError):
+    """A model's layers are only found by running it, and it has had no inputs yet."""
+
+
+class Quantizable(Handle, abc.ABC):
+    """A float model under a scheme, which is INT8 until `with_scheme` sets another.
+
+    Where a method takes `inputs` only to find the layers, their shapes and types are enough. A
+    backend that needs them and has had none raises `InputsNeededError`.
+    """
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    def __call__(self, inputs: ModelInputs) -> Outputs:
+        return self._model(inputs)
+
+    @abc.abstractmethod
+    def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
+        """The same model under `scheme`. A backend that cannot run it raises `ValueError`."""
+
+    @abc.abstractmethod
+    def layers(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
+        """The layers in order of execution, with any embedding tables that the scheme covers."""
+
+    @abc.abstractmethod
+    def parameters(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
+        """Its other arrays, such as biases, by which it is told from a model that differs there."""
+
+    @abc.abstractmethod
+    def remarks(self, inputs: ModelInputs = None) -> tuple[str, ...]:
+        """Sentences to print below the table of layers, such as what else stays in float."""
+
+    @abc.abstractmethod
+    def observe(
+        self, inputs: ModelInputs, mask: Mask = None
+    ) -> tuple[Outputs, dict[str, Activations]]:
+        """The outputs for one batch, and a summary of the input of each layer without an obstacle.
+
+        `mask` marks the positions within examples that count, as for `Activations.of`. A backend
+        that needs the ranges of other tensors adds their summaries, under names that no layer has.
+        """
+
+    @abc.abstractmethod
+    def quantized(self, ranges: Ranges) -> Model:
+        """A copy with the layers in `ranges` quantized. Those other tensors' ranges come too."""
+
+    def trial(self, ranges: Ranges) -> Forward:
+        """The same function as `quantized(ranges)`, perhaps quicker to build and slower to run."""
+        return self.quantized(ranges)
+
+    def compiled(self) -> Forward:
+        """The float model, compiled as its quantized copies are, so that their times compare."""
+        return self._model

@@ -1,0 +1,1 @@
+"""Finds the layers that quantizing harms, for `quantize_model`'s check and for `tune`."""
