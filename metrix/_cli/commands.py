@@ -75,7 +75,7 @@ def quantize(args: Namespace) -> Outcome:
     batches = None if args.data is None else open_batches(args, [opened], outputs=outputs)
     ignore = []
     if args.ignore or args.ignore_file:  # These are checked before the long calibration.
-        inputs = batches.first_inputs() if batches else stats and stats._inputs
+        inputs = batches.first_inputs() if batches else stats and stats._found.model.inputs
         ignore = _ignored(args, model.layers(inputs))
 
     report = None
@@ -94,7 +94,7 @@ def quantize(args: Namespace) -> Outcome:
     (result if opened.is_onnx else result.plan).save(output)
 
     fields = {"method": result.plan.method, "precisions": result.precisions, "output": str(output)}
-    written = f"Wrote {printable(output)}, with {result.plan._summary}"
+    written = f"Wrote {printable(output)}, with {result.plan._recipe.summary}"
     if report is None:
         return Outcome(f"{result}\n\n{written}", as_json("quantize", fields, report=None))
     judged = with_verdict(report, args, str(report))

@@ -4,7 +4,8 @@ from metrix.quant._affine import dequantize, qparams, quantize
 from metrix.quant._calibration.collect import collect_statistics
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._model import QuantizedModel
-from metrix.quant._plan.plan import LayerPlan, Plan
+from metrix.quant._plan.plan import Plan
+from metrix.quant._plan.recipe import LayerPlan
 from metrix.quant._quantize import load_weights, quantize_model
 from metrix.quant._search.tune import tune
 

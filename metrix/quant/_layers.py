@@ -4,7 +4,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,8 @@ Range: TypeAlias = tuple[float, float]
 # The layers to quantize, each with the range of its input. None means that it has no fixed range:
 # the range is dynamic, or the input stays in float.
 Ranges: TypeAlias = Mapping[str, Range | None]
+# A quantized ONNX file has its ranges in its metadata, so that a report on it can show them.
+RANGES_KEY = "metrix.ranges.v1"
 
 
 class Fingerprint(NamedTuple):
@@ -85,13 +87,15 @@ class Layer:
     shape: tuple[int, ...]
     checksum: float
     obstacle: str | None = dataclasses.field(default=None, compare=False)
+    fingerprint: Fingerprint | None = dataclasses.field(default=None, compare=False, repr=False)
     is_tied: bool = dataclasses.field(default=False, compare=False)
     terms: int = dataclasses.field(default=0, compare=False)
     sample: tuple[float, ...] = dataclasses.field(default=(), compare=False, repr=False)
-    fingerprint: Fingerprint | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None) -> "Layer":
+    def of(
+        cls, name: str, kind: str, weight: ArrayLike, obstacle: str | None = None, **details: Any
+    ) -> Self:
         values = np.asarray(weight)
         flat = values.ravel()
         sizes = np.abs(flat).astype(np.float32, copy=False)
@@ -100,15 +104,8 @@ class Layer:
             checksum, obstacle = 0.0, "its weight is not finite"
         places = np.linspace(0, values.size - 1, min(values.size, _SAMPLED), dtype=np.int64)
         sample = np.nan_to_num(flat[places].real.astype(np.float32), posinf=0, neginf=0)
-        return cls(
-            name,
-            kind,
-            values.shape,
-            checksum,
-            obstacle,
-            sample=tuple(sample.tolist()),
-            fingerprint=Fingerprint.of(flat),
-        )
+        details |= {"sample": tuple(sample.tolist()), "fingerprint": Fingerprint.of(flat)}
+        return cls(name, kind, values.shape, checksum, obstacle, **details)
 
     @property
     def is_table(self) -> bool:

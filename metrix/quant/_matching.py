@@ -1,16 +1,39 @@
 """Matches the names and layers that users bring to a model's own."""
 
+import dataclasses
 import difflib
 import fnmatch
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from metrix._models import ModelInputs
 from metrix._util.messages import Message, Wording
 from metrix.quant._layers import Layer
 
 
 class OtherModelError(ValueError):
     """Statistics or a plan were made for a model with other layers or other weights."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRecord:
+    """What statistics and plans remember of their model, by which they know it again.
+
+    Attributes:
+        layers: its layers, in order of execution.
+        parameters: its other arrays, such as its biases, if what was recorded depends on them.
+        inputs: the shapes of one batch, with which a JAX model's layers can be found without data.
+    """
+
+    layers: tuple[Layer, ...]
+    parameters: tuple[Layer, ...] = dataclasses.field(default=(), compare=False)
+    inputs: ModelInputs = dataclasses.field(default=None, compare=False)
+
+    def difference(self, other: "ModelRecord") -> str | None:
+        """How `other` differs. Only shared parameters count, since a batch may not reach all."""
+        mine, theirs = ({(it.name, it.shape): it for it in x.parameters} for x in (self, other))
+        shared = ([each[key] for key in theirs if key in mine] for each in (mine, theirs))
+        return difference(self.layers, other.layers) or difference(*shared)
 
 
 def listing(names: Sequence[str], most: int = 5) -> str:
@@ -62,16 +85,6 @@ def difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None
     if changed := [name for name in now if not now[name].matches(before[name])]:
         return f"this one has other weights in {listing(changed)}"
     return None
-
-
-def parameter_difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None:
-    """`difference` for the arrays that both have. Which ones a model reads may vary by batch."""
-    shared = set.intersection(
-        *({(it.name, it.shape) for it in each} for each in (recorded, actual))
-    )
-    return difference(
-        *([it for it in each if (it.name, it.shape) in shared] for each in (recorded, actual))
-    )
 
 
 def sample_difference(samples: Mapping[str, Sequence[float]], now: Iterable[Layer]) -> str | None:

@@ -16,18 +16,19 @@ from metrix._util.files import PathLike
 from metrix._util.typing import HostArray
 from metrix.quant._backends import as_quantizable
 from metrix.quant._jax.model import QuantizableFunction, QuantizedFunction
+from metrix.quant._layers import RANGES_KEY
+from metrix.quant._matching import ModelRecord
 from metrix.quant._plan.plan import Plan
-from metrix.quant._plan.weights_file import WeightsFile
+from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
 from metrix.quant._search.check import NOT_CHECKED, check_outputs
 from metrix.quant._search.probe import LayerProbe
-from metrix.quant._stored import RANGES_KEY, noted_ranges
 
 if TYPE_CHECKING:
     from metrix._models.onnx.model import OnnxModel
 
 # Plans for a float model, given a batch of its inputs or None.
-Planner = Callable[[Quantizable, ModelInputs], tuple[Plan, Calibration]]
+Planner = Callable[[Quantizable, ModelInputs], tuple[Recipe, Calibration]]
 
 
 class Planned(Precompiled):
@@ -37,13 +38,13 @@ class Planned(Precompiled):
         self.source, self._planner = source, planner
         self.provider, self.takes_devices = source.model.provider, source.model.takes_devices
         self.inputs = source.model.inputs
-        self._built: tuple[Plan, Model] | None = None
+        self._built: tuple[Recipe, Model] | None = None
 
-    def build(self, inputs: ModelInputs = None) -> tuple[Plan, Model]:
+    def build(self, inputs: ModelInputs = None) -> tuple[Recipe, Model]:
         if self._built is None:
-            plan, calibration = self._planner(self.source, inputs)
-            self.source = self.source.with_scheme(plan._scheme, calibration)
-            self._built = plan, self.source.quantized(plan._ranges)
+            recipe, calibration = self._planner(self.source, inputs)
+            self.source = self.source.with_scheme(recipe.scheme, calibration)
+            self._built = recipe, self.source.quantized(recipe.ranges)
         return self._built
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
@@ -55,10 +56,10 @@ class Planned(Precompiled):
     def on(self, provider: str) -> Model:
         if self.provider in (None, provider):
             return self
-        plan, quantized = self.build()
-        source = as_quantizable(self.source, provider).with_scheme(plan._scheme)
+        recipe, quantized = self.build()
+        source = as_quantizable(self.source, provider).with_scheme(recipe.scheme)
         moved = Planned(source, self._planner)
-        moved._built = plan, quantized.on(provider)
+        moved._built = recipe, quantized.on(provider)
         return moved
 
     @property
@@ -72,12 +73,18 @@ class Planned(Precompiled):
 def _probe(candidate: Model, baseline: Model, *how: Any) -> LayerProbe | None:
     """The errors by layer of a candidate that metrix quantized, as `layer_probes` wants them."""
     if isinstance(candidate, Planned):
-        return LayerProbe(candidate.source, candidate.build()[0]._ranges, *how)
+        return LayerProbe(candidate.source, candidate.build()[0].ranges, *how)
     # A quantized file holds its ranges but not its float model, so the baseline stands in.
-    ranges = noted_ranges(candidate.metadata)
-    if ranges is None or not baseline.files or RANGES_KEY in baseline.metadata:
+    if (
+        RANGES_KEY not in candidate.metadata
+        or not baseline.files
+        or RANGES_KEY in baseline.metadata
+    ):
         return None
-    return LayerProbe(as_quantizable(baseline), ranges, *how)
+    from metrix.quant._files import noted_ranges
+
+    ranges = noted_ranges(candidate.metadata)
+    return LayerProbe(as_quantizable(baseline), ranges, *how) if ranges else None
 
 
 layer_probes.append(_probe)
@@ -118,13 +125,13 @@ class QuantizedModel(Handle):
         return outputs
 
     def _check(self, sample: Sequence[Batch], examples: str) -> None:
-        plan, quantized = self._model.build()
-        self._verdict = check_outputs(self._model.source, quantized, plan, sample, examples)
+        recipe, quantized = self._model.build()
+        self._verdict = check_outputs(self._model.source, quantized, recipe, sample, examples)
 
     @property
     def plan(self) -> Plan:
         """Each layer's range and precision, which `quantize_model(model, plan=...)` replays."""
-        return self._model.build()[0]
+        return Plan(self._model.build()[0])
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -166,13 +173,16 @@ class QuantizedModel(Handle):
             TypeError: if this is an ONNX model, which `save` writes whole.
             ValueError: if the model's layers are not known yet.
         """
-        plan, quantized = self._model.build()
-        arrays, source = packed_weights(quantized), self._model.source
+        from metrix.quant._files import WeightsFile
+
+        recipe, quantized = self._model.build()
+        arrays, source, inputs = packed_weights(quantized), self._model.source, recipe.model.inputs
         # A plan from an older file has no fingerprints, so the model's own layers take their place.
-        own = {layer.name: layer for layer in source.layers(plan._inputs)}
-        layers = tuple(replace(it, _layer=own[it.name]) for it in plan.layers)
-        plan = replace(plan, layers=layers, _parameters=())
-        WeightsFile(plan, source.parameters(plan._inputs), {}, arrays).write(path)
+        own = {layer.name: layer for layer in source.layers(inputs)}
+        record = ModelRecord(tuple(own[it.name] for it in recipe.layers), inputs=inputs)
+        WeightsFile(replace(recipe, model=record), source.parameters(inputs), {}, arrays).write(
+            path
+        )
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.
@@ -187,7 +197,7 @@ class QuantizedModel(Handle):
 
     def __repr__(self) -> str:
         try:
-            return f"<QuantizedModel: {self.plan._summary}>"
+            return f"<QuantizedModel: {self._model.build()[0].summary}>"
         except InputsNeededError:
             return "<QuantizedModel: its layers are found on the first call>"
 

@@ -44,6 +44,8 @@ class Quantizable(Handle, abc.ABC):
     backend that needs them and has had none raises `InputsNeededError`.
     """
 
+    scheme = Scheme()
+
     @property
     def model(self) -> Model:
         return self._model

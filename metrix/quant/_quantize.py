@@ -15,13 +15,15 @@ from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Option
 from metrix.quant._backends import as_quantizable
+from metrix.quant._calibration.examples import first_few
+from metrix.quant._calibration.observations import Observations
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
 from metrix.quant._model import Planned, QuantizedModel, packed_weights
 from metrix.quant._plan.plan import Plan
-from metrix.quant._plan.planning import make_plan, replay_plan
-from metrix.quant._plan.weights_file import WeightsFile
+from metrix.quant._plan.planning import make_recipe, replay
+from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 
@@ -114,24 +116,24 @@ def quantize_model(
     given = {name: value for name, value in options.items() if not isinstance(value, _Default)}
     extras = {"block_size": block_size, "symmetric": symmetric, "smooth": smooth}
     given |= {name: it for name, it in extras.items() if it is not _USUAL[name]}
-    stats, plan = loaded(stats, Statistics, "stats"), loaded(plan, Plan, "plan")
+    found, recipe = observations_of(stats), _recipe_of(plan)
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    scheme = _settled(given, method, stats, plan)
-    examples = [(it.inputs, position_mask(it)) for it in stats._examples] if stats else []
+    scheme, kept = _settled(given, method, found, recipe), found.examples if found else ()
+    examples = [(it.inputs, position_mask(it)) for it in kept if scheme.rounding == "gptq"]
     names_tables = scheme.embeddings and str(embeddings) != "auto"
 
-    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Plan, Calibration]:
-        if plan is None:
-            made = make_plan(source, stats, method or "percentile", ignore, inputs, scheme)
-            if names_tables and not any(it._layer.is_table for it in made.layers):
+    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
+        if recipe is None:
+            made = make_recipe(source, found, method or "percentile", ignore, inputs)
+            if names_tables and not any(it.is_table for it in made.model.layers):
                 fault = " would do nothing, since the model has no embedding table; leave it out"
                 raise ValueError(Message(Option("embeddings", str(scheme.embeddings)), fault))
         else:
-            made = replay_plan(source, plan, ignore, inputs)
-        return made, Calibration(made._smoothing, examples if scheme.rounding == "gptq" else ())
+            made = replay(source, recipe, ignore, inputs, "plan is")
+        return made, Calibration(made.smoothing, examples)
 
-    sample = stats._sample if stats else ()
+    sample = first_few(kept)
     checks_first_call = checks.flag("check", check) and not sample and plan is None
     planned = Planned(source.with_scheme(scheme), planner)
     quantized = QuantizedModel(planned, checks_first_call=checks_first_call)
@@ -173,20 +175,21 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
         ...     load_weights(lambda x: x @ weight, path)(x).tolist()
         [[3.0, 8.0]]
     """
-    source, saved = as_quantizable(model), WeightsFile.read(path)
-    calibration = Calibration(saved.plan._smoothing, packed=saved.arrays)
+    from metrix.quant._files import WeightsFile
 
-    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Plan, Calibration]:
-        plan = replay_plan(source, saved.plan, (), inputs, f"weights in {path} are")
-        parameters = source.parameters(plan._inputs)
+    source, saved = as_quantizable(model), WeightsFile.read(path)
+
+    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
+        recipe = replay(source, saved.recipe, (), inputs, f"weights in {path} are")
+        parameters = source.parameters(recipe.model.inputs)
         # A table is both a parameter and a layer, and is named once.
-        arrays = {it.name: it for it in (*parameters, *source.layers(plan._inputs))}.values()
+        arrays = {it.name: it for it in (*parameters, *source.layers(recipe.model.inputs))}.values()
         mismatch = difference(saved.parameters, parameters)
         if mismatch := mismatch or sample_difference(saved.samples, arrays):
             raise OtherModelError(f"the weights in {path} are of another model: {mismatch}")
-        return plan, calibration
+        return recipe, Calibration(recipe.smoothing, packed=saved.arrays)
 
-    planned = Planned(source.with_scheme(saved.plan._scheme), planner)
+    planned = Planned(source.with_scheme(saved.recipe.scheme), planner)
     with contextlib.suppress(InputsNeededError):
         # This also puts the weights on the device, so that any that don't fit are refused now.
         if missing := packed_weights(planned.build()[1]).keys() - saved.arrays.keys():
@@ -195,10 +198,10 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
 
 
 def _settled(
-    given: dict[str, Any], method: str | None, stats: Statistics | None, plan: Plan | None
+    given: dict[str, Any], method: str | None, stats: Observations | None, plan: Recipe | None
 ) -> Scheme:
     """The scheme to follow, once the arguments are known to fit together."""
-    planned: dict[str, Any] = plan._scheme.arguments() if plan else {}
+    planned: dict[str, Any] = plan.scheme.arguments() if plan else {}
     scheme = Scheme.of(**planned | given)
     checks.choice("method", method, (*METHODS, "dynamic", None))
     idle = None
@@ -213,16 +216,16 @@ def _settled(
     if idle and method:
         raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
     if plan:
-        if stats and not stats._examples and plan._scheme.rounding != "gptq":
+        if stats and not stats.examples and plan.scheme.rounding != "gptq":
             raise ValueError(
                 "stats would do nothing, since the plan already has its ranges, and statistics "
                 "from a file hold no examples to check it on; leave them out"
             )
-        if scheme != plan._scheme:
+        if scheme != plan.scheme:
             options = ", ".join(f"{name}={value!r}" for name, value in given.items())
-            raise ValueError(f"the plan was made with {plan._scheme}, so leave out {options}")
-        scheme = plan._scheme
-    if scheme.rounding == "gptq" and not (stats and stats._examples):
+            raise ValueError(f"the plan was made with {plan.scheme}, so leave out {options}")
+        scheme = plan.scheme
+    if scheme.rounding == "gptq" and not (stats and stats.examples):
         raise ValueError(
             'rounding="gptq" needs calibration examples, which only stats that come straight from '
             "collect_statistics(model, batches) hold. To keep a model that was rounded so, use "
@@ -236,11 +239,19 @@ def _settled(
     return dataclasses.replace(scheme, dynamic=is_dynamic)
 
 
-def loaded(given: Stored | PathLike | None, kind: type[Stored], name: str) -> Stored | None:
+def observations_of(stats: Statistics | PathLike | None) -> Observations | None:
+    return None if stats is None else _loaded(stats, Statistics, "stats")._found
+
+
+def _recipe_of(plan: Plan | PathLike | None) -> Recipe | None:
+    return None if plan is None else _loaded(plan, Plan, "plan")._recipe
+
+
+def _loaded(given: Stored | PathLike, kind: type[Stored], name: str) -> Stored:
     """The argument `name` as an object of this `kind`, read from its file if it is a path."""
     if isinstance(given, str | os.PathLike):
         return kind.load(given)
-    if given is None or isinstance(given, kind):
+    if isinstance(given, kind):
         return given
     raise TypeError(
         f"{name} must be a {kind.__name__} or the path of its file; got a {type(given).__name__}"

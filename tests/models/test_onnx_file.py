@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from metrix._models import as_model
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.activations import ZEROS
+from metrix.quant._files import noted_ranges
 from metrix.quant._onnx import observer
-from metrix.quant._stored import noted_ranges
 from tests.models.onnx_graphs import Builder, images, linear_net, residual_net, run_plainly
 
 

@@ -13,7 +13,7 @@ from onnx import helper
 from metrix._models import as_model
 from metrix._models.onnx import file, saturation
 from metrix.quant._backends import as_quantizable
-from metrix.quant._stored import noted_ranges
+from metrix.quant._files import noted_ranges
 from tests.models.onnx_graphs import (
     Builder,
     decibels,

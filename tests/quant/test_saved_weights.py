@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from metrix import quant
-from metrix.quant._plan.weights_file import WeightsFile
+from metrix.quant._files import WeightsFile
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -132,7 +132,7 @@ def test_no_flipped_bit_gives_another_model(rng, tmp_path):
         except ValueError:
             continue
         assert at != in_a_range
-        np.testing.assert_equal((loaded.plan, loaded.arrays), (saved.plan, saved.arrays))
+        np.testing.assert_equal((loaded.recipe, loaded.arrays), (saved.recipe, saved.arrays))
 
 
 def test_a_missing_weight_is_not_quantized_anew(tmp_path):

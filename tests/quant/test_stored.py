@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from metrix import quant
-from metrix.quant import _stored
+from metrix.quant import _files
 from metrix.quant._calibration.ranges import METHODS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -140,7 +140,7 @@ def test_a_damaged_file_loads_or_is_refused_clearly(kind, file, tmp_path, data):
     ],
 )
 def test_other_files_are_told_apart(kind, spoil, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(_stored, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(_files, "MAX_FILE_BYTES", 2**20)
     (tmp_path / "file").write_bytes(spoil(FILES[kind].read_bytes()))
     with pytest.raises(ValueError, match=message):
         kind.load(tmp_path / "file")

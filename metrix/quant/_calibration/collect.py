@@ -25,9 +25,10 @@ from metrix.quant._calibration.activations import Activations
 from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._calibration.examples import Examples
 from metrix.quant._calibration.float_scores import FloatScores
-from metrix.quant._calibration.statistics import Statistics, larger_inputs
+from metrix.quant._calibration.observations import Observations, larger_inputs
+from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._layers import Layer
-from metrix.quant._matching import listing
+from metrix.quant._matching import ModelRecord, listing
 
 # Each batch size compiles the model anew. Masks may cause this many sizes, then only powers of two.
 _MAX_SIZES = 3
@@ -99,16 +100,8 @@ def collect_statistics(
         raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
-    scores = FloatScores.of(scorer)
-    return Statistics(
-        layers,
-        source.parameters(shapes),
-        distributions,
-        num_examples,
-        scores,
-        shapes,
-        examples.batches,
-    )
+    record, scores = ModelRecord(layers, source.parameters(shapes), shapes), FloatScores.of(scorer)
+    return Statistics(Observations(record, distributions, num_examples, scores, examples.batches))
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._kernels.bins import float_bin_edges
+from metrix._util.typing import Floats
 from metrix.quant._calibration.activations import (
     BINS,
     MANTISSA_BITS,
@@ -15,9 +16,7 @@ from metrix.quant._calibration.activations import (
     ZEROS,
     Activations,
 )
-from metrix.quant._stored import Json, check, decode_range, field, whole
 
-Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.int64]
 
 
@@ -80,36 +79,10 @@ class Distribution:
             np.interp(points, knots, np.stack([after - self.counts, after], 1).ravel())
         )
 
-    def encode(self) -> dict[str, Json]:
-        seen = self.lows <= self.highs
-        pairs = zip(self.lows.tolist(), self.highs.tolist(), seen, strict=True)
-        return {
-            "channels": [[low, high] if has_values else None for low, high, has_values in pairs],
-            "zeros": self.zeros,
-            "non_finite": self.non_finite,
-            "bins": self.bins.tolist(),
-            "counts": self.counts.tolist(),
-        }
-
-    @classmethod
-    def decode(cls, record: Json) -> Self:
-        channels = [_decode_channel(each) for each in field(record, "channels", list)]
-        bins = [whole(each, "bins") for each in field(record, "bins", list)]
-        counts = [whole(each, "counts", least=1) for each in field(record, "counts", list)]
-        zeros, non_finite = (whole(record.get(name), name) for name in ("zeros", "non_finite"))
-        check(len(bins) == len(counts), "'bins' and 'counts' differ in length")
-        check(bins == sorted(set(bins)) and max(bins, default=0) < BINS, "'bins' is out of order")
-        finite = whole(sum(counts) + zeros, "counts")
-        has_values = any(low <= high for low, high in channels)
-        check(has_values == bool(finite), "'channels' and 'counts' disagree")
-        lows, highs = np.array(channels, np.float64).reshape(-1, 2).T
-        return cls(
-            lows, highs, np.array(bins, np.int64), np.array(counts, np.int64), zeros, non_finite
-        )
-
-
-def _decode_channel(pair: Json) -> tuple[float, float]:
-    return (np.inf, -np.inf) if pair is None else decode_range(pair, "channels")
+    def channel_ranges(self) -> tuple[Floats, Floats]:
+        """Each channel's extremes, or NaN if it has had no finite value."""
+        has_values = self.lows <= self.highs
+        return np.where(has_values, self.lows, np.nan), np.where(has_values, self.highs, np.nan)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import dataclasses
-import math
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -22,7 +21,6 @@ from metrix._util.messages import message_of
 from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
-from metrix.quant._stored import Json, check, field, real, whole
 
 
 class Entry(NamedTuple):
@@ -49,11 +47,7 @@ class FloatScores:
             scorer.values()
         except InvalidInputError as error:
             return cls({}, message_of(error))
-        return (
-            cls(_entries(scorer.metric), None, scorer.metric)
-            if scorer.metric is not None
-            else cls({})
-        )
+        return cls({} if scorer.metric is None else _entries(scorer.metric), None, scorer.metric)
 
     def values(self) -> dict[str, Value]:
         if self.error is not None:
@@ -84,19 +78,14 @@ class FloatScores:
             )
         return type(self)({name: entry for name, entry in means.items() if entry}, error)
 
-    def encode(self) -> dict[str, Json]:
-        metrics = {name: _encode(entry) for name, entry in self.entries.items()}
-        state = _checkpoint(self.metric) if isinstance(self.metric, EvalMetric) else self.metric
-        return {"metrics": metrics, "metrics_error": self.error, "metrics_state": state}
-
-    @classmethod
-    def decode(cls, document: dict[str, Json]) -> Self:
-        entries = {name: _decode(each) for name, each in field(document, "metrics", dict).items()}
-        error, state = (
-            None if document.get(name) is None else field(document, name, str)
-            for name in ("metrics_error", "metrics_state")
-        )
-        return cls(entries, error, state)
+    def checkpoint(self) -> str | None:
+        """The metric as `metrix.save` writes it, deflated and in base 64; None if it can't."""
+        if not isinstance(self.metric, EvalMetric):
+            return self.metric
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TypeError):
+            checkpoints.save(self.metric, path := Path(folder, "metrics"))
+            return base64.b64encode(zlib.compress(path.read_bytes())).decode()
+        return None
 
 
 def _entries(metric: EvalMetric) -> dict[str, Entry]:
@@ -120,14 +109,6 @@ def _mean(a: Entry | None, b: Entry | None) -> Entry | None:
     return Entry((a.value * a.weight + b.value * b.weight) / total, total)
 
 
-def _checkpoint(metric: EvalMetric) -> str | None:
-    """The metric as `metrix.save` writes it, deflated and in base 64; None if no file holds it."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TypeError):
-        checkpoints.save(metric, path := Path(folder, "metrics"))
-        return base64.b64encode(zlib.compress(path.read_bytes())).decode()
-    return None
-
-
 def _live(metric: EvalMetric | str, other: EvalMetric | str) -> EvalMetric:
     """The metric itself. One that is made of a function is rebuilt like the `other`."""
     if isinstance(metric, EvalMetric):
@@ -136,22 +117,3 @@ def _live(metric: EvalMetric | str, other: EvalMetric | str) -> EvalMetric:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "metrics")).write_bytes(content)
         return checkpoints.load(path, other if isinstance(other, EvalMetric) else None)
-
-
-def _encode(entry: Entry) -> dict[str, Json]:
-    values = np.asarray(entry.value, np.float64)
-    numbers = [x if math.isfinite(x) else str(x) for x in values.ravel().tolist()]
-    return {"shape": list(values.shape), "values": numbers, "weight": entry.weight}
-
-
-def _decode(record: Json) -> Entry:
-    shape = [whole(size, "shape") for size in field(record, "shape", list)]
-    numbers = [
-        float(x) if x in ("nan", "inf", "-inf") else real(x, "values", largest=1.7e308)
-        for x in field(record, "values", list)
-    ]
-    fits = len(shape) <= 8 and max(shape, default=0) <= len(numbers) == math.prod(shape)
-    check(fits, "a metric's 'values' don't fit its 'shape'")
-    weight = record.get("weight")
-    check(weight is None or real(weight, "weight") >= 0, "a metric's 'weight' is negative")
-    return Entry(np.reshape(numbers, shape) if shape else numbers[0], weight)

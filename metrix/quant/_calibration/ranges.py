@@ -5,7 +5,9 @@ import numbers
 
 import numpy as np
 
-from metrix.quant._calibration.distribution import Distribution, Floats
+from metrix._util import checks
+from metrix._util.typing import Floats
+from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._layers import Range
 
 METHODS = ("minmax", "percentile", "entropy", "mse")
@@ -18,14 +20,13 @@ _CANDIDATES = 128
 _MAX_CLIPPED = 1e-3
 
 
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}; got {method!r}")
+def range_or_none(seen: Distribution, method: str, percentile: float = PERCENTILE) -> Range | None:
+    return choose_range(seen, method, percentile) if seen.finite else None
 
 
 def choose_range(seen: Distribution, method: str, percentile: float = PERCENTILE) -> Range:
     """The range of a distribution that has finite values. It lies within their extremes."""
-    check_method(method)
+    checks.choice("method", method, METHODS)
     if not (isinstance(percentile, numbers.Real) and 50 < percentile <= 100):
         raise ValueError(f"percentile must be over 50 and at most 100; got {percentile!r}")
     if percentile != PERCENTILE and method != "percentile":

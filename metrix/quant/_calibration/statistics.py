@@ -1,27 +1,20 @@
-"""What a calibration pass learned about a model."""
+"""The public form of what a calibration pass learned."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 
-from metrix._models import ModelInputs
-from metrix._scoring.batch import Batch
+from metrix._util import checks
 from metrix._util.files import PathLike, write_atomically, written
 from metrix._util.text import number, printable, table
-from metrix._util.typing import Value
-from metrix.quant import _stored
-from metrix.quant._calibration.activations import MANTISSA_BITS
-from metrix.quant._calibration.distribution import Distribution, Floats, Integers
-from metrix.quant._calibration.examples import Examples, first_few
-from metrix.quant._calibration.float_scores import FloatScores
-from metrix.quant._calibration.ranges import PERCENTILE, check_method, choose_range
-from metrix.quant._layers import Layer, Range
-from metrix.quant._matching import difference, parameter_difference, suggestion
-from metrix.quant._stored import Json, check, field
+from metrix._util.typing import Floats, Value
+from metrix.quant._calibration.distribution import Distribution, Integers
+from metrix.quant._calibration.observations import Observations
+from metrix.quant._calibration.ranges import METHODS, PERCENTILE, choose_range, range_or_none
+from metrix.quant._layers import Range
+from metrix.quant._matching import suggestion
 
 
 class Counts(NamedTuple):
@@ -51,35 +44,15 @@ class Statistics:
         Counts(total=8, zeros=2, non_finite=0)
     """
 
-    def __init__(
-        self,
-        layers: Sequence[Layer],
-        parameters: Sequence[Layer],
-        seen: Mapping[str, Distribution],
-        num_examples: int,
-        scores: FloatScores,
-        inputs: ModelInputs,
-        examples: Sequence[Batch] = (),
-    ) -> None:
-        self._layers, self._parameters = tuple(layers), tuple(parameters)
-        # Beside the layers' inputs, it holds any other tensors that the model asked to have ranges.
-        self._seen = dict(seen)
-        self._num_examples = num_examples
-        self._scores = scores
-        # The shapes of one batch, with which a JAX model's layers can be found without data.
-        self._inputs = inputs
-        # The first batches, which GPTQ rounds for. They are never saved.
-        self._examples = examples
-
-    @property
-    def _sample(self) -> Sequence[Batch]:
-        """The batches on which a quantized model is checked."""
-        return first_few(self._examples)
+    def __init__(self, found: Observations) -> None:
+        self._found = found
 
     @property
     def layers(self) -> tuple[str, ...]:
         """The names of the layers that can be quantized, in order of execution."""
-        return tuple(layer.name for layer in self._layers if layer.name in self._seen)
+        return tuple(
+            layer.name for layer in self._found.model.layers if layer.name in self._found.tensors
+        )
 
     @property
     def metrics(self) -> dict[str, Value]:
@@ -88,12 +61,12 @@ class Statistics:
         Bad labels, and metrics that `merge` could not combine, raise `InvalidInputError` here. The
         rest of the statistics stay good.
         """
-        return self._scores.values()
+        return self._found.scores.values()
 
     @property
     def num_examples(self) -> int:
         """How many examples were summarized. Masked ones don't count."""
-        return self._num_examples
+        return self._found.num_examples
 
     def range(
         self, layer: str, method: str = "percentile", *, percentile: float = PERCENTILE
@@ -124,9 +97,7 @@ class Statistics:
         Returns:
             Two arrays, `(lows, highs)`, with NaN for a channel that had no finite value.
         """
-        seen = self._of(layer)
-        has_values = seen.lows <= seen.highs
-        return np.where(has_values, seen.lows, np.nan), np.where(has_values, seen.highs, np.nan)
+        return self._of(layer).channel_ranges()
 
     def histogram(self, layer: str) -> tuple[Integers, Floats]:
         """Give the histogram of the finite values other than zero in a layer's input.
@@ -177,20 +148,7 @@ class Statistics:
         """
         if not isinstance(other, Statistics):
             raise TypeError(f"statistics merge with statistics, not a {type(other).__name__}")
-        mismatch = difference(self._layers, other._layers)
-        if mismatch := mismatch or parameter_difference(self._parameters, other._parameters):
-            raise ValueError(f"cannot merge the statistics of another model: {mismatch}")
-        if self._channels() != other._channels():
-            raise ValueError("cannot merge the statistics of another model: its tensors differ")
-        return Statistics(
-            self._layers,
-            self._parameters or other._parameters,
-            {name: seen.merge(other._seen[name]) for name, seen in self._seen.items()},
-            self._num_examples + other._num_examples,
-            self._scores.merge(other._scores),
-            larger_inputs(self._inputs, other._inputs),
-            Examples([*self._examples, *other._examples]).batches,
-        )
+        return Statistics(self._found.merge(other._found))
 
     def to_json(
         self,
@@ -212,9 +170,11 @@ class Statistics:
         Raises:
             ValueError: if `method` or `percentile` is invalid.
         """
-        check_method(method)
-        ranges = {name: self._range_or_none(name, method, percentile) for name in self.layers}
-        document = _stored.header("ranges") | {"method": method, "ranges": ranges}
+        from metrix.quant._files import header
+
+        checks.choice("method", method, METHODS)
+        ranges = {name: range_or_none(self._of(name), method, percentile) for name in self.layers}
+        document = header("ranges") | {"method": method, "ranges": ranges}
         return written(json.dumps(document, indent=2) + "\n", path)
 
     def save(self, path: PathLike) -> None:
@@ -223,15 +183,9 @@ class Statistics:
         Args:
             path: the file to write.
         """
-        document = _stored.header("statistics") | {
-            "num_examples": self._num_examples,
-            "inputs": _stored.encode_inputs(self._inputs),
-            "layers": [_stored.encode_layer(it) | {"obstacle": it.obstacle} for it in self._layers],
-            "parameters": list(map(_stored.encode_layer, self._parameters)),
-            "mantissa_bits": MANTISSA_BITS,
-            "tensors": {name: seen.encode() for name, seen in self._seen.items()},
-        }
-        write_atomically(path, _stored.sealed(document | self._scores.encode()))
+        from metrix.quant._files import statistics_text
+
+        write_atomically(path, statistics_text(self._found))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -246,54 +200,30 @@ class Statistics:
         Raises:
             ValueError: if the file is damaged, of another kind, or from a newer metrix.
         """
-        return _stored.read(path, "statistics", cls._decode)
+        from metrix.quant._files import read_statistics
 
-    @classmethod
-    def _decode(cls, document: dict[str, Json]) -> Self:
-        if document["version"] > 1:
-            _stored.check_seal(document)
-        check(document.get("mantissa_bits") == MANTISSA_BITS, "'mantissa_bits' is not 7")
-        layers = [_decode_layer(record) for record in field(document, "layers", list)]
-        tensors = field(document, "tensors", dict)
-        check(len({layer.name for layer in layers}) == len(layers), "two layers share a name")
-        check(all(it.obstacle or it.name in tensors for it in layers), "a layer has no statistics")
-        return cls(
-            layers,
-            _stored.decode_parameters(document),
-            {name: Distribution.decode(record) for name, record in tensors.items()},
-            _stored.whole(document.get("num_examples"), "num_examples", least=1),
-            FloatScores.decode(document),
-            _stored.decode_inputs(document.get("inputs")),
-        )
+        return cls(read_statistics(path))
 
     def __repr__(self) -> str:
-        return f"<Statistics of {len(self.layers)} layers on {self._num_examples} examples>"
+        return f"<Statistics of {len(self.layers)} layers on {self.num_examples} examples>"
 
     def __str__(self) -> str:
         rows = [("layer", "min", "max", "zeros", "not finite")]
         for name in self.layers:
-            low, high = self._range_or_none(name, "minmax") or (math.nan, math.nan)
+            low, high = range_or_none(self._of(name), "minmax") or (math.nan, math.nan)
             total, zeros, non_finite = self.counts(name)
             share = f"{zeros / max(total, 1):.0%}"
             rows.append((name, f"{low:.4g}", f"{high:.4g}", share, str(non_finite)))
-        lines = [f"examples: {self._num_examples}", *filter(None, [self._scores.error])]
-        lines += [f"{name}: {number(it.value)}" for name, it in self._scores.entries.items()]
+        lines = [f"examples: {self.num_examples}", *filter(None, [self._found.scores.error])]
+        lines += [f"{name}: {number(it.value)}" for name, it in self._found.scores.entries.items()]
         return "\n".join([table(rows), *map(printable, lines)])
 
-    def _channels(self) -> dict[str, int]:
-        return {name: len(seen.lows) for name, seen in self._seen.items()}
-
-    def _range_or_none(
-        self, name: str, method: str, percentile: float = PERCENTILE
-    ) -> Range | None:
-        return self.range(name, method, percentile=percentile) if self._seen[name].finite else None
-
     def _of(self, layer: str) -> Distribution:
-        if layer not in self._seen:
+        if layer not in self._found.tensors:
             raise UnknownLayerError(
                 f"there is no layer {layer!r}; {suggestion(str(layer), self.layers)}"
             )
-        return self._seen[layer]
+        return self._found.tensors[layer]
 
     def _with_values(self, layer: str) -> Distribution:
         if not (seen := self._of(layer)).finite:
@@ -306,17 +236,3 @@ class UnknownLayerError(KeyError, ValueError):
     """No layer has this name."""
 
     __str__ = ValueError.__str__
-
-
-def larger_inputs(a: ModelInputs, b: ModelInputs) -> ModelInputs:
-    """The larger of two batches' shapes. The answer doesn't depend on their order."""
-
-    def rank(inputs: ModelInputs) -> tuple[int, str]:
-        return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(inputs)), repr(inputs)
-
-    return max(a, b, key=rank)
-
-
-def _decode_layer(record: object) -> Layer:
-    has_obstacle = isinstance(record, dict) and record.get("obstacle") is not None
-    return _stored.decode_layer(record, field(record, "obstacle", str) if has_obstacle else None)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from metrix._engine.placement import partitioned_by_compiler
 from metrix.accumulators import Accumulator, merge
 from metrix.quant._kernels.convolution import Convolution
-from metrix.quant._kernels.integer import MAX_TERMS, Dot
+from metrix.quant._kernels.integer import MAX_TERMS, Dot, Matrices
 
 # The summary of each layer's input, by the layer's name.
 Seen: TypeAlias = dict[str, Accumulator]
@@ -71,6 +71,11 @@ class Site:
         if (terms := self.layout.terms) <= MAX_TERMS:
             return None
         return f"it sums {terms} products, and int32 is only safe up to {MAX_TERMS}"
+
+    def matrices(self, weight: Matrices, factors: Matrices | None) -> Matrices:
+        """The weight as float32 matrices, with each term multiplied by its channel's factor."""
+        plain = self.layout.matrices(weight).astype(jnp.float32, copy=False)
+        return plain if factors is None else plain * factors[self.layout.term_channels(), None]
 
 
 class Watcher(Protocol):

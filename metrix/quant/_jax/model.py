@@ -16,6 +16,7 @@ from metrix._util.messages import warn
 from metrix._util.typing import HostArray
 from metrix.accumulators import merge
 from metrix.quant._calibration.activations import Activations
+from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._jax.graph import Seen
 from metrix.quant._jax.operands import Arguments
 from metrix.quant._jax.program import Executable
@@ -26,8 +27,6 @@ from metrix.quant._layers import Layer, Ranges
 from metrix.quant._quantizable import TORCH_ADVICE, Calibration, InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 
-# Smoothing makes the codes of a weight's quiet channels coarser, and look-ups read all channels.
-_MAX_TIED_SMOOTHING = 0.5
 _JAX_ADVICE = (
     "the model's layers are found by tracing it, so it must work under jax.jit on these inputs: "
     "use jax.numpy in place of NumPy and lax.cond in place of `if`, or pass an ONNX file"
@@ -67,18 +66,13 @@ class QuantizableFunction(Quantizable):
     def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
         calibration, other = calibration or Calibration(), copy.copy(self)
         find_grams = functools.partial(self._grams, calibration.examples)
-        other._weights = WeightStore(scheme, calibration, find_grams)
+        other.scheme, other._weights = scheme, WeightStore(scheme, calibration, find_grams)
         return other
 
-    def smoothing_factors(self, peaks: Mapping[str, HostArray]) -> dict[str, HostArray]:
-        """SmoothQuant's factors, for layers whose input channels reach these magnitudes."""
-        program, strength = self.program(None), cast(float, self._weights.scheme.smooth)
-        strengths = {
-            name: min(strength, _MAX_TIED_SMOOTHING) if layer.is_tied else strength
-            for name, layer in program.layers.items()
-        }
+    def smoothing_factors(self, seen: Mapping[str, Distribution]) -> dict[str, tuple[float, ...]]:
+        """SmoothQuant's factors for each layer, given the summaries of the layers' inputs."""
         with jax.ensure_compile_time_eval():
-            return smoothing_factors(program.sites, program.owners, peaks, strengths)
+            return smoothing_factors(self.program(None), seen, cast(float, self.scheme.smooth))
 
     def quantized(self, ranges: Ranges) -> Model:
         return QuantizedFunction(self, self._weights, ranges)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from metrix.quant._jax.graph import Site, Value, constant
-from metrix.quant._jax.smoothing import smoothed
 from metrix.quant._kernels.formats import Format
 from metrix.quant._kernels.integer import InputQuantizer
 from metrix.quant._kernels.packed import PackedWeight
@@ -62,7 +61,7 @@ def _packed(site: Site, layer: Quantized, held: Array | None) -> PackedWeight:
     """The layer's codes, which are made from the float weight if that is what is `held`."""
     if not isinstance(weight := layer.weight, Unpacked):
         return weight
-    matrices = smoothed(site, cast(Array, held), layer.smoothing)
+    matrices = site.matrices(cast(Array, held), layer.smoothing)
     packed = PackedWeight.nearest(matrices, weight.format, weight.block_size)
     return packed.ready_for(layer.quantizer.format if layer.quantizer else None)
 

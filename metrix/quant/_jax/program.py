@@ -1,7 +1,6 @@
 """A callable traced for one shape of inputs, which runs with each layer in float or quantized."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -71,7 +70,7 @@ class Executable:
     def embeddings(self) -> dict[str, Layer]:
         """Those tables as layers."""
         return {
-            name: dataclasses.replace(Layer.of(name, "embedding", it.stored), terms=it.shape[1])
+            name: Layer.of(name, "embedding", it.stored, terms=it.shape[1])
             for name, it in self.tables.items()
         }
 
@@ -93,11 +92,11 @@ class Executable:
         return tuple(Layer.of(name, "parameter", value.stored) for value, name in names.items())
 
     def _layer(self, site: Site) -> Layer:
-        layer = Layer.of(
-            site.name, site.kind, constant(site.weight), site.obstacle or site.overflow
+        weight, obstacle = constant(site.weight), site.obstacle or site.overflow
+        tied = site.weight.source in self._looked_up and site.name in self.readers
+        return Layer.of(
+            site.name, site.kind, weight, obstacle, is_tied=tied, terms=site.layout.terms
         )
-        is_tied = site.weight.source in self._looked_up and site.name in self.readers
-        return dataclasses.replace(layer, is_tied=is_tied, terms=site.layout.terms)
 
     @property
     def remarks(self) -> tuple[str, ...]:

@@ -14,7 +14,6 @@ from metrix._util.typing import AnyArray, HostArray
 from metrix.quant._jax.graph import Site, Value, constant
 from metrix.quant._jax.operands import Arguments, Either, Float, Operand, Quantized, Table, Unpacked
 from metrix.quant._jax.program import Executable
-from metrix.quant._jax.smoothing import smoothed
 from metrix.quant._kernels.formats import Format
 from metrix.quant._kernels.gptq import gptq
 from metrix.quant._kernels.integer import InputQuantizer
@@ -134,7 +133,7 @@ class WeightStore:
 
         def pack() -> PackedWeight:
             factors = jax.device_get(self._smoothing(site))
-            matrices = smoothed(site, np.asarray(constant(site.weight)), factors)
+            matrices = site.matrices(np.asarray(constant(site.weight)), factors)
             # The Gram matrices are large and are used once, so each is dropped here.
             gram = self._grams().pop(owner, None) if self.scheme.rounding == "gptq" else None
             if gram is not None and factors is not None:

@@ -29,23 +29,23 @@ class QuantizableOnnx(Quantizable):
     _model: OnnxModel
 
     def __init__(self, model: OnnxModel) -> None:
-        self._model, self._scheme = model, Scheme()
+        self._model = model
 
     def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
         schemes.check(scheme)
         other = copy.copy(self)  # It shares the graph and the sessions that are already loaded.
-        other._scheme = scheme
+        other.scheme = scheme
         return other
 
     def parameters(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
         return self._graph.parameters
 
     def layers(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
-        return schemes.layers(self._graph, self._scheme)
+        return schemes.layers(self._graph, self.scheme)
 
     def remarks(self, inputs: ModelInputs = None) -> tuple[str, ...]:
         narrow = "weights keep to 7 bits, since 8 would overflow in this processor's int8 kernels"
-        is_narrow = self._scheme.activations is not None and saturation.kernels_saturate()
+        is_narrow = self.scheme.activations is not None and saturation.kernels_saturate()
         return (*self._graph.remarks(), *[narrow] * is_narrow)
 
     def observe(
@@ -72,7 +72,7 @@ class QuantizableOnnx(Quantizable):
         ), summaries
 
     def quantized(self, ranges: Ranges) -> Model:
-        proto = schemes.quantize(self._graph, self._scheme, ranges)
+        proto = schemes.quantize(self._graph, self.scheme, ranges)
         return self._model.copy(self._model.provider, proto)
 
     @functools.cached_property

@@ -7,12 +7,11 @@ from onnx import ModelProto
 
 from metrix._util.messages import Message, Option, Wording
 from metrix.quant._kernels.formats import INT8, Format
-from metrix.quant._layers import Layer, Ranges
+from metrix.quant._layers import RANGES_KEY, Layer, Ranges
 from metrix.quant._onnx import dynamic, qdq, weight_only
 from metrix.quant._onnx.draft import Draft
 from metrix.quant._onnx.graph import FloatGraph
 from metrix.quant._scheme import Scheme
-from metrix.quant._stored import RANGES_KEY
 
 _FORMATS = ("int8", "int4", "uint4")
 _BLOCK_SIZES = (16, 32, 64, 128, 256)

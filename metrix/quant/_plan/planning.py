@@ -8,56 +8,47 @@ import numpy as np
 
 from metrix._models import ModelInputs
 from metrix._models.function import shapes_of
-from metrix.quant._calibration.statistics import Statistics
+from metrix.quant._calibration.observations import Observations
+from metrix.quant._calibration.ranges import choose_range
 from metrix.quant._jax.model import QuantizableFunction
 from metrix.quant._layers import Layer
-from metrix.quant._matching import OtherModelError, difference, parameter_difference, select
-from metrix.quant._plan.plan import LayerPlan, Plan
+from metrix.quant._matching import ModelRecord, OtherModelError, select
+from metrix.quant._plan.recipe import LayerPlan, Recipe, in_float
 from metrix.quant._quantizable import InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 
-_INT8 = Scheme()
 
-
-def make_plan(
+def make_recipe(
     model: Quantizable,
-    stats: Statistics | None,
+    found: Observations | None,
     method: str,
     ignore: str | Iterable[str],
     inputs: ModelInputs,
-    scheme: Scheme = _INT8,
-) -> Plan:
-    """The plan with every layer quantized that can be, less those in `ignore`.
-
-    `model` already follows `scheme`, as `with_scheme` makes it.
-    """
-    if stats is None:
-        layers, shapes = model.layers(inputs), shapes_of(inputs)
+) -> Recipe:
+    """The recipe with every layer quantized that the model's scheme allows, less `ignore`."""
+    scheme, tensors, smoothing = model.scheme, {}, {}
+    if found is None:
+        record = ModelRecord(model.layers(inputs), inputs=shapes_of(inputs))
     else:
-        layers = _same_layers(
-            model, inputs, stats._layers, stats._parameters, stats._inputs, "statistics are"
-        )
-        shapes = stats._inputs
-    choices = [LayerPlan(it, None, it.obstacle, it.format(scheme).name) for it in layers]
-    _check_block_size(layers, scheme.block_size)
-    tensors, smoothing = {}, {}
-    if stats is not None and scheme.smooth is not None:
-        smoothing = _smoothing(model, stats)
+        layers = _same_layers(model, inputs, found.model, "statistics are")
+        record = replace(found.model, layers=layers)
+    _check_block_size(record.layers, scheme.block_size)
+    choices = [_uncalibrated(layer, scheme) for layer in record.layers]
+    if found and scheme.smooth is not None:
+        smoothing = cast(QuantizableFunction, model).smoothing_factors(found.tensors)
     if scheme.activations is None:
         method = "weight-only"
-    elif stats is None or scheme.dynamic:
+    elif found is None or scheme.dynamic:
         method = "dynamic"
     else:
-        method = "minmax" if smoothing else method
-        choices = [_calibrated(it, stats, method, smoothing.get(it.name)) for it in choices]
-        others = [name for name in stats._seen if name not in {layer.name for layer in layers}]
-        tensors = {name: it for name in others if (it := stats._range_or_none(name, method))}
-    # A layer in float has no format, so that a plan equals the one that is read from its file.
-    choices = [LayerPlan(it._layer, None, it.reason) if it.reason else it for it in choices]
-    is_calibrated = smoothing or any(it.range for it in choices)
-    parameters = stats._parameters if stats and is_calibrated else ()
-    plan = Plan(tuple(choices), method, tensors, shapes, scheme, smoothing, parameters)
-    return _apply_ignore(plan, layers, ignore)
+        method, names = "minmax" if smoothing else method, {it.name for it in choices}
+        choices = [_calibrated(it, found, method, smoothing.get(it.name)) for it in choices]
+        others = {name: it for name, it in found.tensors.items() if name not in names}
+        tensors = {name: choose_range(it, method) for name, it in others.items() if it.finite}
+    if not (smoothing or any(it.range for it in choices)):  # Then no other array matters.
+        record = replace(record, parameters=())
+    recipe = Recipe(record, tuple(choices), method, scheme, tensors, smoothing)
+    return _apply_ignore(recipe, record.layers, ignore)
 
 
 def _check_block_size(layers: Sequence[Layer], block_size: int | None) -> None:
@@ -70,88 +61,69 @@ def _check_block_size(layers: Sequence[Layer], block_size: int | None) -> None:
         )
 
 
-def _smoothing(model: Quantizable, stats: Statistics) -> dict[str, tuple[float, ...]]:
-    """Each layer's factors, to four digits, which keeps a plan's file small."""
-    peaks = {
-        name: np.nan_to_num(np.abs(stats.channel_ranges(name)).max(axis=0)) for name in stats.layers
-    }
-    return {
-        name: tuple(float(f"{factor:.4g}") for factor in factors)
-        for name, factors in cast(QuantizableFunction, model).smoothing_factors(peaks).items()
-    }
+def _uncalibrated(layer: Layer, scheme: Scheme) -> LayerPlan:
+    choice = LayerPlan(layer.name, layer.kind, layer.format(scheme).name)
+    return in_float(choice, layer.obstacle) if layer.obstacle else choice
 
 
 def _calibrated(
-    choice: LayerPlan, stats: Statistics, method: str, factors: Sequence[float] | None
+    choice: LayerPlan, found: Observations, method: str, factors: Sequence[float] | None
 ) -> LayerPlan:
     """The layer with a fixed range for its input, or in float if it can't have one."""
     if choice.reason or choice.kind == "embedding":
         return choice
-    if choice.name not in stats._seen:
-        return replace(choice, reason="it has no statistics")
-    total, zeros, non_finite = stats.counts(choice.name)
-    if not total:
-        return replace(choice, reason="calibration never reached it")
-    if zeros + non_finite == total:
-        return replace(choice, reason="in calibration, its input was always zero or not finite")
+    if (seen := found.tensors.get(choice.name)) is None:
+        return in_float(choice, "it has no statistics")
+    if not (seen.finite or seen.non_finite):
+        return in_float(choice, "calibration never reached it")
+    if seen.zeros == seen.finite:
+        return in_float(choice, "in calibration, its input was always zero or not finite")
     if factors is None:
-        return replace(choice, range=stats.range(choice.name, method))
+        return replace(choice, range=choose_range(seen, method))
     # The histogram pools the channels, so only their extremes can be smoothed after the fact.
-    lows, highs = np.divide(stats.channel_ranges(choice.name), factors)
+    lows, highs = np.divide(seen.channel_ranges(), factors)
     return replace(choice, range=(float(np.nanmin(lows)), float(np.nanmax(highs))))
 
 
-def replay_plan(
-    model: Quantizable,
-    plan: Plan,
-    ignore: str | Iterable[str],
-    inputs: ModelInputs,
-    subject: str = "plan is",
-) -> Plan:
-    """`plan`, once it is known to fit `model`, with the layers in `ignore` in float too."""
-    recorded = [each._layer for each in plan.layers]
-    layers = _same_layers(model, inputs, recorded, plan._parameters, plan._inputs, subject)
-    precisions = plan.precisions
+def replay(
+    model: Quantizable, recipe: Recipe, ignore: str | Iterable[str], inputs: ModelInputs, what: str
+) -> Recipe:
+    """`recipe`, once it is known to fit `model`, with the layers in `ignore` in float too."""
+    layers = _same_layers(model, inputs, recipe.model, what)
+    precisions = {it.name: it.precision for it in recipe.layers}
     for layer in layers:
-        precision, possible = precisions.get(layer.name, "float32"), layer.format(plan._scheme).name
+        precision, possible = precisions.get(layer.name, "float32"), layer.format(model.scheme).name
         if precision != "float32" and (layer.obstacle or precision != possible):
             cause = layer.obstacle or f"its scheme gives that layer {possible}"
             raise ValueError(f"the plan has {layer.name!r} in {precision}, but {cause}")
-    return _apply_ignore(plan, layers, ignore)
+    return _apply_ignore(recipe, layers, ignore)
 
 
 def _same_layers(
-    model: Quantizable,
-    inputs: ModelInputs,
-    recorded: Sequence[Layer],
-    parameters: Sequence[Layer],
-    recorded_inputs: ModelInputs,
-    subject: str,
+    model: Quantizable, inputs: ModelInputs, record: ModelRecord, what: str
 ) -> tuple[Layer, ...]:
-    """The model's layers, once they are known to be those on record."""
-    problem = f"the {subject} of another model: {{}}. Calibrate this model, with these weights"
+    """The model's layers, once they are known to be those on record. `what` starts the error."""
+    problem = f"the {what} of another model: {{}}. Calibrate this model, with these weights"
     try:
         layers = model.layers(inputs)
     except InputsNeededError:
-        if recorded_inputs is None:
+        if record.inputs is None:
             raise
         try:
-            layers = model.layers(inputs := recorded_inputs)
+            layers = model.layers(inputs := record.inputs)
         except Exception as error:
             cause = f"this one fails on inputs like that one's ({type(error).__name__}: {error})"
             raise OtherModelError(problem.format(cause)) from error
     # Statistics are collected before a scheme is chosen, so they know of no embedding tables.
-    has_tables = any(layer.kind == "embedding" for layer in recorded)
-    comparable = [layer for layer in layers if has_tables or layer.kind != "embedding"]
-    mismatch = difference(recorded, comparable)
-    if not mismatch and parameters:
-        mismatch = parameter_difference(parameters, model.parameters(inputs))
-    if mismatch:
+    has_tables = any(layer.kind == "embedding" for layer in record.layers)
+    comparable = tuple(layer for layer in layers if has_tables or layer.kind != "embedding")
+    actual = ModelRecord(comparable, record.parameters and model.parameters(inputs))
+    if mismatch := record.difference(actual):
         raise OtherModelError(problem.format(mismatch))
     return layers
 
 
-def _apply_ignore(plan: Plan, layers: tuple[Layer, ...], ignore: str | Iterable[str]) -> Plan:
+def _apply_ignore(recipe: Recipe, layers: tuple[Layer, ...], ignore: str | Iterable[str]) -> Recipe:
     if not layers:
         raise ValueError(
             "there is no layer to quantize: the model has no matrix product or convolution with a "
@@ -159,7 +131,7 @@ def _apply_ignore(plan: Plan, layers: tuple[Layer, ...], ignore: str | Iterable[
             "take them among its inputs"
         )
     for name, pattern in select(layers, ignore).items():
-        plan = plan._in_float([name], f"ignored by {pattern!r}")
-    if all(layer.reason is not None for layer in plan.layers):
-        raise ValueError(f"no layer is left to quantize:\n{plan}")
-    return plan
+        recipe = recipe.in_float([name], f"ignored by {pattern!r}")
+    if all(layer.reason is not None for layer in recipe.layers):
+        raise ValueError(f"no layer is left to quantize:\n{recipe}")
+    return recipe

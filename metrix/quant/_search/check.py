@@ -24,7 +24,7 @@ from metrix._util.typing import Floats
 from metrix.quant._kernels.formats import INT8
 from metrix.quant._layers import Layer
 from metrix.quant._matching import listing
-from metrix.quant._plan.plan import Plan
+from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
 from metrix.quant._scheme import Scheme
 
@@ -107,7 +107,7 @@ def _as_logits(reference: Floats, outputs: Floats) -> Floats:
 
 
 def check_outputs(
-    source: Quantizable, quantized: Model, plan: Plan, sample: Sequence[Batch], examples: str
+    source: Quantizable, quantized: Model, recipe: Recipe, sample: Sequence[Batch], examples: str
 ) -> str:
     """Warn if `quantized` is far from `source` on `sample`, and return a sentence on how close.
 
@@ -116,10 +116,10 @@ def check_outputs(
     reference = list(_outputs(source.compiled(), sample))
     if not any(np.isfinite(each).any() for each in reference):
         return NOT_CHECKED
-    names = [layer.name for layer in plan.layers if layer.reason is None]
+    names = [layer.name for layer in recipe.layers if layer.reason is None]
 
     def damage_without(in_float: set[str], batches: int | None = None) -> Damage:
-        trial = source.trial(plan._in_float(in_float, "on trial")._ranges)
+        trial = source.trial(recipe.in_float(in_float, "on trial").ranges)
         return Damage.of(reference[:batches], list(islice(_outputs(trial, sample), batches)))
 
     found = left = Damage.of(reference, list(_outputs(quantized, sample)))
@@ -132,10 +132,10 @@ def check_outputs(
         left = damage_without(blamed)
     if blamed:
         layers = [it for it in source.layers(sample[0].inputs) if it.name in blamed]
-        formats = " and ".join(dict.fromkeys(it.format(plan._scheme).name for it in layers))
+        formats = " and ".join(dict.fromkeys(it.format(recipe.scheme).name for it in layers))
         cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
         cause += f", and {left} with {'them' if len(layers) > 1 else 'it'} in float. "
-        warn(Message(printable(cause), *_remedy(source, plan._scheme, layers)))
+        warn(Message(printable(cause), *_remedy(source, recipe.scheme, layers)))
     return f"{summary}."
 
 

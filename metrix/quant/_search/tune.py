@@ -24,8 +24,9 @@ from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import listing
 from metrix.quant._model import QuantizedModel
-from metrix.quant._plan.planning import make_plan
-from metrix.quant._quantize import loaded, quantize_model
+from metrix.quant._plan.plan import Plan
+from metrix.quant._plan.planning import make_recipe
+from metrix.quant._quantize import observations_of, quantize_model
 from metrix.quant._search.halves import Half
 from metrix.quant._search.objective import Objective
 from metrix.quant._search.probe import LayerProbe
@@ -92,7 +93,7 @@ def tune(
             "once; pass a list, or an object whose __iter__ starts again"
         )
     source = as_quantizable(model, provider)
-    if (statistics := loaded(stats, Statistics, "stats")) is None:
+    if (statistics := observations_of(stats)) is None:
         raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
     tuning, judging = Half(batches, 0), Half(batches, 1)
     if next(iter(judging), None) is None or next(iter(tuning), None) is None:
@@ -114,35 +115,35 @@ def tune(
         if sample.is_full:
             break
     inputs = sample.batches[0].inputs
-    plans = {m: make_plan(source, statistics, m, ignore, inputs) for m in METHODS}
+    plans = {m: make_recipe(source, statistics, m, ignore, inputs) for m in METHODS}
     judge = Objective(compiled, read, metrics, metric, task)
     say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
     budget = allowed_drop(max_drop, judge.name, judge.baseline)
 
-    first = LayerProbe(source, plans[METHODS[0]]._ranges, sample, judge.members)
+    first = LayerProbe(source, plans[METHODS[0]].ranges, sample, judge.members)
     snr_db = {}
     for method, plan in plans.items():
-        snr_db[method] = first.measure(plan._ranges)
+        snr_db[method] = first.measure(plan.ranges)
         say(f"{method} ranges: {snr_db[method]:.1f} dB of signal to noise")
     methods = _ranked(snr_db)[::-1]
 
     @functools.cache
     def drop(method: str, in_float: frozenset[str]) -> float:
-        found = judge.drop(source.trial(plans[method]._in_float(in_float, "on trial")._ranges))
+        found = judge.drop(source.trial(plans[method].in_float(in_float, "on trial").ranges))
         say(f"{method} ranges, {len(in_float)} back in float: {judge.name} is worse by {found:.3g}")
         return found
 
     chosen: frozenset[str] = frozenset()
     method = next((each for each in methods if drop(each, chosen) <= budget), methods[0])
-    probe = LayerProbe(source, plans[method]._ranges, sample, judge.members)
+    probe = LayerProbe(source, plans[method].ranges, sample, judge.members)
     if drop(method, chosen) > budget:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
         chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), budget)
     probe.in_float = chosen
 
-    plan = plans[method]._in_float(chosen, f"tuned for a drop of at most {budget:g}")
-    quantized = quantize_model(source, plan=plan)
+    plan = plans[method].in_float(chosen, f"tuned for a drop of at most {budget:g}")
+    quantized = quantize_model(source, plan=Plan(plan))
     say("judging on the other half")
     report = compare(source, quantized, judging, metrics, task=task)
     verdict = report.verdict(max_drop, judge.name)
