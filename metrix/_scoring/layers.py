@@ -2,16 +2,21 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol, Self
 
+import jax
 import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
+from metrix._util.trees import is_array
 from metrix._util.typing import Floats
+
+_MAX_BATCHES = 256
 
 
 class Precompiled(Model):
@@ -23,23 +28,35 @@ class Precompiled(Model):
 
 
 class FirstExamples:
-    """A stream's first few examples."""
+    """Copies of a stream's first batches, until they hold enough `examples` and enough `values`."""
 
-    def __init__(self, examples: int) -> None:
+    def __init__(self, examples: int, values: int = 0) -> None:
         self.batches: list[Batch] = []
         self.num_examples = 0
-        self._wanted = examples
+        self._wanted, self._values_wanted = examples, values
 
     @property
     def is_full(self) -> bool:
-        return self.num_examples >= self._wanted
+        has_values = self._values_wanted <= 0 or len(self.batches) >= _MAX_BATCHES
+        return has_values and self.num_examples >= self._wanted
 
     def offer(self, batch: Batch) -> None:
         if not self.is_full and len(rows := np.flatnonzero(kept_rows(batch))):
+            parts = batch.inputs, batch.labels
+            arrays = filter(is_array, jax.tree.leaves(parts))
             self.num_examples += len(rows)
+            self._values_wanted -= sum(math.prod(it.shape) for it in arrays)
             # Masked rows may hold anything. Real ones take their place, so that the shape stays.
-            kept = Batch(batch.inputs, batch.labels, mask=batch.mask)
-            self.batches.append(take_rows(kept, np.resize(rows, num_rows(batch))))
+            rows = np.resize(rows, num_rows(batch))
+            self.batches.append(take_rows(Batch(*parts, mask=batch.mask), rows))
+
+    def fill(self, batches: Iterable[Batch]) -> Self:
+        """Offer these batches, and draw no more of them than are needed."""
+        for batch in batches:
+            self.offer(batch)
+            if self.is_full:
+                break
+        return self
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Planned(Precompiled):
         self.source, self._planner = source, planner
         self.provider, self.takes_devices = source.model.provider, source.model.takes_devices
         self.inputs = source.model.inputs
+        self.verdict = NOT_CHECKED
         self._built: tuple[Recipe, Model] | None = None
 
     def build(self, inputs: ModelInputs = None) -> tuple[Recipe, Model]:
@@ -46,6 +47,10 @@ class Planned(Precompiled):
             self.source = self.source.with_scheme(recipe.scheme, calibration)
             self._built = recipe, self.source.quantized(recipe.ranges)
         return self._built
+
+    def check(self, sample: Sequence[Batch], examples: str) -> None:
+        recipe, quantized = self.build()
+        self.verdict = check_outputs(self.source, quantized, recipe, sample, examples)
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
         return self.build(inputs)[1](inputs)
@@ -112,7 +117,6 @@ class QuantizedModel(Handle):
 
     def __init__(self, model: Planned, *, checks_first_call: bool = False) -> None:
         self._model, self._checks_first_call = model, checks_first_call
-        self._verdict = NOT_CHECKED
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
         """Return the outputs for one batch of `inputs`, in the float model's form."""
@@ -121,12 +125,8 @@ class QuantizedModel(Handle):
             self._checks_first_call = False
             source = self._model.source
             if not (isinstance(source, QuantizableFunction) and source.program(inputs).has_effects):
-                self._check([Batch(inputs, mask=attended(inputs))], "its first batch")
+                self._model.check([Batch(inputs, mask=attended(inputs))], "its first batch")
         return outputs
-
-    def _check(self, sample: Sequence[Batch], examples: str) -> None:
-        recipe, quantized = self._model.build()
-        self._verdict = check_outputs(self._model.source, quantized, recipe, sample, examples)
 
     @property
     def plan(self) -> Plan:
@@ -203,7 +203,7 @@ class QuantizedModel(Handle):
 
     def __str__(self) -> str:
         try:
-            return "\n".join([str(self.plan), *self._model.source.remarks(), self._verdict])
+            return "\n".join([str(self.plan), *self._model.source.remarks(), self._model.verdict])
         except InputsNeededError:
             return repr(self)
 

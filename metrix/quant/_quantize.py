@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 from jax.typing import DTypeLike
 
 from metrix._models import ModelInputs, ModelLike
-from metrix._scoring.batch import num_rows
+from metrix._scoring.layers import FirstExamples
 from metrix._scoring.padding import position_mask
 from metrix._util import checks
 from metrix._util.files import PathLike
 from metrix._util.messages import Message, Option
 from metrix.quant._backends import as_quantizable
-from metrix.quant._calibration.examples import first_few
-from metrix.quant._calibration.observations import Observations
+from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK, Observations
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
@@ -133,15 +132,14 @@ def quantize_model(
             made = replay(source, recipe, ignore, inputs, "plan is")
         return made, Calibration(made.smoothing, examples)
 
-    sample = first_few(kept)
-    checks_first_call = checks.flag("check", check) and not sample and plan is None
+    checks_first_call = checks.flag("check", check) and not kept and plan is None
     planned = Planned(source.with_scheme(scheme), planner)
-    quantized = QuantizedModel(planned, checks_first_call=checks_first_call)
     with contextlib.suppress(InputsNeededError):  # What needs no batch is checked at once.
         planned.build()
-        if check and sample:
-            quantized._check(sample, f"{sum(map(num_rows, sample))} calibration examples")
-    return quantized
+        if check and kept:
+            sample = FirstExamples(EXAMPLES_TO_CHECK).fill(kept)
+            planned.check(sample.batches, f"{sample.num_examples} calibration examples")
+    return QuantizedModel(planned, checks_first_call=checks_first_call)
 
 
 def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from metrix import quant
-from metrix.quant._search.check import _worst_first
+from metrix.quant._search.layers import worst_first
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -71,6 +71,6 @@ def test_the_worst_layers_are_found_without_trying_each():
         tried.append(names)
         return sum(harm[name] for name in names)
 
-    worst = _worst_first(list(harm), severity)
+    worst = worst_first(list(harm), severity)
     assert [next(worst) for _ in range(3)] == ["50", "3", "4"]
     assert len(tried) < 30

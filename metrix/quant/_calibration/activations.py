@@ -53,6 +53,31 @@ class Activations(Accumulator):
         return np.asarray(self.histogram.value, np.int64)
 
 
+_add_histograms = jax.jit(Histogram.merge)
+
+
+def added(totals: dict[str, Activations], seen: dict[str, Activations]) -> dict[str, Activations]:
+    """The totals with one more batch's summaries. The first batch decides which names there are.
+
+    This waits for the batch. Otherwise batches would queue up, and a loader might overwrite one.
+    """
+    # The extremes are merged on the host, since each count of channels would compile a program.
+    extremes = jax.device_get({name: each.channels for name, each in seen.items()})
+
+    def add(name: str, total: Activations) -> Activations:
+        if (before := len(total.channels.low)) != (now := len(extremes[name].low)):
+            raise ValueError(
+                f"the input of {name!r} had {before} channels, and now has {now}; "
+                "pad the batches to one shape"
+            )
+        histogram = _add_histograms(total.histogram, seen[name].histogram)
+        return Activations(total.channels.merge(extremes[name]), histogram)
+
+    if not totals:
+        return {name: Activations(extremes[name], each.histogram) for name, each in seen.items()}
+    return {name: add(name, total) if name in seen else total for name, total in totals.items()}
+
+
 def fitted(mask: Array | Mask, positions: tuple[int, ...]) -> Array | None:
     """The mask for these positions, if they are its own: flattened, time first, or by heads too."""
     if mask is None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import jax
 import numpy as np
 
 from metrix._core.registry import MetricLike
@@ -16,16 +15,21 @@ from metrix._scoring.batch import (
     kept_rows,
     num_rows,
 )
+from metrix._scoring.layers import FirstExamples
 from metrix._scoring.padding import position_mask
 from metrix._scoring.scorer import Scorer, check_read, default_metrics
 from metrix._scoring.tasks import task_batches
 from metrix._util.messages import Message, Wording, warn
 from metrix.quant._backends import as_quantizable
-from metrix.quant._calibration.activations import Activations
+from metrix.quant._calibration.activations import Activations, added
 from metrix.quant._calibration.distribution import Distribution
-from metrix.quant._calibration.examples import Examples
 from metrix.quant._calibration.float_scores import FloatScores
-from metrix.quant._calibration.observations import Observations, larger_inputs
+from metrix.quant._calibration.observations import (
+    EXAMPLES_TO_CHECK,
+    VALUES_FOR_GPTQ,
+    Observations,
+    larger_inputs,
+)
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._layers import Layer
 from metrix.quant._matching import ModelRecord, listing
@@ -71,7 +75,7 @@ def collect_statistics(
         ((-1.0, 3.0), {'accuracy': 1.0})
     """
     source, scorer = as_quantizable(model, provider), Scorer(metrics)
-    examples = Examples()
+    examples = FirstExamples(EXAMPLES_TO_CHECK, VALUES_FOR_GPTQ)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
@@ -88,12 +92,7 @@ def collect_statistics(
         if metrics is not None or can_score:
             scorer.update(batch, outputs)
         check_read(batch, scorer.members)
-        if num_examples:
-            totals = {name: _add(name, total, seen.get(name)) for name, total in totals.items()}
-        else:
-            layers, totals = source.layers(batch.inputs), seen
-        # Otherwise batches would queue up in memory, and a loader might overwrite one unread.
-        jax.block_until_ready(totals)
+        layers, totals = layers or source.layers(batch.inputs), added(totals, seen)
         num_examples += int(kept_rows(batch).sum())
         shapes = larger_inputs(shapes, shapes_of(batch.inputs))
     if not num_examples:
@@ -118,21 +117,6 @@ def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
             sizes.add(size)
             yield even_rows(batch, kept[:size])
             kept = kept[size:]
-
-
-_merge = jax.jit(Activations.merge)
-
-
-def _add(name: str, total: Activations, seen: Activations | None) -> Activations:
-    if seen is None:
-        return total
-    if (before := len(total.channels.low)) != (now := len(seen.channels.low)):
-        raise ValueError(
-            f"the input of {name!r} had {before} channels, and now has {now}; "
-            "pad the batches to one shape"
-        )
-    merged: Activations = _merge(total, seen)
-    return merged
 
 
 def _warn_of_non_finite(distributions: dict[str, Distribution]) -> None:

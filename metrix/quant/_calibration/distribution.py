@@ -73,11 +73,11 @@ class Distribution:
 
     def count_below(self, points: Floats) -> Floats:
         """How many nonzero values lie under each point, if each bin's are spread evenly."""
-        after = np.cumsum(self.counts)
-        knots = np.stack(self.spans(), axis=1).ravel()
-        return np.asarray(
-            np.interp(points, knots, np.stack([after - self.counts, after], 1).ravel())
-        )
+        if not len(self.bins):
+            return np.zeros_like(points)
+        after, knots = np.cumsum(self.counts), np.stack(self.spans(), axis=1).ravel()
+        below = np.stack([after - self.counts, after], axis=1).ravel()
+        return np.asarray(np.interp(points, knots, below))
 
     def channel_ranges(self) -> tuple[Floats, Floats]:
         """Each channel's extremes, or NaN if it has had no finite value."""

@@ -7,10 +7,14 @@ import jax
 
 from metrix._models import ModelInputs
 from metrix._scoring.batch import Batch
+from metrix._scoring.layers import FirstExamples
 from metrix.quant._calibration.distribution import Distribution
-from metrix.quant._calibration.examples import Examples
 from metrix.quant._calibration.float_scores import FloatScores
 from metrix.quant._matching import ModelRecord
+
+EXAMPLES_TO_CHECK = 16
+# This is a million tokens, but only a few pictures, each of which has many positions.
+VALUES_FOR_GPTQ = 2**20
 
 
 class Observations(NamedTuple):
@@ -30,12 +34,13 @@ class Observations(NamedTuple):
         if fault := self.model.difference(other.model) or (mine != theirs and "its tensors differ"):
             raise ValueError(f"cannot merge the statistics of another model: {fault}")
         inputs = larger_inputs(self.model.inputs, other.model.inputs)
+        examples = *self.examples, *other.examples
         return Observations(
             ModelRecord(self.model.layers, self.model.parameters or other.model.parameters, inputs),
             {name: seen.merge(other.tensors[name]) for name, seen in self.tensors.items()},
             self.num_examples + other.num_examples,
             self.scores.merge(other.scores),
-            Examples([*self.examples, *other.examples]).batches,
+            FirstExamples(EXAMPLES_TO_CHECK, VALUES_FOR_GPTQ).fill(examples).batches,
         )
 
 

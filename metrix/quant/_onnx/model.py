@@ -4,7 +4,6 @@ import copy
 import functools
 from typing import Any, Self
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto
@@ -12,8 +11,8 @@ from onnx import NodeProto
 from metrix._models import Mask, Model, ModelInputs, Outputs
 from metrix._models.onnx import file, saturation
 from metrix._models.onnx.model import OnnxModel
-from metrix.accumulators import Extremes, Histogram
-from metrix.quant._calibration.activations import Activations
+from metrix.accumulators import Extremes
+from metrix.quant._calibration.activations import Activations, added
 from metrix.quant._layers import Layer, Ranges
 from metrix.quant._onnx import schemes
 from metrix.quant._onnx.graph import FloatGraph
@@ -54,22 +53,20 @@ class QuantizableOnnx(Quantizable):
         """The summaries include, under "tensor:" keys, the other tensors that need a range."""
         layers = {node.name: (node.input[0], _channel_axis(node)) for node in self._region.layers}
         others = {key: (tensor, 1) for key, tensor in self._region.sources().items()}
-        answers: dict[str, list[Any]] = {name: [] for name in self._model.outputs}
-        totals: dict[tuple[str, int], Activations] = {}
-        for rows, feeds in self._observer.slices(inputs, self._model.outputs):
-            results = self._observer.watch(feeds, self._model.outputs)
+        outputs, watched = self._model.outputs, {*layers.values(), *others.values()}
+        answers: dict[str, list[Any]] = {name: [] for name in outputs}
+        totals: dict[str, Activations] = {}
+        for rows, feeds in self._observer.slices(inputs, outputs):
+            results = self._observer.watch(feeds, outputs)
+            kept = None if mask is None else mask[rows]
             for name, parts in answers.items():
                 parts += results[name]
-            kept = None if mask is None else mask[rows]
-            watched = {*layers.values(), *others.values()}
             found = {key: _summarize(results[key[0]], key[1], kept) for key in watched}
-            totals = {key: _merged(totals.get(key), each) for key, each in found.items()}
+            seen = {name: found[key] for name, key in layers.items()}
+            seen |= {name: _as_one_channel(found[key]) for name, key in others.items()}
+            totals = added(totals, seen)
             del results  # Otherwise two slices' tensors would be held at once.
-        summaries = {name: totals[key] for name, key in layers.items()}
-        summaries |= {name: _as_one_channel(totals[key]) for name, key in others.items()}
-        return self._model.answer(
-            {name: _joined(parts) for name, parts in answers.items()}
-        ), summaries
+        return self._model.answer({name: _joined(parts) for name, parts in answers.items()}), totals
 
     def quantized(self, ranges: Ranges) -> Model:
         proto = schemes.quantize(self._graph, self.scheme, ranges)
@@ -121,20 +118,8 @@ def _summarize(parts: list[NDArray[Any]], axis: int, mask: Mask) -> Activations:
     return Activations.of(_joined(parts), axis or 1, mask)
 
 
-_add_histograms = jax.jit(Histogram.merge)
-
-
-def _merged(total: Activations | None, summary: Activations) -> Activations:
-    """Merge the extremes on the host, since each count of channels would compile a program."""
-    channels = jax.device_get(summary.channels)
-    if total is None:
-        return Activations(channels, summary.histogram)
-    histogram = _add_histograms(total.histogram, summary.histogram)
-    return Activations(total.channels.merge(channels), histogram)
-
-
 def _as_one_channel(summary: Activations) -> Activations:
     """Pool the channels of a tensor whose second axis may differ from batch to batch."""
-    low, high = summary.channels.low, summary.channels.high
+    low, high = np.asarray(summary.channels.low), np.asarray(summary.channels.high)
     extremes = Extremes(low.min(keepdims=True), high.max(keepdims=True))
     return Activations(extremes, summary.histogram)

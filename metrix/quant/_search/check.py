@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ import numpy as np
 from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch
-from metrix._scoring.distances import ScoreKind
+from metrix._scoring.distances import Noise, ScoreKind, centred, divergences
 from metrix._scoring.outputs import kept_positions
 from metrix._util.messages import Message, Option, Wording, warn
 from metrix._util.text import printable
@@ -27,6 +25,7 @@ from metrix.quant._matching import listing
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
 from metrix.quant._scheme import Scheme
+from metrix.quant._search.layers import fewest, without, worst_first
 
 NOT_CHECKED = "Not checked against the float model; metrix.compare does that on your data."
 
@@ -43,67 +42,36 @@ _MAX_BLAMED = 3
 _MAX_VALUES = 2**23
 
 
-class Damage(NamedTuple):
-    """How far a model's outputs are from the float model's. `severity` is over 1 for ruin."""
+@np.errstate(all="ignore")
+def _judge(reference: Sequence[Floats], outputs: Sequence[Floats]) -> tuple[float, str]:
+    """How far the outputs are from the float model's: a number that is over 1 for ruin, and words.
 
-    snr_db: float
-    kl_divergence: float | None
-    severity: float
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, reference: Sequence[Floats], outputs: Sequence[Floats]) -> Self:
-        """Both hold a matrix for each batch. Entries that are not finite in float don't count."""
-        if [each.shape for each in outputs] != [each.shape for each in reference]:
-            return cls(math.nan, None, 0)  # A detector may find another number of boxes.
-        known = np.concatenate([each[np.isfinite(each)] for each in reference])
-        if not known.size:
-            return cls(math.nan, None, 0)
-        errors = [(b - a)[np.isfinite(a)] for a, b in zip(reference, outputs, strict=True)]
-        # An offset that all the outputs share would hide the noise, so little of it is signal.
-        signal = max(known.var(), np.mean(known**2) / 100, math.ulp(0))
-        noise = np.nan_to_num(np.mean(np.concatenate(errors) ** 2) / signal, nan=math.inf)
-        snr_db, severity = float(-10 * np.log10(noise)), float(noise) * 10 ** (RUINED_DB / 10)
-        if min(each.shape[1] for each in reference) < _VOCABULARY:
-            return cls(snr_db, None, severity)
-        if all(map(_is_distribution, reference)):
-            reference, outputs = (list(map(_logarithms, each)) for each in (reference, outputs))
-        rows = np.concatenate(list(map(_as_logits, reference, outputs)), axis=1)
-        divergence, noise, signal = np.nan_to_num(rows.mean(axis=1), nan=math.inf)
-        as_logits = min(divergence / RUINED_KL, noise / signal * 10 ** (_NOISY_DB / 10))
-        return cls(snr_db, float(divergence), max(severity, float(as_logits)))
-
-    def __str__(self) -> str:
-        as_logits = f" (as logits, their KL divergence is {self.kl_divergence or 0:.2g})"
-        return f"{self.snr_db:.1f} dB{'' if self.kl_divergence is None else as_logits}"
-
-
-def _is_distribution(rows: Floats) -> bool:
-    kind = ScoreKind()
-    kind.add(rows)
-    return kind.is_distribution
-
-
-def _logarithms(probabilities: Floats) -> Floats:
-    # A softmax in float16 rounds smaller probabilities to 0, which is no infinite error.
-    return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
-
-
-def _as_logits(reference: Floats, outputs: Floats) -> Floats:
-    """Each row's KL divergence, and the variance of its error and of its float values."""
-    rows = np.isfinite(reference).any(axis=1)
-    reference, outputs = reference[rows], outputs[rows]
-    known = np.isfinite(reference)
-
-    def log_softmax(logits: Floats) -> Floats:
-        shifted = logits - logits.max(axis=1, keepdims=True, where=known, initial=-math.inf)
-        logs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True, where=known))
-        return logs
-
-    before, after = log_softmax(reference), log_softmax(outputs)
-    divergence = np.sum(np.exp(before) * (before - after), axis=1, where=known)
-    noise, signal = (each.var(axis=1, where=known) for each in (before - after, before))
-    return np.stack([divergence, noise, signal])
+    Both hold a matrix for each batch. Entries that are not finite in float don't count.
+    """
+    known = np.concatenate([each[np.isfinite(each)] for each in reference])
+    # A detector may find another number of boxes.
+    if not known.size or [it.shape for it in outputs] != [it.shape for it in reference]:
+        return 0, "nan dB"
+    errors = [(b - a)[np.isfinite(a)] for a, b in zip(reference, outputs, strict=True)]
+    # An offset that all the outputs share would hide the noise, so little of it is signal.
+    signal = max(known.var(), np.mean(known**2) / 100, math.ulp(0))
+    noise = np.nan_to_num(np.mean(np.concatenate(errors) ** 2) / signal, nan=math.inf)
+    severity, words = noise * 10 ** (RUINED_DB / 10), f"{-10 * np.log10(noise):.1f} dB"
+    if min(each.shape[1] for each in reference) < _VOCABULARY:
+        return severity, words
+    kind, within_rows, by_row = ScoreKind(), Noise(), []
+    for each in reference:
+        kind.add(each)
+    for a, b in zip(reference, outputs, strict=True):
+        if kind.is_distribution:  # A softmax in float16 gives zeros, which are no infinite error.
+            a, b = np.log(np.maximum([a, b], _LEAST_PROBABILITY))
+        a, b = np.where(np.isfinite(a), [a, b], -math.inf)[:, np.isfinite(a).any(axis=1)]
+        within_rows.add(centred(a), centred(b))
+        by_row.append(divergences(a, b))
+    found = np.concatenate(by_row).mean(), np.power(10, (_NOISY_DB - within_rows.snr_db) / 10)
+    divergence, noisiness = np.nan_to_num(found, nan=math.inf)
+    words += f" (as logits, their KL divergence is {divergence:.2g})"
+    return max(severity, min(divergence / RUINED_KL, noisiness)), words
 
 
 def check_outputs(
@@ -117,42 +85,27 @@ def check_outputs(
     if not any(np.isfinite(each).any() for each in reference):
         return NOT_CHECKED
     names = [layer.name for layer in recipe.layers if layer.reason is None]
+    found = _judge(reference, list(_outputs(quantized, sample)))
+    summary = f"On {examples}, the outputs' signal-to-noise ratio is {found[1]}"
 
-    def damage_without(in_float: set[str], batches: int | None = None) -> Damage:
-        trial = source.trial(recipe.in_float(in_float, "on trial").ranges)
-        return Damage.of(reference[:batches], list(islice(_outputs(trial, sample), batches)))
+    @functools.cache
+    def judge(in_float: frozenset[str], batches: int | None = None) -> tuple[float, str]:
+        trial = source.trial(without(recipe.ranges, in_float))
+        return _judge(reference[:batches], list(islice(_outputs(trial, sample), batches)))
 
-    found = left = Damage.of(reference, list(_outputs(quantized, sample)))
-    summary = f"On {examples}, the outputs' signal-to-noise ratio is {found}"
-    # The search takes many trials, so it keeps to the first batch.
-    worst = _worst_first(names, lambda group: damage_without(set(names) - set(group), 1).severity)
-    blamed: set[str] = set()
-    while left.severity > 1 and len(blamed) < min(len(names), _MAX_BLAMED):
-        blamed.add(next(worst))
-        left = damage_without(blamed)
-    if blamed:
+    def worst() -> Iterator[str]:
+        # Ranking takes many trials, so it keeps to the first batch.
+        return worst_first(names, lambda group: judge(frozenset(names) - set(group), 1)[0])
+
+    if found[0] > 1:
+        few = fewest(islice(worst(), _MAX_BLAMED), lambda it: (judge(it) if it else found)[0], 1)
+        blamed = few or frozenset(islice(worst(), 1))
         layers = [it for it in source.layers(sample[0].inputs) if it.name in blamed]
         formats = " and ".join(dict.fromkeys(it.format(recipe.scheme).name for it in layers))
         cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
-        cause += f", and {left} with {'them' if len(layers) > 1 else 'it'} in float. "
+        cause += f", and {judge(blamed)[1]} with {'them' if len(layers) > 1 else 'it'} in float. "
         warn(Message(printable(cause), *_remedy(source, recipe.scheme, layers)))
     return f"{summary}."
-
-
-def _worst_first(names: list[str], severity: Callable[[list[str]], float]) -> Iterator[str]:
-    """The layers by the harm that each does alone, without trying them all.
-
-    A group does about as much harm as its members together, so the worst group is halved until it
-    is one layer.
-    """
-    groups = [(0.0, names)]
-    while groups:
-        _, group = heapq.heappop(groups)
-        if len(group) == 1:
-            yield group[0]
-            continue
-        for half in (group[: len(group) // 2], group[len(group) // 2 :]):
-            heapq.heappush(groups, (-severity(half), half))
 
 
 def _remedy(source: Quantizable, scheme: Scheme, blamed: Sequence[Layer]) -> list[str | Option]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from metrix._core.base import EvalMetric
-from metrix._kernels import bins
 from metrix._models.base import Forward
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import FirstExamples, InputHistogram
@@ -16,10 +15,11 @@ from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.padding import position_mask
 from metrix._util.trees import copied
 from metrix._util.typing import HostArray
-from metrix.quant._calibration import activations
-from metrix.quant._calibration.activations import Activations
+from metrix.quant._calibration.activations import Activations, added
+from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._layers import Range, Ranges
 from metrix.quant._quantizable import Quantizable
+from metrix.quant._search.layers import without
 
 _BARS = 70
 
@@ -58,9 +58,7 @@ class LayerProbe:
     def alone(self, name: str) -> float:
         """The signal-to-noise ratio with only this layer quantized."""
         if name not in self._alone:
-            others = set(self.names) - {name}  # The ranges of tensors that are no layer stay.
-            ranges = {key: each for key, each in self.ranges.items() if key not in others}
-            self._alone[name] = self.measure(ranges)
+            self._alone[name] = self.measure(without(self.ranges, set(self.names) - {name}))
         return self._alone[name]
 
     @property
@@ -71,8 +69,7 @@ class LayerProbe:
     def inputs(self) -> dict[str, InputHistogram]:
         totals: dict[str, Activations] = {}
         for batch in self.sample.batches:
-            for name, summary in self.model.observe(batch.inputs, position_mask(batch))[1].items():
-                totals[name] = totals[name].merge(summary) if name in totals else summary
+            totals = added(totals, self.model.observe(batch.inputs, position_mask(batch))[1])
         seen = [name for name in self.names if name in totals]  # An embedding's inputs are ids.
         return {name: _histogram(totals[name], self.ranges[name]) for name in seen}
 
@@ -85,19 +82,13 @@ class LayerProbe:
 
 
 def _histogram(summary: Activations, chosen: Range | None) -> InputHistogram:
-    cells = summary.counts
-    extremes = [summary.channels.minimum, summary.channels.maximum, chosen or (), [0]]
-    low, high = (bound(np.concatenate(extremes)) for bound in (np.nanmin, np.nanmax))
-    fine_edges = np.clip(bins.float_bin_edges(activations.MANTISSA_BITS), low, high)
-    below = np.concatenate([[0], np.cumsum(cells[: activations.BINS])])
-    edges = np.linspace(low, high if high > low else 1, _BARS + 1)
-    inside = np.diff(np.interp(chosen or (low, high), fine_edges, below))[0]
-    total = max(cells.sum(), 1)
-    return InputHistogram(
-        np.diff(np.interp(edges, fine_edges, below)),
-        edges,
-        chosen,
-        (below[-1] - inside) / total,
-        cells[activations.ZEROS] / total,
-        int(cells[activations.NON_FINITE]),
-    )
+    seen = Distribution.of(summary)
+    ends = [0, *(chosen or ()), *(seen.extremes if seen.finite else ())]
+    edges = np.linspace(min(ends), max(ends) if any(ends) else 1, _BARS + 1)
+    low, high = chosen or (-math.inf, math.inf)
+    # A value that equals a bound is not clipped, even if it is alone in its bin.
+    inside = np.diff(seen.count_below(np.nextafter([low, high], [-math.inf, math.inf])))[0]
+    counts = np.diff(seen.count_below(edges[1:-1]), prepend=0, append=seen.counts.sum())
+    total = max(seen.finite + seen.non_finite, 1)
+    clipped = (seen.counts.sum() - inside) / total
+    return InputHistogram(counts, edges, chosen, clipped, seen.zeros / total, seen.non_finite)

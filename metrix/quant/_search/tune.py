@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.planning import make_recipe
 from metrix.quant._quantize import observations_of, quantize_model
 from metrix.quant._search.halves import Half
+from metrix.quant._search.layers import fewest, without
 from metrix.quant._search.objective import Objective
 from metrix.quant._search.probe import LayerProbe
 
@@ -103,17 +104,14 @@ def tune(
     ignore = ignore if isinstance(ignore, str) else tuple(ignore)
     say = _say if progress else lambda _: None
 
-    sample, compiled = FirstExamples(_SAMPLE), source.compiled()
+    compiled = source.compiled()
 
     def read() -> Iterator[Batch]:
         return task_batches(
             tuning, task, lambda batch: compiled(copied(batch.inputs)), [source.model]
         )
 
-    for batch in read():
-        sample.offer(batch)
-        if sample.is_full:
-            break
+    sample = FirstExamples(_SAMPLE).fill(read())
     inputs = sample.batches[0].inputs
     plans = {m: make_recipe(source, statistics, m, ignore, inputs) for m in METHODS}
     judge = Objective(compiled, read, metrics, metric, task)
@@ -129,7 +127,7 @@ def tune(
 
     @functools.cache
     def drop(method: str, in_float: frozenset[str]) -> float:
-        found = judge.drop(source.trial(plans[method].in_float(in_float, "on trial").ranges))
+        found = judge.drop(source.trial(without(plans[method].ranges, in_float)))
         say(f"{method} ranges, {len(in_float)} back in float: {judge.name} is worse by {found:.3g}")
         return found
 
@@ -139,7 +137,8 @@ def tune(
     if drop(method, chosen) > budget:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
-        chosen = fewest(_ranked(probe.snr_db), functools.partial(drop, method), budget)
+        # The last layer stays in int8 in any case.
+        chosen = fewest(_ranked(probe.snr_db)[:-1], functools.partial(drop, method), budget)
     probe.in_float = chosen
 
     plan = plans[method].in_float(chosen, f"tuned for a drop of at most {budget:g}")
@@ -165,38 +164,6 @@ def tune(
     notes += report.notes
     found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
     return quantized, found
-
-
-def fewest(
-    ranked: Sequence[str], drop: Callable[[frozenset[str]], float], max_drop: float
-) -> frozenset[str]:
-    """Find few layers that bring the `drop` within `max_drop` when they are returned to float.
-
-    `ranked` has the most harmful first. One layer always stays in int8. If the budget can't be met,
-    this gives the choice with the least drop. `drop` should remember its answers.
-    """
-
-    def drop_of_first(count: int) -> float:
-        return drop(frozenset(ranked[:count]))
-
-    tried = [0]
-    while drop_of_first(tried[-1]) > max_drop:
-        if tried[-1] == len(ranked) - 1:
-            return frozenset(ranked[: min(tried, key=drop_of_first)])
-        tried.append(min(max(2 * tried[-1], 1), len(ranked) - 1))
-    too_few, enough = [-1, *tried][-2:]
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (
-            (middle, enough) if drop_of_first(middle) > max_drop else (too_few, middle)
-        )
-
-    # A layer can disturb the outputs much and the metric little, so each is tried in int8 again.
-    chosen = frozenset(ranked[:enough])
-    for name in reversed(ranked[:enough]):
-        if drop(chosen - {name}) <= max_drop:
-            chosen -= {name}
-    return chosen
 
 
 def _ranked(snr_db: dict[str, float]) -> list[str]:
