@@ -1,6 +1,5 @@
 """A Python callable as a model. If JAX can trace it, the trace tells its size."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -22,17 +21,26 @@ class FunctionModel(Model):
     def __init__(self, function: Forward) -> None:
         self.function, self.modules = function, Modules(function)
         self._traces: dict[Signature, tuple[Any, Any]] = {}
+        self._may_trace = True
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
         with self.modules.evaluating():
             return self.function(inputs)
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
-        # A NumPy or PyTorch model can fail in any way when it is handed a tracer.
-        with contextlib.suppress(Exception):
-            jaxpr, _ = self.trace(Signature.split(inputs)[0])
-            return sum(packed_bytes(each.size, each.dtype) for each in held_arrays(jaxpr))
-        return self.modules.torch_bytes()
+        if not self.is_traceable(inputs):
+            return self.modules.torch_bytes()
+        jaxpr, _ = self.trace(Signature.split(inputs)[0])
+        return sum(packed_bytes(each.size, each.dtype) for each in held_arrays(jaxpr))
+
+    def is_traceable(self, inputs: ModelInputs) -> bool:
+        """Whether this is a JAX model. A plain function declares nothing, so its trace tells."""
+        if self._may_trace:
+            try:
+                self.trace(Signature.split(inputs)[0])
+            except Exception:  # NumPy and PyTorch can fail in any way when handed a tracer.
+                self._may_trace = False
+        return self._may_trace
 
     def trace(self, signature: "Signature") -> tuple[Any, Any]:
         """The function's jaxpr for such inputs, and the structure of its outputs."""

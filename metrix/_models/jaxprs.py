@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 # These only wrap a function for compilation or differentiation, so its steps can stand in for them.
 CALLS = {
-    *("jit", "pjit", "closed_call", "call", "checkpoint", "remat2"),
+    *("jit", "closed_call", "call", "checkpoint", "remat2"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
 

@@ -72,7 +72,10 @@ class Planned(Precompiled):
         return self.build()[1].notes
 
     def compile_alike(self, other: Model) -> Forward:
-        return as_quantizable(other).compiled() if isinstance(other, FunctionModel) else other
+        if not isinstance(other, FunctionModel):
+            return other
+        compiled = QuantizableFunction(other).compiled()
+        return lambda inputs: compiled(inputs) if other.is_traceable(inputs) else other(inputs)
 
 
 def _probe(candidate: Model, baseline: Model, *how: Any) -> LayerProbe | None:

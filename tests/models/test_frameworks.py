@@ -83,6 +83,13 @@ def test_quantizing_a_pytorch_module_is_refused_with_advice_for_pytorch(net, cal
     assert snapshot(net) == before
 
 
+def test_a_function_of_a_pytorch_module_is_compared_with_a_quantized_model():
+    layer, weight = identity(torch.float32), np.eye(4, dtype=np.float32)
+    int8 = quant.quantize_model(lambda x: x @ weight)
+    report = metrix.compare(lambda x: layer(torch.from_numpy(x)), int8, [(X, Y)])
+    assert (report.agreement, report.weight_bytes.baseline) == (1, weight.nbytes)
+
+
 @pytest.mark.usefixtures("needs_nnx")
 def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was():
     nnx = pytest.importorskip("flax.nnx")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import metrix
 from metrix import quant
 from metrix._models import as_model
 from metrix.quant._backends import as_quantizable
@@ -221,7 +222,7 @@ def test_trials_equal_quantized_models_and_share_one_compilation():
 
 def test_a_model_that_jax_cannot_trace_runs_but_has_no_layers():
     model = as_quantizable(lambda x: np.asarray(x) @ np.asarray(W))
-    np.testing.assert_array_equal(model.compiled()(X), model(X))
+    assert metrix.compare(model, quant.quantize_model(lambda x: x @ W), [X]).snr_db > 30
     assert as_model(model).weight_bytes(X) is None
     with pytest.raises(TypeError, match=r"must work under jax\.jit"):
         model.layers(X)

@@ -42,7 +42,7 @@ class QuantizableFunction(Quantizable):
         self._model = model
         self._programs: dict[Signature, Executable] = {}
         self._weights = WeightStore(Scheme())
-        self._in_float = self._float_copy()
+        self._in_float = self.compiled()
 
     def layers(self, inputs: ModelInputs = None) -> tuple[Layer, ...]:
         return tuple(self._weights.layers(self.program(inputs)).values())
@@ -80,15 +80,9 @@ class QuantizableFunction(Quantizable):
     def trial(self, ranges: Ranges) -> Forward:
         return QuantizedFunction(self, self._weights, ranges, is_trial=True)
 
-    def compiled(self) -> Forward:
-        traceable, in_float = True, self._float_copy()
-
-        def run(inputs: ModelInputs) -> Outputs:
-            nonlocal traceable
-            traceable = traceable and self._model.weight_bytes(inputs) is not None
-            return in_float(inputs) if traceable else self(inputs)
-
-        return run
+    def compiled(self) -> "QuantizedFunction":
+        # It has weights of its own, so that a quantized model doesn't keep them on the device.
+        return QuantizedFunction(self, WeightStore(Scheme()), {})
 
     def program(self, inputs: ModelInputs) -> Executable:
         """The trace for inputs like these or, without any, the first trace."""
@@ -114,13 +108,9 @@ class QuantizableFunction(Quantizable):
                 ) from error
         return self._programs[signature], arrays
 
-    def _float_copy(self) -> "QuantizedFunction":
-        """It has weights of its own, so that a quantized model doesn't keep them on the device."""
-        return QuantizedFunction(self, WeightStore(Scheme()), {})
-
     def _grams(self, examples: Sequence[tuple[ModelInputs, Mask]]) -> dict[str, HostArray]:
         """X^T X of the inputs X of each weight, by the name of the layer that owns it."""
-        in_float = self._float_copy()
+        in_float = self.compiled()
         totals: Seen = {}
         for inputs, mask in examples:
             program, arrays = self.program_and_arrays(inputs)

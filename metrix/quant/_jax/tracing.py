@@ -196,9 +196,8 @@ class _Scan:
 
 def _bind(equation: JaxprEqn, *arguments: Any) -> Sequence[Any]:
     options = equation.primitive.get_bind_params(equation.params)
-    functions, options = options if isinstance(options, tuple) else ((), options)  # Older JAX.
     with equation.ctx.manager:
-        results = equation.primitive.bind(*functions, *arguments, **options)
+        results = equation.primitive.bind(*arguments, **options)
     return list(results) if equation.primitive.multiple_results else [results]
 
 
