@@ -46,7 +46,7 @@ class Modules:
         parts = [part for each in torch_tensors(module) for part in _stored_parts(each)]
         # Tied weights share an address. A tensor whose values are not in memory has none.
         sizes = {(it.device, it.data_ptr() or id(it)): _nbytes(it) for it in parts}
-        # With none in sight, the weights may lie where PyTorch can't show them.
+        # A module that shows no tensors may still have weights, so its size is unknown.
         return sum(sizes.values()) if sizes else None
 
     @contextlib.contextmanager
@@ -101,7 +101,7 @@ def torch_tensors(module: Any) -> Iterator[Tensor]:
         if isinstance(each, torch.jit.ScriptModule):
             held += _script_values(each)
         elif next(each.parameters(recurse=False), None) is None:
-            # Beside parameters, a plain tensor is made from them, as in pruning or weight norm.
+            # A module with parameters derives its plain tensors from them, as in weight norm.
             held += (x for x in vars(each).values() if is_tensor(x) or _is_packed(x))
     # Other libraries' quantized layers show some of their tensors only in the state dict.
     if not any(map(_is_packed, held)):

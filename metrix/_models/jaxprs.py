@@ -16,7 +16,7 @@ CALLS = {
 
 
 def held_arrays(closed: Any) -> list[Any]:
-    """The type of each constant array that the outputs depend on. A transposed view is no other."""
+    """The shape and type of each constant that the outputs depend on. Tied weights count once."""
     found: dict[Hashable, Any] = {}
 
     def visit(closed: Any, used: Sequence[bool] | None = None) -> list[bool]:

@@ -220,7 +220,7 @@ def _parameters(
         shape = (*x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :])
         fits = f"or {shape}, for block_size={block_size} along axis {axis} of {x.shape}"
     for name, given in (("scale", scale), ("zero_point", zero_point)):
-        # One scale in an array is taken for one block, since the block size may be mistaken.
+        # With blocks, an array of one scale must fit too, or a wrong block size would go unseen.
         is_one = given.ndim == 0 if block_size else given.size == 1
         if not is_one and given.shape != shape:
             raise ValueError(f"{name} has shape {given.shape}, but must be one number ({fits})")

@@ -81,7 +81,7 @@ class Quantizable(Handle, abc.ABC):
 
     @abc.abstractmethod
     def quantized(self, ranges: Ranges) -> Model:
-        """A copy with the layers in `ranges` quantized. Those other tensors' ranges come too."""
+        """A copy with the layers in `ranges` quantized. `ranges` is keyed as for `observe`."""
 
     def trial(self, ranges: Ranges) -> Forward:
         """The same function as `quantized(ranges)`, perhaps quicker to build and slower to run."""

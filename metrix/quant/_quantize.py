@@ -30,7 +30,7 @@ Stored = TypeVar("Stored", Statistics, Plan)
 
 
 class _Default(str):
-    """An argument's default, which a plan overrides, unlike the same text from the caller."""
+    """Marks a default. A plan overrides it, but must agree with an argument that is given."""
 
 
 _INT8, _AUTO, _NEAREST = map(_Default, ("int8", "auto", "nearest"))

@@ -4,6 +4,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,12 +98,15 @@ def test_a_fixed_batch_size_changes_neither_outputs_nor_statistics(net, tmp_path
 def test_a_large_batch_is_watched_in_slices(net, monkeypatch):
     expected, whole = as_quantizable(net).observe(images(8))
     monkeypatch.setattr(observer, "MAX_INNER_BYTES", 10_000)
-    model = as_quantizable(net)
-    assert [rows for rows, _ in model._observer.slices(images(8), ["head"])] == [
-        slice(0, 4),
-        slice(4, 8),
-    ]
-    outputs, found = model.observe(images(8))
+    sizes, run = [], onnxruntime.InferenceSession.run
+
+    def watched(session, names, feeds):
+        sizes.append(len(feeds["image"]))
+        return run(session, names, feeds)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
+    outputs, found = as_quantizable(net).observe(images(8))
+    assert max(sizes) == 4
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
     for key, summary in whole.items():
         assert found[key].counts.sum() == summary.counts.sum()

@@ -146,6 +146,12 @@ def test_other_files_are_told_apart(kind, spoil, message, tmp_path, monkeypatch)
         kind.load(tmp_path / "file")
 
 
+def test_an_error_names_the_place_in_the_file(tmp_path):
+    (tmp_path / "file").write_text(FILES[quant.Plan].read_text().replace("6.0", '"six"'))
+    with pytest.raises(ValueError, match=r"damaged plan file: .*layers\[0\]\.range\[1\]"):
+        quant.Plan.load(tmp_path / "file")
+
+
 def test_ranges_are_exported_as_in_version_1(tmp_path):
     stats = quant.Statistics.load(FIXTURES / "statistics_v1.json")
     stats.to_json(tmp_path / "ranges.json", method="minmax")

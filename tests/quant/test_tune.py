@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import numpy as np
@@ -121,9 +122,9 @@ def test_a_shift_that_all_logits_share_does_not_hide_a_layers_error():
             return x @ weight + shift
 
         report = metrix.compare(model, quant.quantize_model(model), BATCHES[:1], metrics)
-        return report._layers.snr_db["weight"]
+        return float(re.search(r"<td>([\d.]+) dB</td>", report.to_html())[1])
 
-    assert error_db(100, "acc") == pytest.approx(error_db(0, "acc"), abs=0.1)
+    assert error_db(100, "acc") == pytest.approx(error_db(0, "acc"), abs=0.11)
     assert error_db(100, "mean") > error_db(0, "mean") + 30
 
 

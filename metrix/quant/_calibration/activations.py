@@ -79,7 +79,10 @@ def added(totals: dict[str, Activations], seen: dict[str, Activations]) -> dict[
 
 
 def fitted(mask: Array | Mask, positions: tuple[int, ...]) -> Array | None:
-    """The mask for these positions, if they are its own: flattened, time first, or by heads too."""
+    """A mask of `(examples, tokens)` in the shape `positions`, or None if that is not by token.
+
+    A model may have flattened the two axes, swapped them, or added an axis of attention heads.
+    """
     if mask is None:
         return None
     keep = jnp.asarray(mask, bool)

@@ -102,7 +102,7 @@ Operand: TypeAlias = Float | Quantized | Either
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A stored matrix that is held only as codes, which may be a layer's, `smoothing` and all."""
+    """A stored matrix that is held only as codes. If a layer smoothed them, that is undone."""
 
     weight: PackedWeight
     smoothing: Array | None

@@ -30,7 +30,7 @@ class Executable:
         self._body.prune(needed)
         self.sites = self._body.sites()
         name_sites(function, self.sites)
-        # Steps other than layers read these, as a look-up reads an embedding table.
+        # The stored arrays that steps other than layers read, such as biases and tables.
         self.read_by_steps = {value for value in needed if value.source is value}
         weights = (value for site in self.sites for value in stored_behind(site.weight))
         self.stored = [value for value in needed | dict.fromkeys(weights) if value.source is value]

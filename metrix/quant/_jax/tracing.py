@@ -145,7 +145,7 @@ class _Builder:
         """Whether knowing the iteration would give a weight to products that have none."""
         if not any(step.remark == _NO_WEIGHT for step in body.walk()):
             return False
-        slices = [_Builder()._slice(stack, 0) for stack in loop.stacks]
+        slices = [_Builder().slice(stack, 0) for stack in loop.stacks]
         carried = loop.carried
         while True:  # This ends when only carried values such as counters are still fixed.
             probe = self.body(loop.jaxpr, loop.shared, carried + slices)
@@ -160,7 +160,7 @@ class _Builder:
         carried, results = loop.carried, {}
         for index in range(length)[:: -1 if reverse else 1]:
             inner = _Builder(self.stored, (*self.iteration, index), self.steps)
-            slices = [inner._slice(stack, index) for stack in loop.stacks]
+            slices = [inner.slice(stack, index) for stack in loop.stacks]
             results[index] = inner.inline(loop.jaxpr, loop.shared + carried + slices)
             carried = results[index][: len(carried)]
         for position in range(len(carried), len(outputs)):
@@ -168,7 +168,7 @@ class _Builder:
             self._plain(lambda *arrays: [jnp.stack(arrays)], parts, [outputs[position]])
         return carried + outputs[len(carried) :]
 
-    def _slice(self, stack: Value, index: int) -> Value:
+    def slice(self, stack: Value, index: int) -> Value:
         part = Value(stack.shape[1:], stack.dtype)
         self._plain(lambda array: [array[index]], [stack], [part])
         return part

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from metrix._models.jaxprs import array_key
 from metrix._util.typing import AnyArray, HostArray
 from metrix.quant._jax.graph import Site, Value, constant
 from metrix.quant._jax.operands import Arguments, Either, Float, Operand, Quantized, Table, Unpacked
@@ -67,7 +68,7 @@ class WeightStore:
             is_stored = site.weight.source in kept
             if layers[site.name].obstacle or not (is_trial or site.name in chosen):
                 return self._float(program, site, is_stored)
-            # In a trial, a layer that is off borrows a range, so that all operands have one form.
+            # A trial also compiles the quantized form of a float layer, for which any range does.
             bounds = ranges.get(site.name, None if self.scheme.dynamic else _any_range(ranges))
             quantized = self._quantized(program, site, bounds, is_stored)
             if not is_trial:
@@ -203,8 +204,7 @@ class WeightStore:
         if isinstance(array, jax.Array | jax.Ref):
             return cast(Array, array)
         host = np.asarray(array)
-        key = host.ctypes.data, host.shape, host.strides, host.dtype
-        if key not in self._copies:
+        if (key := array_key(host)) not in self._copies:
             # Keeping the host array keeps its address from being used again.
             self._copies[key] = host, jax.device_put(host.copy())
         return self._copies[key][1]

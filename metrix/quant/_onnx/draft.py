@@ -114,10 +114,10 @@ class Draft:
         return self.model
 
     def _share_tied_weights(self) -> None:
-        """Store a product's weight as a recipe if the file holds it for another reader too.
+        """Derive a product's weight from another tensor of the file, if one has its values.
 
-        That is so for an embedding table that is also the output layer. onnxruntime works out the
-        recipe, a transposition and a quantization, once when it loads the model.
+        That is so for an embedding table that is also the output layer. onnxruntime transposes
+        and quantizes the table once, when it loads the model.
         """
         graph = self.model.graph
         read = _read_names(self.model) | self.tables.keys()

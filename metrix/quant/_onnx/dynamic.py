@@ -24,7 +24,7 @@ def quantize(draft: Draft, layers: Collection[str]) -> None:
     draft.drop_unread_constants()
     draft.declare_float(name for node in nodes for name in (node.input[0], node.output[0]))
     with draft.in_onnxruntime():
-        add_infer_metadata(draft.model)  # The types are inferred.
+        add_infer_metadata(draft.model)  # Tells the quantizer not to infer the types again.
         quantizer = ONNXQuantizer(
             draft.model,
             per_channel=True,

@@ -116,7 +116,7 @@ class _Rewrite:
             "QuantizeBias": not symmetric,
         }
         with draft.in_onnxruntime():
-            add_infer_metadata(draft.model)  # The types are inferred.
+            add_infer_metadata(draft.model)  # Tells the quantizer not to infer the types again.
             draft.model = QDQQuantizer(
                 draft.model,
                 per_channel=True,

@@ -70,7 +70,9 @@ def quantize(graph: FloatGraph, scheme: Scheme, ranges: Ranges) -> ModelProto:
             dynamic.quantize(draft, products)
         else:
             qdq.quantize(draft, products, ranges, symmetric=scheme.symmetric)
-            if not scheme.symmetric:  # A report on the file takes them for the default scheme's.
+            # A report on the file quantizes each layer alone with these ranges, and never does so
+            # symmetrically.
+            if not scheme.symmetric:
                 pairs = {name: list(map(float, pair)) for name, pair in ranges.items() if pair}
                 draft.model.metadata_props.add(key=RANGES_KEY, value=json.dumps(pairs))
     if scheme.embeddings and (tables := [it.name for it in graph.tables if it.name in ranges]):

@@ -9,12 +9,10 @@ from metrix._models import wait_for
 from metrix._models.base import Forward
 from metrix._scoring.batch import Batch, with_host_labels
 from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.outputs import main_output, on_host
 from metrix._scoring.scorer import Scorer, check_read
 from metrix._scoring.tasks import Task, task_metrics
 from metrix._scoring.verdict import choose_metric
-from metrix._util.trees import copied
-from metrix._util.typing import HostArray
+from metrix.quant._search.probe import output_of
 
 
 class Objective:
@@ -74,9 +72,5 @@ class Objective:
         """The baseline runs again each time, since keeping its outputs could fill the memory."""
         fidelity = Fidelity(self.members, None, self._task)
         for batch in map(with_host_labels, batches):
-            fidelity.add(_output(self._model, batch), _output(model, batch), batch)
+            fidelity.add(output_of(self._model, batch), output_of(model, batch), batch)
         return fidelity
-
-
-def _output(model: Forward, batch: Batch) -> HostArray:
-    return on_host(main_output(model(copied(batch.inputs))))

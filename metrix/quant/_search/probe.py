@@ -9,6 +9,7 @@ import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._models.base import Forward
+from metrix._scoring.batch import Batch
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import FirstExamples, InputHistogram
 from metrix._scoring.outputs import main_output, on_host
@@ -51,8 +52,8 @@ class LayerProbe:
     def measure(self, ranges: Ranges) -> float:
         """The outputs' signal-to-noise ratio in dB under these ranges, with logits centred."""
         found, trial = Fidelity(self.members, self.from_logits), self.model.trial(ranges)
-        for each in zip(self._reference, self._outputs(trial), self.sample.batches, strict=True):
-            found.add(*each)
+        for expected, batch in zip(self._reference, self.sample.batches, strict=True):
+            found.add(expected, output_of(trial, batch), batch)
         return next((x for x in (found.logit_snr_db, found.snr_db) if x is not None), math.nan)
 
     def alone(self, name: str) -> float:
@@ -75,10 +76,12 @@ class LayerProbe:
 
     @functools.cached_property
     def _reference(self) -> list[HostArray]:
-        return self._outputs(self.model.compiled())
+        in_float = self.model.compiled()
+        return [output_of(in_float, batch) for batch in self.sample.batches]
 
-    def _outputs(self, run: Forward) -> list[HostArray]:
-        return [on_host(main_output(run(copied(batch.inputs)))) for batch in self.sample.batches]
+
+def output_of(model: Forward, batch: Batch) -> HostArray:
+    return on_host(main_output(model(copied(batch.inputs))))
 
 
 def _histogram(summary: Activations, chosen: Range | None) -> InputHistogram:
