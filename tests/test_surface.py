@@ -70,7 +70,7 @@ def is_shown(member, cls, bases):
     docstrings = "".join(base.__doc__ or "" for base in bases)
     # A metric's arguments are named in prose too, which doesn't promise them as attributes.
     if issubclass(cls, metrix.EvalMetric) and member in inspect.signature(cls.__init__).parameters:
-        return bool(re.search(rf"[\w)]\.{member}\b", GUIDES + docstrings))
+        return bool(re.search(rf"[\w)](?<!jax.nn)\.{member}\b", GUIDES + docstrings))
     return bool(re.search(rf"[.`]{member}\b|\n +{member}: ", GUIDES + docstrings))
 
 

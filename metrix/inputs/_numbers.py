@@ -147,10 +147,13 @@ class ValueRows(Rows):
         exact_values: the same with every digit of 64-bit input, which only accumulators take.
     """
 
+    values: Array
+    exact_values: wide.Numbers
+
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Values) -> None:
         super().__init__(batch, layout)
         self._is_verbatim = inputs._is_verbatim
-        self.exact_values: wide.Numbers = by_row(batch.arrays.preds, ())
+        self.exact_values = by_row(batch.arrays.preds, ())
         self.values = wide.float32(self.exact_values)
 
     def _faults(self) -> dict[Cause, Array]:
@@ -178,6 +181,12 @@ class PairRows(Rows):
         exact_labels: the labels with every digit of 64-bit input, which only accumulators take.
         exact_preds: likewise.
     """
+
+    labels: Array
+    preds: Array
+    errors: Array
+    exact_labels: wide.Numbers
+    exact_preds: wide.Numbers
 
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Pairs) -> None:
         super().__init__(batch, layout)
