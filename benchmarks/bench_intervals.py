@@ -13,7 +13,7 @@ import metrix
 from benchmarks.harmed_models import CLUSTER_SIZE, HARMS, METRICS, Population, mean, sums
 from benchmarks.harness import print_table
 from metrix._metrics.wrappers.bootstrap import most_folds
-from metrix._scoring.folds import FOLDS
+from metrix._scoring.jackknife import FOLDS
 from metrix._scoring.summaries import DIVERGENCE
 from metrix._statistics.estimates import Estimate, leverage_of
 from metrix._statistics.intervals import Jackknife, difference

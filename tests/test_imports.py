@@ -13,7 +13,7 @@ import metrix
 
 SOURCE = Path(metrix.__file__).parent
 LAYERS = ["__main__", "_cli", "integrations", "testing", "__init__", "callbacks", "quant"]
-LAYERS += ["_scoring", "_models", "_plot", "_metrics", "_core", "_statistics", "_engine"]
+LAYERS += ["_scoring", "_models", "_data", "_plot", "_metrics", "_core", "_statistics", "_engine"]
 LAYERS += ["inputs", "accumulators", "_kernels", "_util"]
 
 

@@ -13,7 +13,7 @@ from metrix._cli import flags
 from metrix._core import registry
 from metrix._metrics.classification.confidence import ReliabilityCurve
 from metrix._metrics.classification.ranking import PrecisionRecallCurve, RocCurve
-from metrix._scoring.report import Pair
+from metrix._scoring.report.report import Pair
 from metrix.accumulators import Accumulator
 from metrix.inputs._base import Rows
 from metrix.quant import LayerPlan, Plan, QuantizedModel, Statistics

@@ -1,56 +1,5 @@
 """The `metrix` command."""
 
-import contextlib
-import os
-import sys
-import traceback
-import warnings
-from collections.abc import Sequence
-from typing import Any
+from metrix._cli.main import main
 
-from metrix._cli.messages import describe, note
-
-BAD_INPUT, INTERRUPTED = 2, 130
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and give its exit status."""
-    from metrix._cli import commands, flags
-
-    try:
-        args = flags.parse(argv)
-    except SystemExit as stop:
-        return int(stop.code or 0)
-    try:
-        if args.command == "demo":
-            from metrix._cli import demo
-
-            demo.run()
-            return 0
-        # What a user's model prints must not land among the results.
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = _show_warning
-            outcome = getattr(commands, args.command)(args)
-        _show(outcome.json if args.json else outcome.text)
-    except KeyboardInterrupt:
-        note("interrupted")
-        return INTERRUPTED
-    # Python would exit with 1 after a crash and 0 after a model's sys.exit(), which mean verdicts.
-    except (Exception, SystemExit) as error:
-        if getattr(args, "traceback", False):
-            traceback.print_exc()
-        note(f"error: {describe(error)}")
-        return BAD_INPUT
-    return int(outcome.status)
-
-
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    note(f"warning: {describe(message)}")
-
-
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.rstrip("\n").encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # The reader has closed the pipe, and Python would flush it on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+__all__ = ["main"]

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import metrix
 from metrix._cli import values
-from metrix._cli.data import DEFAULTS
-from metrix._cli.messages import note
-from metrix._cli.pictures import MAX_SIDE
-from metrix._scoring.tasks import TASKS
+from metrix._cli.data.pictures import MAX_SIDE
+from metrix._cli.data.sources import DEFAULTS
+from metrix._cli.output import note
+from metrix._data.tasks import TASKS
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import metrix
-from metrix._cli.messages import InputError, prefixed
-from metrix._cli.pictures import MAX_SIDE
+from metrix._cli.data.pictures import MAX_SIDE
+from metrix._cli.output import InputError, prefixed
 
 # A comma within brackets belongs to an option's list.
 _ITEM = re.compile(r"(?:\[[^\]]*\]|[^\s,;])+")

@@ -11,19 +11,19 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias, TypedDict, Unpack, 
 import numpy as np
 
 from metrix._core import arguments, code, results, subclassing, totals
+from metrix._core.binding import Binding
+from metrix._core.binding import Names as Names
 from metrix._core.checkpoints.attributes import AttributeHolder
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.checkpoints.state_dict import as_state_dict, restore_state_dict
 from metrix._core.settings import NAMES
 from metrix._core.totals import Total, WideTotal
-from metrix._engine.convert import by_example
 from metrix._engine.functional import PureState
 from metrix._engine.store import SharedLock
 from metrix._statistics.estimates import Estimate, Scale
 from metrix._statistics.intervals import ends
 from metrix._util.typing import ArrayLike, Value
 
-Names: TypeAlias = Sequence[str] | None
 # A name and a value, or for a metric with several values, a list of each.
 Reading: TypeAlias = tuple[Any, Any]
 
@@ -149,19 +149,14 @@ class EvalMetric:
         Without `output_names`, a metric of plain values picks the entry of its own name, if there
         is one. Otherwise all entries are picked. `extras` are `update`'s keywords.
         """
-        picked, outputs = self._picked(labels, preds)
+        picked, outputs = self._binding().entries(labels, preds)
         self.update(list(picked.values()) or None, list(outputs.values()), **extras)
 
-    def _picked(
-        self, labels: ArrayLike, preds: Mapping[str, ArrayLike]
-    ) -> tuple[dict[str, ArrayLike], dict[str, ArrayLike]]:
-        if not (labels is None or isinstance(labels, Mapping) or hasattr(labels, "columns")):
-            labels = {(self.label_names or ["labels"])[0]: labels}  # One array, without a name.
-        picked = pick("label_names", self.label_names, {} if labels is None else labels)
-        return picked, pick("output_names", self._outputs_among(preds), preds)
-
-    def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
-        return self.output_names
+    def _binding(self) -> Binding:
+        # What a metric in plain Python makes of labels is not known, so it gets any.
+        reads = {"labels": True, "group": self._reads_groups, "cluster": self._reads_clusters}
+        names = self.label_names, self.output_names
+        return Binding(self.name, self._collection_key, *names, self._extra_keys, reads)
 
     def on(
         self,
@@ -553,17 +548,6 @@ def leaves(metric: object) -> list[EvalMetric]:
 def pairs(names: str | Sequence[str], values: Any) -> list[tuple[str, Any]]:
     """What `get` returns, as a list of `(name, value)`."""
     return [(names, values)] if isinstance(names, str) else list(zip(names, values, strict=True))
-
-
-def pick(option: str, names: Names, given: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
-    """The entries of a dict that `label_names` or `output_names` asks for; without names, all."""
-    if missing := [name for name in names or () if name not in given]:
-        raise KeyError(f"{option} asks for {missing}, but there are only {list(given)}")
-    picked = {name: given[name] for name in (given if names is None else names)}
-    # In a list of batches, a list of numbers would look like a row.
-    return {
-        name: np.asarray(by_example(x)) if isinstance(x, list) else x for name, x in picked.items()
-    }
 
 
 def _name_list(option: str, names: object) -> list[str] | None:

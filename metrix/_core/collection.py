@@ -9,6 +9,7 @@ import numpy as np
 
 from metrix._core import plain
 from metrix._core.base import EvalMetric
+from metrix._core.binding import Keywords
 from metrix._core.checkpoints.contents import Holder
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
@@ -19,15 +20,12 @@ from metrix._engine.functional import PureState, StateFormat
 from metrix._util.typing import ArrayLike
 from metrix.inputs._layout import MisfitError
 
-# For each of `FIELDS`, the keyword that a member reads, or None.
-Keys = tuple[str | None, ...]
-
 
 class _Plan(NamedTuple):
     """How one set of keywords reaches the members."""
 
     dispatcher: Dispatcher | None
-    others: list[tuple[EvalMetric, Keys]]
+    others: list[tuple[EvalMetric, Keywords]]
 
 
 @built_in()
@@ -152,10 +150,8 @@ class Collection(CompositeEvalMetric):
         **inputs: ArrayLike,
     ) -> PureState:
         """`state` with a step's inputs added, as a pure function. The keywords are `update`'s."""
-        given, form = (
-            _given(labels, preds, mask, weight, group, cluster, inputs),
-            self._compiled()[2],
-        )
+        given = _given(labels, preds, mask, weight, group, cluster, inputs)
+        form = self._compiled()[2]
         dispatcher = self._plan(given, is_pure=True).dispatcher
         assert dispatcher is not None
         return form.wrap(dispatcher.accumulate(form.unwrap(state), tuple(given.values())))
@@ -169,7 +165,9 @@ class Collection(CompositeEvalMetric):
         scalars = tuple(key for key, x in given.items() if _is_scalar(x)) if has_shared else ()
         signature = tuple(given), scalars, is_pure
         if signature not in members.plans:
-            keys = {id(m): _keys_for(m, given, scalars) for m in members.with_rows}
+            keys = {id(m): m._binding().keywords(given, scalars) for m in members.with_rows}
+            for member in members.with_rows:
+                member._check_read(*keys[id(member)][-2:])
             read = sorted({key for each in keys.values() for key in each if key})
             if unread := [key for key in given if key not in read]:
                 raise TypeError(
@@ -213,48 +211,8 @@ def _is_scalar(x: ArrayLike) -> bool:
     return np.isscalar(x) or getattr(x, "shape", None) == ()
 
 
-def _keys_for(member: EvalMetric, given: Mapping[str, ArrayLike], scalars: Sequence[str]) -> Keys:
-    if max(len(member.label_names or ()), len(member.output_names or ())) > 1:
-        raise TypeError(f"{member.name} names several outputs or labels; .on() takes one of each")
-    # What a member in plain Python makes of labels is not known, so it gets any.
-    needs_labels, reads_labels = False, True
-    is_read = {"group": member._reads_groups, "cluster": member._reads_clusters}
-    if isinstance(member, Metric):
-        row_filter = member._store.spec.row_filter
-        needs_labels, reads_labels = row_filter.needs_labels, row_filter.reads_labels
-    labels, preds = (
-        (member.label_names or ["labels"])[0],
-        (member._outputs_among(given) or ["preds"])[0],
-    )
-    has_labels = needs_labels or (reads_labels and (member.label_names or labels in given))
-    keys = {"labels": labels if has_labels else None, "preds": preds}
-    for field in FIELDS[2:]:
-        is_shared = field in given and preds not in scalars and is_read.get(field, True)
-        keys[field] = member._extra_keys.get(field, field if is_shared else None)
-    for field in FIELDS[2:]:
-        is_by_own_name = field == preds and member.output_names is None
-        is_read_twice = keys[field] == field and field not in member._extra_keys
-        if is_by_own_name or (is_read_twice and field in (keys["labels"], preds)):
-            raise TypeError(
-                f"{member.name} would read {field}= as its data, but that is the {field} of every "
-                "member; pass the data under another keyword, and name that with .on()"
-            )
-    member._check_read(keys["group"], keys["cluster"])
-    if isinstance(member, Metric) and member._num_groups and preds in scalars and not keys["group"]:
-        raise ValueError(
-            f"{preds}= is a scalar, which {member.name} cannot divide among groups; pass a value "
-            "for each row, or put PerGroup around the other members only"
-        )
-    if missing := [key for key in keys.values() if key and key not in given]:
-        raise TypeError(
-            f"{member.name} reads {missing[0]}=, which was not given (only {', '.join(given)}); "
-            "pass it, or name another input with .on()"
-        )
-    return tuple(keys.values())
-
-
-def _dispatcher(members: Sequence[tuple[Metric, Keys]], names: list[str]) -> Dispatcher | None:
-    def explain(member: Metric, keys: Keys, error: ValueError) -> tuple[str, str]:
+def _dispatcher(members: Sequence[tuple[Metric, Keywords]], names: list[str]) -> Dispatcher | None:
+    def explain(member: Metric, keys: Keywords, error: ValueError) -> tuple[str, str]:
         read = ", ".join(f"{key}=" for key in keys if key)
         field = error.field if isinstance(error, MisfitError) else None
         remedy = f". If it is not meant for {member.name}, use .on({field}=None)" if field else ""

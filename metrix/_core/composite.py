@@ -7,6 +7,7 @@ from typing import Any, Self, TypeGuard
 
 from metrix._core import arguments, plain, subclassing
 from metrix._core.base import EvalMetric, Names
+from metrix._core.binding import check_own_entries, why_named
 from metrix._core.derived import with_derived_estimates
 from metrix._core.metric import Metric, Pure, by_class, with_derived
 from metrix._core.registry import MetricLike, built_in, create, find
@@ -15,7 +16,6 @@ from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Route
 from metrix._engine.functional import StateFormat
 from metrix._statistics.estimates import Estimate
-from metrix._util.messages import Message, Option
 from metrix._util.typing import ArrayLike
 
 
@@ -169,24 +169,22 @@ class CompositeEvalMetric(Pure, _is_base=True):
         self, labels: Mapping[str, ArrayLike], preds: Mapping[str, ArrayLike], **extras: ArrayLike
     ) -> None:
         """Each member picks its own entries from those that the composite picks."""
-        labels, preds = self._picked(labels, preds)
-        inside = list(self._walk())[1:]
-        if all(each.label_names is each._outputs_among(preds) is None for each in inside):
+        labels, preds = self._binding().entries(labels, preds)
+        inside = {id(each): each._binding() for each in list(self._walk())[1:]}
+        if all(each.resolve(labels, preds) == (None, None) for each in inside.values()):
             super().update_dict(labels, preds, **extras)
             return
-        _check_own_entries(inside, preds)
+        check_own_entries(list(inside.values()), preds)
         self._check_read(extras.get("group"), extras.get("cluster"))
         calls: list[Callable[[], None]] = []
         routes = []
         for member in self.metrics:
-            if isinstance(member, CompositeEvalMetric) or subclassing.overrides(
-                member, "update_dict"
-            ):
-                is_read = {"group": member._reads_groups, "cluster": member._reads_clusters}
-                own = {name: x for name, x in extras.items() if is_read.get(name, True)}
+            binding, is_nested = inside[id(member)], isinstance(member, CompositeEvalMetric)
+            if is_nested or subclassing.overrides(member, "update_dict"):
+                own = {name: x for name, x in extras.items() if binding.reads.get(name, True)}
                 calls.append(functools.partial(member.update_dict, labels, preds, **own))
                 continue
-            picked, outputs = member._picked(labels, preds)
+            picked, outputs = binding.entries(labels, preds)
             batch = _batch(list(picked.values()) or None, list(outputs.values()), **extras)
             if is_compiled(member, "update"):
                 routes.append(member._dispatcher.route_for(batch))
@@ -327,9 +325,10 @@ class _Members:
         self.plans: dict[Hashable, Any] = {}
         compiled, self.others = self.sorted_by("update")
         self.dispatcher = _dispatcher(compiled) if compiled else None
-        self.reads_groups = any(member._reads_groups for member in self.with_rows)
-        self.reads_clusters = any(member._reads_clusters for member in self.with_rows)
-        self.why_named = _why_named(self.with_rows)
+        bindings = [member._binding() for member in self.with_rows]
+        self.reads_groups = any(each.reads["group"] for each in bindings)
+        self.reads_clusters = any(each.reads["cluster"] for each in bindings)
+        self.why_named = why_named(bindings)
 
     def sorted_by(self, *methods: str) -> tuple[list[Metric], list[EvalMetric]]:
         """The compiled members that don't override these methods, and the rest."""
@@ -361,40 +360,7 @@ def _dispatcher(members: Sequence[Metric]) -> Dispatcher:
 def _check_names(members: Sequence[EvalMetric]) -> None:
     names = collections.Counter(name for member in members for name in member._value_names())
     if repeated := [name for name, count in names.items() if count > 1]:
-        fault = f"two members are named {repeated[0]!r}; give one another "
-        raise ValueError(Message(fault, Option("name")))
-
-
-def _check_own_entries(members: Sequence[EvalMetric], preds: Mapping[str, ArrayLike]) -> None:
-    """Where members pick entries by their own names, one that finds none must not pool them all."""
-    unnamed = [m for m in members if _reads_values(m) and m.output_names is None]
-    lacking = [member.name for member in unnamed if member.name not in preds]
-    if 0 < len(lacking) < len(unnamed):
-        raise KeyError(
-            f"{lacking[0]} has no entry among {list(preds)}, as other members do; name it after "
-            "one, or give it output_names="
-        )
-
-
-def _reads_values(member: EvalMetric) -> bool:
-    return isinstance(member, Metric) and not member.inputs._reads_labels
-
-
-def _why_named(members: Sequence[EvalMetric]) -> str | None:
-    """Why one array of labels and one of predictions cannot be meant for all of these members."""
-    if len({str(dict(member._extra_keys)) for member in members}) > 1:
-        return "members that name their own mask, weight or group need a metrix.Collection"
-    of_values = list(filter(_reads_values, members))
-    for option in ("label_names", "output_names"):
-        asking = [member for member in members if getattr(member, option)]
-        # A member that names no input takes any, but the scores are never another's named value.
-        if option == "output_names" and any(member.output_names for member in of_values):
-            asking += [member for member in members if member not in of_values]
-        asked = {str(getattr(member, option)): member for member in asking}
-        if len(asked) > 1:
-            each = " and ".join(f"{m.name} has {option}={names}" for names, m in asked.items())
-            return f"{each}, so one batch cannot serve them all; pass two dicts to update_dict"
-    return None
+        raise ValueError(f"two members are named {repeated[0]!r}; give one another name=")
 
 
 def _batch(

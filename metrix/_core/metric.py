@@ -11,6 +11,7 @@ import numpy as np
 
 from metrix._core import arguments, code, results, subclassing
 from metrix._core.base import EvalMetric, Names, Reading
+from metrix._core.binding import Binding
 from metrix._core.checkpoints.contents import Holder, StateHolder
 from metrix._core.settings import OnInvalid, SharedSettings
 from metrix._core.totals import Total
@@ -345,9 +346,14 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
         is_own = subclassing.overrides(self, "update") and super()._reads_groups
         return is_own or self._num_groups is not None
 
-    def _outputs_among(self, preds: Mapping[str, ArrayLike]) -> Names:
-        is_own = not self.inputs._reads_labels and (self._collection_key or self.name in preds)
-        return [self.name] if self.output_names is None and is_own else self.output_names
+    def _binding(self) -> Binding:
+        plain, row_filter = super()._binding(), self._store.spec.row_filter
+        return plain._replace(
+            reads={**plain.reads, "labels": row_filter.reads_labels},
+            needs_labels=row_filter.needs_labels,
+            of_values=not self.inputs._reads_labels,
+            splits_groups=bool(self._num_groups),
+        )
 
     def reset(self) -> None:
         vars(self).pop("_lost_counters", None)

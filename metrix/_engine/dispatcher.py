@@ -15,7 +15,7 @@ from metrix._engine.placement import Placement, in_one_place, undebugged
 from metrix._engine.programs import IN_ORDER, Positions, Reader
 from metrix._engine.state import Packed
 from metrix._engine.store import INSIDE_JIT, StateStore, Transaction, reduce_batch
-from metrix._util.messages import Message, message_of, warn
+from metrix._util.messages import warn
 from metrix._util.typing import AnyArray, ArrayLike, DType
 from metrix.inputs._class_names import NameEncoder
 from metrix.inputs._layout import Layout
@@ -172,7 +172,7 @@ class Dispatcher:
                 layouts.append(reader.row_filter.layout(reader.batch(batch)))
             except ValueError as error:
                 title, remedy = explain(error)
-                raise ValueError(Message(f"{title}: ", message_of(error), remedy)) from None
+                raise ValueError(f"{title}: {error}{remedy}") from None
         return layouts
 
     def _host_types(self, batch: Sequence[AnyArray]) -> list[DType | None]:

@@ -7,7 +7,6 @@ from metrix._models.frameworks import wait_for
 from metrix._models.function import FunctionModel
 from metrix._models.pytorch import TorchModel, is_torch_module
 from metrix._util.extras import require
-from metrix._util.messages import Message, Option
 
 __all__ = [
     "Handle",
@@ -29,8 +28,10 @@ def as_models(*given: ModelLike, provider: str | None = None) -> list[Model]:
     if provider is None:
         return models
     if not any(model.provider for model in models):
-        remedy = " is for ONNX files, and a callable runs where its own library puts it; drop it"
-        raise ValueError(Message(Option("provider", provider), remedy))
+        raise ValueError(
+            f'provider="{provider}" is for ONNX files, and a callable runs where its own library '
+            "puts it; drop it"
+        )
     return [model.on(provider) for model in models]
 
 

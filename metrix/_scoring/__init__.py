@@ -1,12 +1,12 @@
 """Scores a model on batches, and compares two."""
 
-from metrix._scoring.batch import Batch
-from metrix._scoring.comparing import compare
-from metrix._scoring.comparison import Comparison
-from metrix._scoring.evaluation import Score, score
-from metrix._scoring.report import Report
-from metrix._scoring.scorer import Scorer
-from metrix._scoring.verdict import Difference, Verdict
+from metrix._data.batch import Batch
+from metrix._scoring.compare_models import compare
+from metrix._scoring.feeding import Scorer
+from metrix._scoring.report.comparison import Comparison
+from metrix._scoring.report.report import Report
+from metrix._scoring.score_model import Score, score
+from metrix._statistics.verdict import Difference, Verdict
 
 __all__ = [
     "Batch",

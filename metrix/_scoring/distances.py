@@ -5,19 +5,11 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from metrix._util.messages import Message, Wording
 from metrix._util.typing import Floats, HostArray
 
 _CHUNK = 2**16  # This many values are widened at a time, so that float64 copies stay small.
 _ROUNDING = 0.02  # A softmax in bfloat16 sums to within this of 1.
 _RULED_OUT = 1e3  # A logit this far below its row's largest has a probability of exactly 0.
-
-NO_DIVERGENCE = Message(
-    "There is no KL divergence, since the baseline's outputs look like neither logits nor "
-    "probabilities that sum to 1. If they are logits, give ",
-    Wording("from_logits=True", "--metrics ce:from_logits=true"),
-    ".",
-)
 
 
 class Noise:
@@ -53,12 +45,14 @@ class ScoreKind:
     """What a stream of rows of class scores can be. Rows with a NaN say nothing.
 
     Attributes:
+        from_logits: what the caller said they are. `add` or `finish` raises if that is untrue.
         is_bounded: whether all scores so far lie from 0 to 1.
         is_distribution: whether each row also sums to 1.
         has_negatives: whether any score is below 0.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, from_logits: bool | None = None) -> None:
+        self.from_logits = from_logits
         self.is_bounded = self.is_distribution = True
         self.has_negatives = self._has_fractions = False
 
@@ -68,10 +62,22 @@ class ScoreKind:
             return
         rows = rows.astype(np.float32, copy=False)
         self.has_negatives = bool((rows < 0).any())
+        if self.has_negatives and self.from_logits is False:
+            raise ValueError(
+                "from_logits=False says that the outputs are probabilities, but some are "
+                "negative; leave it out"
+            )
         self.is_bounded &= not (self.has_negatives or (rows > 1 + _ROUNDING).any())
         self.is_distribution &= self.is_bounded and not (abs(rows.sum(-1) - 1) > _ROUNDING).any()
         if self.is_distribution and not self._has_fractions:
             self._has_fractions = bool(((rows > 0) & (rows < 1)).any())
+
+    def finish(self) -> None:
+        if self.from_logits and self.is_softmax:
+            raise ValueError(
+                "from_logits=True says that the outputs are logits, but each row of them is a "
+                "distribution, as a softmax gives; leave it out"
+            )
 
     @property
     def is_softmax(self) -> bool:
@@ -110,9 +116,8 @@ def centred(logits: Floats) -> Floats:
 def cosines(a: Floats, b: Floats) -> Floats:
     """The cosine of each pair of rows. A zero vector is like another one, and unlike all else."""
     lengths = np.sqrt(_dots(a, a)) * np.sqrt(_dots(b, b))
-    return np.where((a == b).all(axis=1), 1, np.where(lengths == 0, 0, _dots(a, b) / lengths)).clip(
-        -1, 1
-    )
+    found = np.where(lengths == 0, 0, _dots(a, b) / lengths).clip(-1, 1)
+    return np.where((a == b).all(axis=1), 1, found)
 
 
 def _dots(a: Floats, b: Floats) -> Floats:

@@ -6,14 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from metrix._scoring.distances import ScoreKind, divergences, log_probabilities
-from metrix._scoring.summaries import DIVERGENCE, FoldedMean, Positions, Quantiles
-from metrix._util.messages import Message, Wording
+from metrix._scoring.summaries import DIVERGENCE, FoldedMean, KeptPositions, Quantiles
 from metrix._util.typing import Floats, HostArray
 
-_PROBABILITIES = Wording("from_logits=False", "--probabilities")
 
-
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """The divergences under one way of reading the two models' scores."""
 
     mean: FoldedMean
@@ -21,35 +18,33 @@ class Reading(NamedTuple):
 
 
 class Divergence:
-    """Follows each way of reading the scores until they rule it out, so batching never matters.
+    """The KL divergence of two models' scores, each of which may be logits or probabilities.
+
+    It is measured in all four ways until the scores rule some out, so batching never matters.
 
     Args:
         from_logits: what the caller said of the baseline's scores, which they must bear out.
-        declared: what the metrics say of them, which settles only what the scores leave open.
+        declared: what the metrics say of them, which is used where the scores could be either.
     """
 
     def __init__(self, from_logits: bool | None, declared: bool | None) -> None:
-        self._from_logits = from_logits
         self._declared = declared if from_logits is None else from_logits
-        self._baseline, self._candidate = ScoreKind(), ScoreKind()
-        # A key says of each model whether it gives probabilities. The strictest comes first.
+        self._baseline, self._candidate = ScoreKind(from_logits), ScoreKind()
+        # A key says of each model whether it gives probabilities, which are preferred to logits.
         keys = itertools.product((True, False), repeat=2)
-        self._readings = {key: Reading(FoldedMean(DIVERGENCE), Quantiles()) for key in keys}
+        self._readings = {key: Interpretation(FoldedMean(DIVERGENCE), Quantiles()) for key in keys}
         self._waiting: list[dict[tuple[bool, ...], Floats]] = []
 
     def measure(self, baseline: HostArray, candidate: HostArray) -> None:
         """Take some rows of a batch's scores. `commit` follows the last of them."""
         self._baseline.add(baseline)
         self._candidate.add(candidate)
-        if self._from_logits is False and self._baseline.has_negatives:
-            fault = " says that the outputs are probabilities, but some are negative; leave it out"
-            raise ValueError(Message(_PROBABILITIES, fault))
         self._readings = {key: it for key, it in self._readings.items() if self._allows(*key)}
         a = {way: _logits(baseline, way) for way in {key[0] for key in self._readings}}
         b = {way: _logits(candidate, way) for way in {key[1] for key in self._readings}}
         self._waiting.append({key: divergences(a[key[0]], b[key[1]]) for key in self._readings})
 
-    def commit(self, positions: Positions) -> None:
+    def commit(self, positions: KeptPositions) -> None:
         """Add the rows that were measured, as `FoldedMean.add` does."""
         for key, reading in self._readings.items() if self._waiting else ():
             values = np.concatenate([part[key] for part in self._waiting])
@@ -70,13 +65,9 @@ class Divergence:
         return self._declared is False or self._baseline.is_bounded
 
     @property
-    def reading(self) -> Reading | None:
+    def reading(self) -> Interpretation | None:
         """The divergences, if any were measured and it is clear how to read the scores."""
-        if self._from_logits and self._baseline.is_softmax:
-            raise ValueError(
-                "from_logits=True says that the outputs are logits, but each row of them is a "
-                "distribution, as a softmax gives; leave it out"
-            )
+        self._baseline.finish()
         reading = self._readings[self._key]
         return reading if reading.mean.count and not self.is_unclear else None
 

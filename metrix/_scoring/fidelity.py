@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from metrix._core.base import EvalMetric
+from metrix._data.batch import Batch, num_rows
+from metrix._data.outputs import kept_positions, on_host
+from metrix._data.tasks import Task
 from metrix._engine.convert import holds_numbers
-from metrix._scoring.batch import Batch, num_rows
-from metrix._scoring.distances import NO_DIVERGENCE, Noise, centred, cosines
+from metrix._scoring.distances import Noise, centred, cosines
 from metrix._scoring.divergence import Divergence
-from metrix._scoring.outputs import kept_positions, on_host
-from metrix._scoring.summaries import AGREEMENT, COSINE, FoldedMean, Positions
-from metrix._scoring.tasks import Task
-from metrix._scoring.verdict import Difference
-from metrix._util.messages import Message, Option, Wording
+from metrix._scoring.feeding import with_rows
+from metrix._scoring.logits import NOT_SCORES, class_inputs
+from metrix._scoring.summaries import AGREEMENT, COSINE, FoldedMean, KeptPositions
+from metrix._statistics.verdict import NO_DIVERGENCE, Difference
 from metrix._util.typing import ArrayLike, Floats, HostArray, Shape
 from metrix.inputs import Classes
 from metrix.inputs._layout import fits_rows
@@ -22,13 +23,10 @@ from metrix.inputs._layout import fits_rows
 FIGURES = ("agreement", "kl_divergence", "cosine")
 
 _CHUNK = 2**16  # This many scores are widened at a time, so that float64 copies stay in the cache.
-_ASSUMED = Message(
+_ASSUMED = (
     "Agreement and KL divergence take the outputs for class scores, and the cosine takes them for "
-    "embeddings. Go by the figure that fits the model, or for a text model, give ",
-    Option("task", "next_token"),
-    " or ",
-    Option("task", "embedding"),
-    ".",
+    "embeddings. Go by the figure that fits the model, or for a text model, give "
+    'task="next_token" or task="embedding".'
 )
 
 
@@ -46,7 +44,7 @@ class Fidelity:
         self, members: Sequence[EvalMetric], from_logits: bool | None, task: Task | None = None
     ) -> None:
         kinds = [getattr(member, "inputs", None) for member in members]
-        classes = [kind for kind in kinds if isinstance(kind, Classes) and not kind.multilabel]
+        classes = class_inputs(members)
         has_classes = bool(classes) or task == "next_token"
         self._may_embed = task == "embedding" or not (
             has_classes or any(kinds) or from_logits is not None
@@ -58,7 +56,7 @@ class Fidelity:
             if it.from_logits or it._takes_probabilities(has_class_axis=True)
         )
         declared = next(said, True if task == "next_token" else None)
-        ignored = {getattr(each, "ignore_label", None) for each in members if not each._is_derived}
+        ignored = {getattr(each, "ignore_label", None) for each in with_rows(members)}
         self._ignore_label = ignored.pop() if len(ignored) == 1 else None
         self._classes = classes[0] if classes and self._may_classify else None
         self._from_logits = from_logits
@@ -71,10 +69,7 @@ class Fidelity:
         are_numbers = holds_numbers(baseline) and holds_numbers(candidate)
         axis = self._class_axis(baseline, batch.labels) if are_numbers else None
         if axis is None and self._from_logits is not None:
-            fault = " is for the KL divergence of class scores, which these outputs are not"
-            raise ValueError(
-                Message(Wording("from_logits=", "--probabilities"), fault, "; drop it")
-            )
+            raise ValueError(NOT_SCORES)
         if not are_numbers:
             if self._classes:  # The outputs are the names of classes.
                 self._add_answers(baseline == candidate, batch)
@@ -82,9 +77,8 @@ class Fidelity:
         if self._may_embed and baseline.ndim > 1 and baseline[:1].size > 1:
             self._add_embeddings(baseline, candidate, batch)
         if axis is not None:
-            self._add_scores(
-                np.moveaxis(baseline, axis, -1), np.moveaxis(candidate, axis, -1), batch
-            )
+            a, b = (np.moveaxis(each, axis, -1) for each in (baseline, candidate))
+            self._add_scores(a, b, batch)
             return
         if self._classes and _reads_ids(self._classes):
             self._add_answers(baseline == candidate, batch)
@@ -118,11 +112,8 @@ class Fidelity:
 
     @property
     def logit_snr_db(self) -> float | None:
-        return (
-            self._logit_noise.snr_db
-            if self._logit_noise.count and self._divergence.has_logits
-            else None
-        )
+        is_measured = self._logit_noise.count and self._divergence.has_logits
+        return self._logit_noise.snr_db if is_measured else None
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -170,14 +161,14 @@ class Fidelity:
         positions = self._kept((rows,), batch)
 
         def pooled(outputs: HostArray) -> Floats:
-            # The sum points the same way as the mean.
+            # A cosine ignores length, so the tokens' sum serves as their mean.
             by_token = outputs.reshape(rows, tokens, -1)
             with np.errstate(invalid="ignore"):
                 return np.asarray(by_token.sum(1, np.float64, where=keep)[positions.indices])
 
         self._cosine.add(cosines(pooled(baseline), pooled(candidate)), positions)
 
-    def _kept(self, shape: Shape, batch: Batch) -> Positions:
+    def _kept(self, shape: Shape, batch: Batch) -> KeptPositions:
         """The positions in `shape` that count, as they do for the metrics."""
         size, rows, weights = math.prod(shape), num_rows(batch), None
         kept = kept_positions(np.arange(size).reshape(shape), batch.mask, own_axes=0).ravel()
@@ -197,7 +188,7 @@ class Fidelity:
         divides = size and shape and shape[0] % rows == 0
         examples = kept // (size // rows) if divides else np.zeros_like(kept)
         clusters = None if batch.cluster is None else batch.cluster[examples]
-        return Positions(kept, examples, weights, clusters)
+        return KeptPositions(kept, examples, weights, clusters)
 
 
 def _spread(values: HostArray, shape: Shape) -> Floats | None:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from metrix._core.base import EvalMetric
+from metrix._data.batch import Batch, kept_rows, num_rows, take_rows
 from metrix._models import Model
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch, kept_rows, num_rows, take_rows
 from metrix._util.trees import is_array
 from metrix._util.typing import Floats
 

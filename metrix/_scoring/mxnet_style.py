@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from metrix._core.base import EvalMetric
+from metrix._core.base import EvalMetric, leaves
 from metrix._core.composite import is_compiled
 from metrix._core.metric import Metric
 from metrix._core.plain import unmasked
@@ -53,14 +53,14 @@ class _IndexOnly:
 
 def expects_lists(metric: EvalMetric, labels: ArrayLike, preds: ArrayLike, mask: ArrayLike) -> bool:
     """Whether this metric, which has seen no rows, needs the batch as lists of one array each."""
-    leaves = [each for each in metric._leaf_metrics() if not is_compiled(each, "update")]
-    if not (leaves and is_array(preds)):
+    plain = [each for each in leaves(metric) if not is_compiled(each, "update")]
+    if not (plain and is_array(preds)):
         return False
     if mask is not None and (labels is None or is_array(labels)):
         with contextlib.suppress(ValueError):  # The real update reports a mask that doesn't fit.
             labels, preds = unmasked(labels, preds, mask)
-    takers = [each for each in leaves if _reads_lists(each, labels, preds)]
-    for each in leaves if takers else ():
+    takers = [each for each in plain if _reads_lists(each, labels, preds)]
+    for each in plain if takers else ():
         if each not in takers and not _same(*_both_trials(each, labels, preds)):
             raise TypeError(
                 f"{takers[0].name} expects lists of arrays and {each.name} expects arrays, but a "
@@ -133,5 +133,5 @@ def inherited_value(metric: EvalMetric) -> float | None:
     view: Any = copy.deepcopy(metric)
     if issubclass(owner, Metric):
         vars(view)["finalize"] = functools.partial(owner.finalize, view)
-    with warnings.catch_warnings(action="ignore"):  # Reading the metric itself gives them.
+    with warnings.catch_warnings(action="ignore"):  # The metric's own read warns.
         return float(np.mean(owner.get(view)[1]))

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring.folds import FOLDS
-from metrix._scoring.verdict import Difference, difference_of
+from metrix._scoring.jackknife import FOLDS
 from metrix._statistics.estimates import Estimate, Scale
 from metrix._statistics.intervals import Evidence, Jackknife
 from metrix._statistics.proportions import Misses
+from metrix._statistics.verdict import Difference, difference_of
 from metrix._util.typing import Floats, HostArray
 from metrix.accumulators._folds import fold_of
 
@@ -21,7 +21,7 @@ COSINE = Scale(-1, 1, broken=0, is_continuous=True)  # Unrelated vectors are nea
 DIVERGENCE = Scale(0, is_continuous=True)
 
 
-class Positions(NamedTuple):
+class KeptPositions(NamedTuple):
     """Flat indices into a batch's outputs, with the example, the weight and the cluster of each."""
 
     indices: NDArray[np.intp]
@@ -38,7 +38,7 @@ class FoldedMean:
         self._sums, self._weights = np.zeros((2, FOLDS))
         self.count = self._examples = 0
 
-    def add(self, values: HostArray, positions: Positions) -> None:
+    def add(self, values: HostArray, positions: KeptPositions) -> None:
         _, examples, weights, clusters = positions
         distinct, owners = np.unique(examples, return_inverse=True)
         folds = fold_of(self._examples + owners if clusters is None else clusters, FOLDS)

@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from metrix._core.base import EvalMetric, leaves
+from metrix._scoring.feeding import names_of
 from metrix._scoring.mxnet_style import inherited_value
-from metrix._scoring.scorer import names_of
 from metrix._util import checks
 from metrix.callbacks._values import BatchEndParam, one_value
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from metrix._core.base import EvalMetric
 from metrix._core.registry import MetricLike, create
 from metrix._core.sync import sync
+from metrix._data.batch import is_iterable
 from metrix._engine.convert import is_array_list
 from metrix._engine.gather import ProcessGroup, all_gather, are_connected
-from metrix._scoring.batch import is_iterable
 from metrix._scoring.mxnet_style import as_lists, expects_lists
 from metrix._util import checks
 from metrix._util.typing import ArrayLike

@@ -3,9 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping
 
-from metrix._util.messages import Message, Option, warn
-
-_IGNORE, _SKIP = Option("ignore_label"), Option("on_invalid", "skip")
+from metrix._util.messages import warn
 
 
 class InvalidInputError(ValueError):
@@ -31,28 +29,22 @@ class Cause(enum.Enum):
 
     BAD_WEIGHT = "a weight that is negative or not finite; pass finite weights of zero or more"
     BAD_GROUP = "a group id that is out of range or not whole; pass ids from 0 to num_groups - 1"
-    BAD_LABEL = Message(
+    BAD_LABEL = (
         "a label that is out of range or not whole; pass labels from 0 to the class count less one "
-        "(with one_hot, a single 1 among zeros), give a binary metric ",
-        Option("num_classes"),
-        " for more than two classes, and leave padding out with a mask or ",
-        _IGNORE,
+        "(with one_hot, a single 1 among zeros), give a binary metric num_classes= for more than "
+        "two classes, and leave padding out with a mask or ignore_label="
     )
-    NON_FINITE_LABEL = Message(
+    NON_FINITE_LABEL = (
         "a label that is NaN, infinite or beyond float32's range; leave such rows out with a mask "
-        "or ",
-        _IGNORE,
+        "or ignore_label="
     )
-    BAD_CLASS_ID = Message(
+    BAD_CLASS_ID = (
         "a predicted class id that is out of range or not whole; predictions shaped like the "
-        "labels are class ids; if they are scores, pass ",
-        Option("threshold"),
-        ", and if the labels are one-hot, pass ",
-        Option("one_hot", True),
+        "labels are class ids; if they are scores, pass threshold=, and if the labels are one-hot, "
+        "pass one_hot=True"
     )
-    BAD_PROBABILITY = Message(
-        "a probability outside [0, 1]; if the predictions are logits, pass ",
-        Option("from_logits", True),
+    BAD_PROBABILITY = (
+        "a probability outside [0, 1]; if the predictions are logits, pass from_logits=True"
     )
     # Their names where predictions are not classes. One more cause would change the shape of
     # every stored tally.
@@ -66,11 +58,11 @@ class Cause(enum.Enum):
 
 def report(name: str, set_aside: Mapping[Cause, int], explain: Callable[[Cause], str]) -> None:
     """Raise for the caller's mistakes. If there are only NaN predictions, warn."""
-    sentences = [
-        Message(f"{count:,} {'row' if count == 1 else 'rows'} had ", explain(cause), ". ")
+    text = "".join(
+        f"{count:,} {'row' if count == 1 else 'rows'} had {explain(cause)}. "
         for cause, count in set_aside.items()
-    ]
-    text = Message(*sentences, "To read the value over the other rows, pass ", _SKIP, ".")
+    )
+    text += 'To read the value over the other rows, pass on_invalid="skip".'
     if set(set_aside) != {Cause.NAN_PREDICTION}:
-        raise InvalidInputError(Message(f"{name}: ", text))
-    warn(Message(f"{name} reads NaN: ", text))
+        raise InvalidInputError(f"{name}: {text}")
+    warn(f"{name} reads NaN: {text}")

@@ -16,7 +16,6 @@ from metrix._kernels.row_stats import below_top, row_stats
 from metrix._kernels.scores import Scores
 from metrix._kernels.window import load
 from metrix._util import checks
-from metrix._util.messages import Message, Option
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
@@ -103,9 +102,10 @@ class Classes(Inputs):
             if self.threshold != BELOW_ZERO:
                 checks.number("threshold, a probability,", self.threshold, least=0, most=1)
             if not self.multilabel and self.num_classes not in (None, 2):
-                fault = f"a threshold decides between two classes, not {self.num_classes}; "
-                remedy = "leave it out, or for rows with several labels pass "
-                raise ValueError(Message(fault, remedy, Option("multilabel", True)))
+                raise ValueError(
+                    f"a threshold decides between two classes, not {self.num_classes}; leave it "
+                    "out, or for rows with several labels pass multilabel=True"
+                )
 
     def _layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
@@ -163,8 +163,7 @@ class Classes(Inputs):
         if count == 0:
             raise ValueError(found)
         if self.num_classes not in (None, count):
-            fault = f"{found}, not {self.num_classes}"
-            raise ValueError(Message(fault, "; pass ", Option("num_classes", count)))
+            raise ValueError(f"{found}, not {self.num_classes}; pass num_classes={count}")
         if binary and count != 2:
             raise ValueError(f"{found}, but one score or a threshold decides between only two")
 
@@ -173,15 +172,14 @@ class Classes(Inputs):
         if self.one_hot or self.soft_labels:
             return f"{message}; one-hot and soft labels have the scores' shape"
         if same_rows(labels, preds):
-            return Message(
+            return (
                 f"{message}; this metric needs a score for each class, such as "
-                f"({', '.join([*map(str, labels), 'classes'])}). For one-hot labels, pass ",
-                Option("one_hot", True),
+                f"({', '.join([*map(str, labels), 'classes'])}). For one-hot labels, pass "
+                "one_hot=True"
             )
         axes = [axis for axis in range(len(preds)) if self._fits(labels, preds, axis)]
         if axes:
-            message += f" with classes along axis {self.axis}; pass "
-            return Message(message, Option("axis", axes[0]))
+            return f"{message} with classes along axis {self.axis}; pass axis={axes[0]}"
         return f"{message}; scores have the labels' shape with one more axis, for the classes"
 
     def _rows(self, batch: TracedBatch, layout: Layout) -> "ClassRows":

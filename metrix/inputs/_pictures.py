@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from metrix._kernels import order, reduce, wide
 from metrix._util import checks
-from metrix._util.messages import Message, Option
 from metrix._util.typing import Shape
 from metrix.accumulators._weights import along_rows
 from metrix.inputs._base import Inputs, TracedBatch
@@ -65,9 +64,7 @@ class Pictures(Inputs):
                 f"window's {self.min_size} x {self.min_size}; "
             )
             if self.channel_axis in (-1, 3) and height <= _MAX_CHANNELS_OF_A_PHOTO:
-                raise ValueError(
-                    Message(fault, "for (N, C, H, W), pass ", Option("channel_axis", 1))
-                )
+                raise ValueError(f"{fault}for (N, C, H, W), pass channel_axis=1")
             raise ValueError(f"{fault}enlarge them, or use PSNR")
         within = tuple(range(1, len(preds)))
         return Layout(preds[:1], within, within)

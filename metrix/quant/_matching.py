@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from metrix._models import ModelInputs
-from metrix._util.messages import Message, Wording
 from metrix.quant._layers import Layer
 
 
@@ -69,7 +68,7 @@ def select(layers: Sequence[Layer], patterns: str | Iterable[str]) -> dict[str, 
         if not found:
             kinds = sorted({layer.kind for layer in layers} - set(names))
             fault = f"{pattern!r} matches no layer; {suggestion(pattern, names + kinds)}"
-            raise ValueError(Message(Wording("ignore="), fault))
+            raise ValueError(f"ignore={fault}")
         chosen = dict.fromkeys(found, pattern) | chosen
     return chosen
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
+from metrix._data.batch import Batch
+from metrix._data.padding import attended
 from metrix._models import Handle, Model, ModelInputs, Outputs
 from metrix._models.base import Forward
 from metrix._models.function import FunctionModel
-from metrix._scoring.batch import Batch
 from metrix._scoring.layers import Precompiled, layer_probes
-from metrix._scoring.padding import attended
 from metrix._util.files import PathLike
 from metrix._util.typing import HostArray
 from metrix.quant._backends import as_quantizable

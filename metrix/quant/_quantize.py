@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 
 from jax.typing import DTypeLike
 
+from metrix._data.padding import position_mask
 from metrix._models import ModelInputs, ModelLike
 from metrix._scoring.layers import FirstExamples
-from metrix._scoring.padding import position_mask
 from metrix._util import checks
 from metrix._util.files import PathLike
-from metrix._util.messages import Message, Option
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK, Observations
 from metrix.quant._calibration.ranges import METHODS
@@ -126,8 +125,10 @@ def quantize_model(
         if recipe is None:
             made = make_recipe(source, found, method or "percentile", ignore, inputs)
             if names_tables and not any(it.is_table for it in made.model.layers):
-                fault = " would do nothing, since the model has no embedding table; leave it out"
-                raise ValueError(Message(Option("embeddings", str(scheme.embeddings)), fault))
+                raise ValueError(
+                    f'embeddings="{scheme.embeddings}" would do nothing, since the model has no '
+                    "embedding table; leave it out"
+                )
         else:
             made = replay(source, recipe, ignore, inputs, "plan is")
         return made, Calibration(made.smoothing, examples)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metrix._cli import arrays
-from metrix._cli.messages import InputError
+from metrix._cli.data import arrays
+from metrix._cli.output import InputError
 
 X = np.arange(12.0).reshape(4, 3)
 

@@ -13,7 +13,8 @@ from onnxruntime.quantization import quantize_dynamic
 from PIL import Image
 from scipy import special
 
-from metrix._cli import batches, flags, main
+from metrix._cli import flags, main
+from metrix._cli.data import batches
 from tests.models.onnx_graphs import Builder, linear_net, run_plainly
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metrix._cli import text
-from metrix._cli.folders import find_pictures
-from metrix._cli.label_list import read_label_list
-from metrix._cli.layer_list import read_layer_list, split_layers
-from metrix._cli.messages import InputError
+from metrix._cli.data import text
+from metrix._cli.data.folders import find_pictures
+from metrix._cli.data.label_list import read_label_list
+from metrix._cli.data.layer_list import read_layer_list, split_layers
+from metrix._cli.output import InputError
 
 LABELS = {"a.jpg": 2, "b c.PNG": 0, "é.jpeg": 1}
 LAYERS = {"/stem/Conv", "fc", "head, last", "my dense"}

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, TiffImagePlugin
 
-from metrix._cli import pictures
-from metrix._cli.batches import decoded_ahead
-from metrix._cli.folders import find_pictures
-from metrix._cli.messages import InputError
-from metrix._cli.pictures import Decoder
+from metrix._cli.data import pictures
+from metrix._cli.data.batches import decoded_ahead
+from metrix._cli.data.folders import find_pictures
+from metrix._cli.data.pictures import Decoder
+from metrix._cli.output import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (8, 12, 3), np.uint8)
 

@@ -99,7 +99,8 @@ def test_a_broken_candidate_comes_last_and_an_unknown_size_is_not_guessed():
     table = metrix.compare(np.asarray, models, [X], task="embedding")
     assert str(table).splitlines()[-1].split()[:2] == ["broken", "nan"]
     assert table["broken"].verdict() == "fail"
-    assert "nan" not in "".join(re.findall("<svg.*?</svg>", table.to_html(max_drop=0.01)))
+    (chart,) = re.findall("(?s)<svg.*?</svg>", table.to_html(max_drop=0.01))
+    assert "nan" not in chart
     with pytest.raises(ValueError, match="size of 'same' could not be measured"):
         table.best(by="size")
 

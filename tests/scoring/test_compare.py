@@ -343,3 +343,13 @@ def test_bad_arguments():
             report.verdict(bad)
     with pytest.raises(ValueError, match="choose from 'accuracy'"):
         report.verdict(0.1, "f1")
+
+
+def test_a_member_reads_a_mask_among_the_outputs_as_it_does_in_score():
+    def model(x):
+        return {"logits": x, "is_sure": x.max(axis=1) > 0.9}
+
+    metrics = metrix.Collection(accuracy=metrix.Accuracy().on(mask="is_sure"))
+    batches = [(np.array([[1, 0], [0.6, 0.4]]), np.array([0, 1]))]
+    assert metrix.score(model, batches, metrics).metrics == {"accuracy": 1}
+    assert metrix.compare(model, model, batches, metrics).metrics["accuracy"].baseline == 1

@@ -5,7 +5,7 @@ from importlib import resources
 import numpy as np
 from sklearn.datasets import load_digits
 
-from metrix._cli import demo
+from metrix._cli.commands import demo
 
 
 def test_the_demo_learns_and_ends_with_a_verdict(capsys):

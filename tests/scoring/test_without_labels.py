@@ -130,7 +130,7 @@ def test_a_hugging_face_model_has_the_perplexity_of_its_own_loss():
     assert 0 < report.kl_divergence < 0.05
 
 
-def test_memory_does_not_grow_with_the_text(monkeypatch):
+def test_memory_does_not_grow_with_the_text():
     ids, held = np.tile(IDS, (2, 100)), []
 
     def batches():

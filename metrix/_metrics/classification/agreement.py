@@ -15,7 +15,6 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
-from metrix._util.messages import Message, Option
 from metrix._util.typing import Floats, PyTree, Shape, Totals, Value
 from metrix.accumulators import Histogram, Sum
 from metrix.inputs import Classes
@@ -91,9 +90,8 @@ class _UncountedClasses(Classes):
 
     def _check_count(self, name: str, shape: Shape, count: int, *, binary: bool) -> None:
         super()._check_count(name, shape, count, binary=binary)
-        if count > self._class_limit:
-            fault = f"for more than {self._class_limit:,} classes, pass "
-            raise ValueError(Message(fault, Option("num_classes", count)))
+        if count > (limit := self._class_limit):
+            raise ValueError(f"for more than {limit:,} classes, pass num_classes={count}")
 
 
 @built_in()

@@ -9,7 +9,6 @@ from metrix._core import arguments
 from metrix._core.base import EvalMetric
 from metrix._statistics.support import Support
 from metrix._util import checks
-from metrix._util.messages import Message, Option
 from metrix._util.typing import HostArray, Value
 from metrix.inputs import Classes
 from metrix.inputs._class_names import ClassNames, are_numbers
@@ -30,14 +29,15 @@ def resolve(average: Averaging, inputs: Classes, *, has_one_score: bool) -> Aver
     """
     num_classes, multilabel = inputs.num_classes, inputs.multilabel
     if average == "samples" and not multilabel:
-        fault = 'average="samples" scores the several labels of each example; pass '
-        raise ValueError(Message(fault, Option("multilabel", True)))
+        raise ValueError(
+            'average="samples" scores the several labels of each example; pass multilabel=True'
+        )
     if num_classes is None:
         if average in ("auto", "binary", "micro"):
             return "binary"
         meaning = ", and then goes over the classes, as in scikit-learn."
         meaning += f" {_PER_BATCH}" if average == "macro" else ""
-        raise ValueError(Message(f"average={average!r} needs ", Option("num_classes"), meaning))
+        raise ValueError(f"average={average!r} needs num_classes={meaning}")
     if average == "binary" and (multilabel or num_classes != 2):
         raise ValueError('average="binary" is for two classes; pass "macro", "micro" or None')
     is_binary = has_one_score and num_classes == 2 and not multilabel

@@ -10,11 +10,11 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import wide
 from metrix._metrics.mean_of import MeanOf
-from metrix._util.messages import Message, Option
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes, ClassRows, PairRows
 from metrix.inputs._bounded import BoundedPairs
+from metrix.inputs._causes import Cause
 
 
 @built_in()
@@ -99,12 +99,11 @@ class BinaryCrossEntropy(MeanOf):
     eps: float = setting(default=1e-12, least=0, most=0.5)
 
     def _configure(self) -> None:
-        remedy = "; if the predictions are logits, pass ", Option("from_logits", True)
         self.inputs = BoundedPairs(
             label_bounds=(0, 1),
             pred_bounds=(-jnp.inf, jnp.inf) if self.from_logits else (0, 1),
             bad_label="a label outside [0, 1]; leave padding out with a mask or ignore_label=",
-            bad_prediction=Message("a probability outside [0, 1]", *remedy),
+            bad_prediction=Cause.BAD_PROBABILITY.explanation,
         )
 
     def _per_row(self, rows: PairRows) -> Array:

@@ -10,7 +10,6 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import wide
 from metrix._metrics.regression.errors import per_output
-from metrix._util.messages import Message, Option
 from metrix._util.typing import Totals, Value
 from metrix.accumulators import Moments, Sum
 from metrix.accumulators._moments import out_of_range
@@ -26,13 +25,9 @@ class _OneSeries(Pairs):
         layout = super()._layout(arrays)
         if len(squeezed(layout.rows)) > 1:
             raise ValueError(
-                Message(
-                    f"labels {layout.rows} have several numbers for each example; pass ",
-                    Option("num_outputs", layout.rows[-1]),
-                    " for the mean of each output's score, as in scikit-learn, or ",
-                    Option("pooled", True),
-                    " to take all elements as one series",
-                )
+                f"labels {layout.rows} have several numbers for each example; pass "
+                f"num_outputs={layout.rows[-1]} for the mean of each output's score, as in "
+                "scikit-learn, or pooled=True to take all elements as one series"
             )
         return layout
 

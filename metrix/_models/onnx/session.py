@@ -13,7 +13,6 @@ from metrix._engine.convert import from_torch
 from metrix._models.base import LABEL_KEYS, Input, ModelInputs
 from metrix._models.onnx import file
 from metrix._models.onnx.file import explaining
-from metrix._util.messages import Message, Option
 from metrix._util.telemetry import turn_off_telemetry
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]
@@ -30,11 +29,11 @@ def find_provider(name: str) -> str:
     for provider in available:
         if str(name).lower() in (provider.lower(), provider.removesuffix(_SUFFIX).lower()):
             return provider
-    remedy = (
-        f" is not available: this onnxruntime has {', '.join(available)}. Name one of those, or "
-        "install a build that has it in this one's place, such as onnxruntime-gpu for CUDA"
+    raise ValueError(
+        f'provider="{name}" is not available: this onnxruntime has {", ".join(available)}. Name '
+        "one of those, or install a build that has it in this one's place, such as "
+        "onnxruntime-gpu for CUDA"
     )
-    raise ValueError(Message(Option("provider", name), remedy))
 
 
 def load(

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from metrix._core.registry import MetricLike
-from metrix._models import ModelLike, Outputs
-from metrix._models.function import shapes_of
-from metrix._scoring.batch import (
+from metrix._data.batch import (
     NO_EXAMPLES,
     Batch,
     BatchLike,
@@ -15,11 +13,15 @@ from metrix._scoring.batch import (
     kept_rows,
     num_rows,
 )
+from metrix._data.devices import Devices, mesh_of, spread
+from metrix._data.padding import position_mask
+from metrix._data.tasks import Task, task_batches, task_metrics
+from metrix._models import ModelLike, Outputs
+from metrix._models.function import shapes_of
+from metrix._scoring.feeding import Scorer, check_read, default_metrics
 from metrix._scoring.layers import FirstExamples
-from metrix._scoring.padding import position_mask
-from metrix._scoring.scorer import Scorer, check_read, default_metrics
-from metrix._scoring.tasks import task_batches
-from metrix._util.messages import Message, Wording, warn
+from metrix._scoring.logits import LogitCheck
+from metrix._util.messages import warn
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.activations import Activations, added
 from metrix.quant._calibration.distribution import Distribution
@@ -44,7 +46,10 @@ def collect_statistics(
     metrics: MetricLike | None = None,
     *,
     max_examples: int | None = None,
+    devices: Devices | None = None,
+    from_logits: bool | None = None,
     provider: str | None = None,
+    task: Task | None = None,
 ) -> Statistics:
     """Run the float model once over `batches`, and summarize the input of each layer.
 
@@ -58,7 +63,10 @@ def collect_statistics(
         metrics: what to score batches with labels by, as for `metrix.score`. A classifier gets
             top-1 and top-5 by default.
         max_examples: stop after exactly this many unmasked rows.
+        devices: as for `metrix.score`. A batch that doesn't divide among them is not split.
+        from_logits: as for `metrix.score`.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
+        task: as for `metrix.score`. Only the positions that it scores are summarized.
 
     Returns:
         The statistics, for `quantize_model` or `tune`.
@@ -74,20 +82,24 @@ def collect_statistics(
         >>> stats.range("weight", "minmax"), stats.metrics
         ((-1.0, 3.0), {'accuracy': 1.0})
     """
+    metrics, check = task_metrics(metrics, task, from_logits), LogitCheck(from_logits)
     source, scorer = as_quantizable(model, provider), Scorer(metrics)
+    mesh = mesh_of(devices, source.model.takes_devices)
     examples = FirstExamples(EXAMPLES_TO_CHECK, VALUES_FOR_GPTQ)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
     num_examples, shapes = 0, None
 
     def peek(batch: Batch) -> Outputs:
-        return source.observe(batch.inputs, position_mask(batch))[0]
+        return source.observe(spread(batch, mesh, pad=False).inputs, position_mask(batch))[0]
 
     for batch in _without_masked_rows(
-        task_batches(batches, None, peek, [source.model], max_examples)
+        task_batches(batches, task, peek, [source.model], max_examples)
     ):
         examples.offer(batch)
+        batch = spread(batch, mesh, pad=False)
         outputs, seen = source.observe(batch.inputs, position_mask(batch))
+        check.update(outputs, batch.mask, scorer.members)
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
         if metrics is not None or can_score:
             scorer.update(batch, outputs)
@@ -97,6 +109,7 @@ def collect_statistics(
         shapes = larger_inputs(shapes, shapes_of(batch.inputs))
     if not num_examples:
         raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
+    check.finish()
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
     record, scores = ModelRecord(layers, source.parameters(shapes), shapes), FloatScores.of(scorer)
@@ -122,7 +135,7 @@ def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _warn_of_non_finite(distributions: dict[str, Distribution]) -> None:
     if names := [name for name, seen in distributions.items() if seen.non_finite]:
         count = sum(seen.non_finite for seen in distributions.values())
-        fault = (
-            f"{count} non-finite values reached {listing(names)}; they are left out of the ranges"
+        warn(
+            f"{count} non-finite values reached {listing(names)}; they are left out of the ranges, "
+            "and `statistics.counts(layer)` counts them"
         )
-        warn(Message(fault, Wording(", and `statistics.counts(layer)` counts them")))

@@ -16,8 +16,7 @@ from metrix._core.base import EvalMetric
 from metrix._core.checkpoints import file as checkpoints
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
-from metrix._scoring.folds import can_merge
-from metrix._util.messages import message_of
+from metrix._scoring.jackknife import can_merge
 from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
 from metrix.quant._matching import listing
@@ -46,7 +45,7 @@ class FloatScores:
         try:
             scorer.values()
         except InvalidInputError as error:
-            return cls({}, message_of(error))
+            return cls({}, str(error))
         return cls({} if scorer.metric is None else _entries(scorer.metric), None, scorer.metric)
 
     def values(self) -> dict[str, Value]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
+from metrix._data.batch import Batch
 from metrix._models import ModelInputs
-from metrix._scoring.batch import Batch
 from metrix._scoring.layers import FirstExamples
 from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._calibration.float_scores import FloatScores

@@ -5,7 +5,6 @@ import json
 
 from onnx import ModelProto
 
-from metrix._util.messages import Message, Option, Wording
 from metrix.quant._kernels.formats import INT8, Format
 from metrix.quant._layers import RANGES_KEY, Layer, Ranges
 from metrix.quant._onnx import dynamic, qdq, weight_only
@@ -20,30 +19,32 @@ _BLOCK_SIZES = (16, 32, 64, 128, 256)
 def check(scheme: Scheme) -> None:
     """Raise unless onnxruntime can both write and run a model of this scheme."""
     if fault := _fault(scheme):
-        raise ValueError(Message("an ONNX model can't be quantized that way: ", *fault))
+        raise ValueError(f"an ONNX model can't be quantized that way: {fault}")
 
 
-def _fault(scheme: Scheme) -> tuple[str | Option, ...]:
+def _fault(scheme: Scheme) -> str | None:
     formats = {each.name for each in (scheme.weights, scheme.embeddings) if each}
     if others := sorted(formats - set(_FORMATS)):
-        return (f"its weights can be {', '.join(_FORMATS)}, but not {others[0]}",)
+        return f"its weights can be {', '.join(_FORMATS)}, but not {others[0]}"
     if scheme.activations not in (INT8, None):
-        return (f"its activations can be int8 or stay in float, but not {scheme.activations}",)
+        return f"its activations can be int8 or stay in float, but not {scheme.activations}"
     if scheme.smooth is not None or scheme.rounding != "nearest":
-        return ("SmoothQuant and GPTQ rounding are only for JAX models",)
+        return "SmoothQuant and GPTQ rounding are only for JAX models"
     if formats != {"int8"} or scheme.block_size is not None:
         if scheme.activations is not None:
-            remedy = Wording("activations=None", "--activations none")
-            return "onnxruntime runs 4-bit weights and blocks only on float inputs; add ", remedy
+            return (
+                "onnxruntime runs 4-bit weights and blocks only on float inputs; add "
+                "activations=None"
+            )
         if scheme.block_size not in _BLOCK_SIZES:
             sizes = ", ".join(map(str, _BLOCK_SIZES))
-            return f"its weights need blocks of one of {sizes}, such as ", Option("block_size", 32)
+            return f"its weights need blocks of one of {sizes}, such as block_size=32"
     if scheme.symmetric and scheme.dynamic:
         return (
-            "onnxruntime's dynamic ranges are never symmetric; calibrate the model, or leave out ",
-            Wording("symmetric=True", "--symmetric"),
+            "onnxruntime's dynamic ranges are never symmetric; calibrate the model, or leave out "
+            "symmetric=True"
         )
-    return ()
+    return None
 
 
 def layers(graph: FloatGraph, scheme: Scheme) -> tuple[Layer, ...]:

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metrix._data.batch import Batch
+from metrix._data.outputs import kept_positions
 from metrix._models import Model
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch
 from metrix._scoring.distances import Noise, ScoreKind, centred, divergences
-from metrix._scoring.outputs import kept_positions
-from metrix._util.messages import Message, Option, Wording, warn
+from metrix._util.messages import warn
 from metrix._util.text import printable
 from metrix._util.trees import is_array, ordered
 from metrix._util.typing import Floats
@@ -104,25 +104,25 @@ def check_outputs(
         formats = " and ".join(dict.fromkeys(it.format(recipe.scheme).name for it in layers))
         cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
         cause += f", and {judge(blamed)[1]} with {'them' if len(layers) > 1 else 'it'} in float. "
-        warn(Message(printable(cause), *_remedy(source, recipe.scheme, layers)))
+        warn(printable(cause) + _remedy(source, recipe.scheme, layers))
     return f"{summary}."
 
 
-def _remedy(source: Quantizable, scheme: Scheme, blamed: Sequence[Layer]) -> list[str | Option]:
+def _remedy(source: Quantizable, scheme: Scheme, blamed: Sequence[Layer]) -> str:
     """The change that is most likely to help, of those that this backend can run."""
-    last_resort: list[str | Option] = ["Layers can be kept in float with ", Option("ignore")]
+    last_resort = "Layers can be kept in float with ignore="
     if scheme.activations and not scheme.dynamic and scheme.smooth is None:
-        last_resort += [", and ranges chosen by another ", Option("method")]
+        last_resort += ", and ranges chosen by another method="
     for advice, changed in _changes(scheme, blamed):
         try:
             source.with_scheme(changed)
         except ValueError:
             continue
-        return ["The option most likely to help is ", advice, ". ", *last_resort]
+        return f"The option most likely to help is {advice}. {last_resort}"
     return last_resort
 
 
-def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str | Option, Scheme]]:
+def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Scheme]]:
     """The schemes that may do better, the likeliest first, each with its option."""
     changed = functools.partial(dataclasses.replace, scheme)
     has_fixed_ranges = scheme.activations and not scheme.dynamic
@@ -130,26 +130,25 @@ def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str | Op
     coarse = [it for it in blamed if it.format(scheme).bits < 8 or not it.format(scheme).is_integer]
     narrow = [layer for layer in coarse if layer.format(scheme).bits < 8]
     if any(layer.is_table for layer in coarse):
-        yield Option("embeddings", "int8"), changed(embeddings=INT8)
+        yield 'embeddings="int8"', changed(embeddings=INT8)
     if (
         narrow
         and min(scheme.block_size or math.inf, max(it.terms or math.inf for it in narrow)) > 32
     ):
-        yield Option("block_size", 32), changed(block_size=32)
+        yield "block_size=32", changed(block_size=32)
     if coarse and scheme.rounding != "gptq":
-        advice = Wording('rounding="gptq", with statistics', "GPTQ rounding, from Python")
-        yield advice, changed(rounding="gptq")
+        yield 'rounding="gptq", with statistics', changed(rounding="gptq")
     if not coarse and scheme.smooth is None:
         # A fixed range must hold the largest token of all, so more has to move into the weights.
         strength = 0.8 if has_fixed_ranges else 0.5
-        yield Message(Option("smooth", strength), ", with statistics"), changed(smooth=strength)
+        yield f"smooth={strength}, with statistics", changed(smooth=strength)
     if not coarse and has_fixed_ranges:
-        yield Wording('method="dynamic"', "--method dynamic"), changed(dynamic=True)
+        yield 'method="dynamic"', changed(dynamic=True)
     if scheme.activations:
         in_float = changed(activations=None, symmetric=False, dynamic=False)
-        yield Wording("activations=None", "--activations none"), in_float
+        yield "activations=None", in_float
     if coarse:
-        yield Option("weights", "int8"), changed(weights=INT8)
+        yield 'weights="int8"', changed(weights=INT8)
 
 
 def _outputs(model: Forward, sample: Sequence[Batch]) -> Iterator[Floats]:

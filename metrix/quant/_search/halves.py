@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._scoring.batch import (
+from metrix._data.batch import (
     Batch,
     BatchLike,
     even_rows,
@@ -17,7 +17,7 @@ from metrix._scoring.batch import (
     read_batches,
     take_rows,
 )
-from metrix._scoring.outputs import on_host
+from metrix._data.outputs import on_host
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import HostArray
 

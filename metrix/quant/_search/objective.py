@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from metrix._core.registry import MetricLike
+from metrix._data.batch import Batch, with_host_labels
+from metrix._data.tasks import Task, task_metrics
 from metrix._models import wait_for
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch, with_host_labels
+from metrix._scoring.feeding import Scorer, check_read
 from metrix._scoring.fidelity import Fidelity
-from metrix._scoring.scorer import Scorer, check_read
-from metrix._scoring.tasks import Task, task_metrics
-from metrix._scoring.verdict import choose_metric
+from metrix._statistics.verdict import choose_metric
 from metrix.quant._search.probe import output_of
 
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from metrix._core.base import EvalMetric
+from metrix._data.batch import Batch
+from metrix._data.outputs import main_output, on_host
+from metrix._data.padding import position_mask
 from metrix._models.base import Forward
-from metrix._scoring.batch import Batch
 from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import FirstExamples, InputHistogram
-from metrix._scoring.outputs import main_output, on_host
-from metrix._scoring.padding import position_mask
 from metrix._util.trees import copied
 from metrix._util.typing import HostArray
 from metrix.quant._calibration.activations import Activations, added

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from metrix._core.registry import MetricLike
+from metrix._data.batch import Batch, BatchLike
+from metrix._data.tasks import Task, task_batches
 from metrix._models import ModelLike
 from metrix._scoring import Report, compare
-from metrix._scoring.batch import Batch, BatchLike
 from metrix._scoring.layers import FirstExamples
-from metrix._scoring.tasks import Task, task_batches
-from metrix._scoring.verdict import Budget, allowed_drop, check_budget
+from metrix._statistics.verdict import Budget, allowed_drop, check_budget
 from metrix._util.files import PathLike
-from metrix._util.messages import Message, Wording, warn
+from metrix._util.messages import warn
 from metrix._util.text import printable
 from metrix._util.trees import copied
 from metrix.quant._backends import as_quantizable
@@ -98,9 +98,10 @@ def tune(
         raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
     tuning, judging = Half(batches, 0), Half(batches, 1)
     if next(iter(judging), None) is None or next(iter(tuning), None) is None:
-        fault = "there are too few distinct examples to tune on some and judge on others"
-        in_python = ", or batches can be read only once; pass a list of more"
-        raise ValueError(Message(fault, Wording(in_python, "; give more with --data")))
+        raise ValueError(
+            "there are too few distinct examples to tune on some and judge on others, or batches "
+            "can be read only once; pass a list of more"
+        )
     ignore = ignore if isinstance(ignore, str) else tuple(ignore)
     say = _say if progress else lambda _: None
 

@@ -1,0 +1,1 @@
+"""The commands. Each checks its flags and files before it does any long work."""

@@ -1,0 +1,67 @@
+"""Opens the models that a command names."""
+
+import dataclasses
+import functools
+import importlib
+import re
+import sys
+from pathlib import Path
+
+from metrix._cli import values
+from metrix._cli.output import InputError
+from metrix._models import Input, Model, as_model
+from metrix._util.extras import require
+
+_IMPORTABLE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A model, the files that it came from, and what it declares of its inputs, if anything."""
+
+    model: Model
+    files: list[Path]
+    stem: Path
+    inputs: tuple[Input, ...] = ()
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.model.provider is not None
+
+    def beside(self, ending: str) -> Path:
+        """The default path of an output: by an ONNX file, or else in the current folder."""
+        return self.stem.with_name(self.stem.name + ending)
+
+
+def open_model(text: str, provider: str | None = None) -> Opened:
+    path = values.path(text or ".")
+    if path.suffix.lower() == ".onnx":
+        # Its warnings about a graph would go straight to the terminal.
+        require("onnxruntime", extra="onnx").set_default_logger_severity(3)
+        model = as_model(path, provider)
+        return Opened(model, list(model.files), path.with_suffix(""), model.inputs)
+    if (match := _IMPORTABLE.fullmatch(text)) is None or match[1].endswith(".py"):
+        raise InputError(
+            f"{text!r} is not a model: give file.onnx, or package.module:name for the callable "
+            "`name` in package/module.py"
+        )
+    return _imported(match[1], match[2], provider)
+
+
+def _imported(module_name: str, name: str, provider: str | None) -> Opened:
+    # `python -m metrix` finds modules in the current folder, and `metrix` should too.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise InputError(f"can't import {module_name}: {type(error).__name__}: {error}") from error
+    try:
+        model = functools.reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        raise InputError(f"{module_name}:{name}: {error}") from None
+    if isinstance(model, type) or not callable(model):
+        kind = "class" if isinstance(model, type) else type(model).__name__
+        raise InputError(f"{module_name}:{name} is a {kind}; name a callable that takes a batch")
+    source = getattr(module, "__file__", None)
+    return Opened(as_model(model, provider), [Path(source)] if source else [], Path(name))

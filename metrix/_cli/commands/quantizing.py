@@ -1,0 +1,149 @@
+"""The commands `calibrate` and `quantize`."""
+
+import contextlib
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from metrix import quant
+from metrix._cli.commands.checks import check_outputs, chosen_metrics, naming_files, open_batches
+from metrix._cli.commands.judging import with_verdict
+from metrix._cli.commands.models import Opened, open_model
+from metrix._cli.data.layer_list import read_layer_list, split_layers
+from metrix._cli.data.sources import refuse, refuse_data_flags
+from metrix._cli.output import InputError, Outcome, as_json, note, prefixed
+from metrix._util.text import number, printable
+from metrix.quant._backends import as_quantizable
+from metrix.quant._layers import Layer
+from metrix.quant._matching import select
+from metrix.quant._scheme import Scheme
+
+_SCHEME_FLAGS = ("weights", "activations", "embeddings", "block_size", "symmetric", "smooth")
+
+
+def calibrate(args: Namespace) -> Outcome:
+    opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
+    output = args.output or _default_statistics(opened)
+    batches = open_batches(args, [opened], outputs=[output])
+    in_float = as_quantizable(opened.model)
+    with naming_files(args):
+        stats = quant.collect_statistics(in_float, batches, metrics)
+        scores = stats.metrics
+        stats.save(output)
+    # `quantize_model` needs examples to warn of layers that int8 ruins, and the file holds none.
+    with contextlib.suppress(ValueError):  # Any other fault is for `metrix quantize` to report.
+        quant.quantize_model(in_float, stats)
+    lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
+    lines.append(
+        f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "
+        f"to {printable(output)}"
+    )
+    fields = {"metrics": scores, "num_examples": stats.num_examples, "layers": stats.layers}
+    return Outcome("\n".join(lines), as_json("calibrate", fields, output=str(output)))
+
+
+def quantize(args: Namespace) -> Outcome:
+    opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
+    options = _scheme_options(args)
+    scheme = Scheme.of(**options)
+    in_float = as_quantizable(opened.model)
+    model = in_float.with_scheme(scheme)
+    suffix = ".onnx" if opened.is_onnx else ".json"
+    output = args.output or opened.beside(f"_{scheme.weights}{suffix}")
+    if output.suffix.lower() != suffix:
+        kind = "an ONNX model" if opened.is_onnx else "a callable's plan"
+        raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
+    source, outputs = _statistics_file(args, opened), [output, args.html]
+    check_outputs(outputs, [*opened.files, source, *args.ignore_file])
+    stats = None if source is None else quant.Statistics.load(source)
+    batches = None if args.data is None else open_batches(args, [opened], outputs=outputs)
+    ignore = []
+    if args.ignore or args.ignore_file:  # These are checked before the long calibration.
+        inputs = batches.first_inputs() if batches else stats and stats._found.model.inputs
+        ignore = _ignored(args, model.layers(inputs))
+
+    report = None
+    with naming_files(args, source):
+        if stats is None and batches is not None:
+            stats = quant.collect_statistics(in_float, batches, task=args.task)
+        if stats is not None and batches is not None and args.max_drop is not None:
+            aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}
+            result, report = quant.tune(in_float, stats, batches, metrics, ignore=ignore, **aim)
+        else:
+            options["method"] = args.method
+            result = quant.quantize_model(in_float, stats, ignore=ignore, **options)
+    (result if opened.is_onnx else result.plan).save(output)
+
+    fields = {"method": result.plan.method, "precisions": result.precisions, "output": str(output)}
+    written = f"Wrote {printable(output)}, with {result.plan._recipe.summary}"
+    if report is None:
+        return Outcome(f"{result}\n\n{written}", as_json("quantize", fields, report=None))
+    judged = with_verdict(report, args, str(report), report.verdict(args.max_drop, args.judge_by))
+    text = f"{result}\n\n{judged.text}\n\n{written}"
+    return Outcome(text, as_json("quantize", fields, report=json.loads(judged.json)), judged.status)
+
+
+def _default_statistics(opened: Opened) -> Path:
+    return opened.beside("_statistics.json")
+
+
+def _scheme_options(args: Namespace) -> dict[str, Any]:
+    """The arguments of `quantize_model` that the flags give."""
+    if args.max_drop is not None:
+        refuse(
+            args, _SCHEME_FLAGS, "with --max-drop, which tunes plain INT8; judge it with compare"
+        )
+    if args.activations == "none":
+        refuse(args, ["method", "symmetric"], "with --activations none, which needs no ranges")
+    given = {name: value for name in _SCHEME_FLAGS if (value := getattr(args, name)) is not None}
+    return {name: None if value == "none" else value for name, value in given.items()}
+
+
+def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
+    """Where `quantize` reads statistics; None if it collects them from the data, or needs none."""
+    default, tunes = _default_statistics(opened), args.max_drop is not None
+    if tunes:
+        refuse(args, ["method"], "with --max-drop, which picks the method")
+        if args.data is None:
+            raise InputError("--max-drop tunes on examples; name them with --data")
+    else:
+        refuse(
+            args,
+            ["html", "metrics", "cluster_key"],
+            "without --max-drop; compare reports on any two models",
+        )
+        if args.data is None:
+            refuse_data_flags(args)
+        else:
+            refuse(args, ["statistics"], "with --data, unless --max-drop tunes on that data")
+    if args.statistics is not None:
+        return Path(args.statistics)
+    # A callable's layers are found by running it, so it needs examples or statistics in any case.
+    if opened.is_onnx and (args.method == "dynamic" or args.activations == "none"):
+        return None
+    if default.exists() and (tunes or args.data is None):
+        note(f"using the statistics in {default}")
+        return default
+    if args.data is None:
+        raise InputError(
+            f"there is no {default}; run metrix calibrate first, or give --statistics or --data"
+            + ". --method dynamic needs neither" * opened.is_onnx
+        )
+    return None
+
+
+def _ignored(args: Namespace, layers: Sequence[Layer]) -> list[str]:
+    names = {layer.name for layer in layers}
+    found = [("--ignore", item) for text in args.ignore for item in split_layers(text, names)]
+    for path in args.ignore_file:
+        if not (items := read_layer_list(path, names)):
+            note(f"{path}: names no layer")
+        found += [(f"{path}, line {line}", item) for line, item in items]
+    for where, pattern in found:
+        try:
+            select(layers, pattern)
+        except ValueError as error:
+            raise prefixed(where, error) from None
+    return [pattern for _, pattern in found]

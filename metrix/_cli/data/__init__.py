@@ -1,0 +1,1 @@
+"""Reads the files that the flags name: arrays, pictures and lists."""

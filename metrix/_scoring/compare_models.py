@@ -1,0 +1,221 @@
+"""Runs a baseline and its candidates on the same batches."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeGuard, cast, overload
+
+from metrix._core.registry import MetricLike
+from metrix._data.batch import Batch, BatchLike, kept_rows, with_host_labels
+from metrix._data.devices import Devices
+from metrix._data.outputs import main_output
+from metrix._data.tasks import Task, task_metrics
+from metrix._models import Model, ModelLike, Outputs, as_models
+from metrix._scoring.feeding import check_read, outputs_read
+from metrix._scoring.fidelity import Fidelity
+from metrix._scoring.layers import FirstExamples, LayerErrors, Precompiled, layer_probes
+from metrix._scoring.paired_metrics import Differences, Scored
+from metrix._scoring.report.comparison import Comparison
+from metrix._scoring.report.report import Pair, Report
+from metrix._scoring.stopwatch import PairedTimes, Stopwatch
+from metrix._scoring.stream import Stream
+from metrix._statistics.verdict import candidate_interval
+from metrix._util.trees import copied
+
+_SAMPLE = 32  # This many examples are kept for the page's charts of layers.
+
+
+@overload
+def compare(
+    baseline: ModelLike,
+    candidate: ModelLike,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
+    *,
+    max_examples: int | None = None,
+    devices: Devices | None = None,
+    from_logits: bool | None = None,
+    provider: str | None = None,
+    task: Task | None = None,
+) -> Report: ...
+
+
+@overload
+def compare(
+    baseline: ModelLike,
+    candidate: Mapping[str, ModelLike],
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
+    *,
+    max_examples: int | None = None,
+    devices: Devices | None = None,
+    from_logits: bool | None = None,
+    provider: str | None = None,
+    task: Task | None = None,
+) -> Comparison: ...
+
+
+def compare(
+    baseline: ModelLike,
+    candidate: ModelLike | Mapping[str, ModelLike],
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
+    *,
+    max_examples: int | None = None,
+    devices: Devices | None = None,
+    from_logits: bool | None = None,
+    provider: str | None = None,
+    task: Task | None = None,
+) -> Report | Comparison:
+    """Run the models over `batches` in one pass, and report how each candidate differs.
+
+    Args:
+        baseline: a model, as for `score`.
+        candidate: another, with outputs of the same shape, or a dict of several by name. The
+            baseline runs once for all of them.
+        batches: as for `score`. Without labels, the report is about outputs, size and speed.
+        metrics: as for `score`.
+        max_examples: stop after exactly this many unmasked rows.
+        devices: as for `score`. All the models must then be JAX's.
+        from_logits: whether the baseline's outputs are logits, for the KL divergence. By default
+            a model's outputs are probabilities if every row is a distribution, and else logits.
+        provider: the execution provider on which ONNX models run, such as "cuda".
+        task: "next_token" for a language model, as for `score`, or "embedding" for a model that
+            is judged by the cosine of its outputs, which are averaged over each text's tokens.
+
+    Returns:
+        A `Report` with each metric's difference and its 95% interval, how closely the outputs
+        agree, and both models' size and speed. Its `verdict` says whether a drop is acceptable.
+        For a dict of candidates, a `Comparison`, which holds a `Report` for each.
+
+    Raises:
+        TypeError: as for `score`.
+        ValueError: as for `score`, if the two models' outputs differ in shape, or if they
+            contradict `from_logits`.
+
+    >>> import numpy as np
+    >>> batches = [(np.eye(4), np.arange(4))] * 25
+    >>> report = compare(lambda x: x, lambda x: x * [1, 1, 1, 0], batches)
+    >>> report.metrics["accuracy"].delta, report.verdict(max_drop=0.01)
+    (-0.25, 'fail')
+    """
+    named = _by_name(candidate)
+    models = as_models(baseline, *named.values(), provider=provider)
+    first = _Baseline(models, task_metrics(metrics, task, from_logits), from_logits, task)
+    others = {name: _Candidate(name, it, first) for name, it in zip(named, models[1:], strict=True)}
+    stream = Stream(models, task, devices)
+    for turn, batch in enumerate(stream.read(batches, first.clock, max_examples, "compare on")):
+        batch, waiting = with_host_labels(batch), list(others.values())
+        # The first model to run pays for reading the inputs into the cache, so they take turns.
+        early = {waiting[0]: first.run(waiting[0].clock, batch)} if turn % 2 else {}
+        expected = first.run(first.clock, batch)
+        first.add(batch, expected)
+        for each in waiting:
+            each.add(batch, expected, early.pop(each) if early else first.run(each.clock, batch))
+    reports = {name: each.report(stream) for name, each in others.items()}
+    return Comparison(reports) if _is_several(candidate) else reports[""]
+
+
+def _is_several(candidate: object) -> TypeGuard[Mapping[str, ModelLike]]:
+    return isinstance(candidate, Mapping) and not callable(candidate)
+
+
+def _by_name(candidate: ModelLike | Mapping[str, ModelLike]) -> Mapping[str, ModelLike]:
+    if isinstance(candidate, list | tuple) and not callable(candidate):
+        raise TypeError('several candidates go in a dict by name, such as {"int8": a, "int4": b}')
+    if not _is_several(candidate):
+        return {"": cast(ModelLike, candidate)}
+    if not candidate or not all(isinstance(name, str) for name in candidate):
+        raise ValueError(f"name one or more candidates by strings; got the keys {list(candidate)}")
+    return candidate
+
+
+class _Baseline:
+    """The first of `models`, and all that its candidates share."""
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        metrics: MetricLike | None,
+        from_logits: bool | None,
+        task: Task | None,
+    ) -> None:
+        self.model, self.metrics = models[0], metrics
+        self.from_logits, self.task = from_logits, task
+        self._precompiled = next((it for it in models if isinstance(it, Precompiled)), None)
+        self.clock = self.clock_for(self.model)
+        self.scored, self.sample = Scored(metrics), FirstExamples(_SAMPLE)
+
+    def clock_for(self, model: Model) -> Stopwatch:
+        return Stopwatch(self._precompiled.compile_alike(model) if self._precompiled else model)
+
+    def run(self, clock: Stopwatch, batch: Batch) -> Outputs:
+        """Any model's outputs for the batch, as far as the metrics need them."""
+        outputs = clock(copied(batch.inputs), int(kept_rows(batch).sum()))
+        return outputs_read(self.scored.scorer.members, outputs)
+
+    def add(self, batch: Batch, outputs: Outputs) -> None:
+        self.sample.offer(batch)
+        self.scored.update(batch, outputs)
+        check_read(batch, self.scored.scorer.members, has_figures=True)
+
+    @functools.cached_property
+    def weight_bytes(self) -> int | None:
+        return self.model.weight_bytes(self.sample.batches[0].inputs)
+
+
+class _Candidate:
+    """One model's differences from the baseline, as they build up."""
+
+    def __init__(self, name: str, model: Model, baseline: _Baseline) -> None:
+        self._name, self._model, self._baseline = name, model, baseline
+        self.clock, self._times = baseline.clock_for(model), PairedTimes()
+        self._differences = Differences(baseline.scored, baseline.metrics)
+
+    def add(self, batch: Batch, expected: Outputs, outputs: Outputs) -> None:
+        before, after = main_output(expected).shape, main_output(outputs).shape
+        if before != after:
+            whose = f"those of {self._name!r}" if self._name else "the candidate's"
+            raise ValueError(
+                f"the baseline's outputs have shape {before} and {whose} {after}; wrap one of the "
+                "models so that they agree"
+            )
+        self._times.add(self._baseline.clock, self.clock)
+        self._differences.update(batch, outputs)
+        self._fidelity.add(main_output(expected), main_output(outputs), batch)
+
+    def report(self, stream: Stream) -> Report:
+        baseline, fidelity = self._baseline, self._fidelity
+        clocks, figures = (baseline.clock, self.clock), fidelity.differences()
+        values = {name: each.candidate for name, each in figures.items()}
+        inputs = baseline.sample.batches[0].inputs
+        return Report(
+            metrics=self._differences.found(),
+            num_examples=stream.num_examples,
+            agreement=values.get("agreement"),
+            kl_divergence=values.get("kl_divergence"),
+            snr_db=fidelity.snr_db,
+            logit_snr_db=fidelity.logit_snr_db,
+            speedup_is_significant=self._times.is_significant,
+            examples_per_second=Pair(*(clock.examples_per_second() for clock in clocks)),
+            warm_up_seconds=Pair(*(clock.warm_up_seconds for clock in clocks)),
+            weight_bytes=Pair(baseline.weight_bytes, self._model.weight_bytes(inputs)),
+            notes=(*stream.notes, *baseline.model.notes, *self._model.notes, *fidelity.notes),
+            kl_median=fidelity.divergence_at(0.5),
+            kl_p99=fidelity.divergence_at(0.99),
+            cosine=values.get("cosine"),
+            intervals={name: candidate_interval(each) for name, each in figures.items()},
+            num_tokens=fidelity.num_positions if baseline.task == "next_token" else None,
+            _figures=figures,
+            _layers=self._probe(),
+        )
+
+    @functools.cached_property
+    def _fidelity(self) -> Fidelity:
+        """It is made on first use, since the first batch may decide which metrics there are."""
+        baseline = self._baseline
+        return Fidelity(baseline.scored.scorer.members, baseline.from_logits, baseline.task)
+
+    def _probe(self) -> LayerErrors | None:
+        first = self._baseline
+        given = first.model, first.sample, first.scored.scorer.members, first.from_logits
+        return next(filter(None, (probe(self._model, *given) for probe in layer_probes)), None)

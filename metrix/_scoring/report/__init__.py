@@ -1,0 +1,1 @@
+"""One report, a table of several, and their text, JSON and HTML."""

@@ -1,0 +1,100 @@
+"""Scores one model on batches, on one device or several."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+from metrix._core.registry import MetricLike
+from metrix._data.batch import BatchLike, kept_rows
+from metrix._data.devices import Devices
+from metrix._data.tasks import Task, task_metrics
+from metrix._models import ModelLike, as_model
+from metrix._scoring.feeding import Scorer, check_read
+from metrix._scoring.logits import LogitCheck
+from metrix._scoring.stopwatch import Stopwatch
+from metrix._scoring.stream import Stream
+from metrix._util.text import number, printable, rate, table
+from metrix._util.typing import Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """The result of `score`. It prints as a table.
+
+    Attributes:
+        metrics: `{name: value}`; empty without labels.
+        num_examples: the rows that were scored. Masked ones don't count.
+        examples_per_second: of the model alone, less compilation and data loading.
+        notes: what else a reader should know, such as that int8 can overflow on this processor.
+
+    >>> import numpy as np
+    >>> score(lambda x: x, [(np.eye(2), np.array([0, 0]))]).metrics["accuracy"]
+    0.5
+    """
+
+    metrics: dict[str, Value]
+    num_examples: int
+    examples_per_second: float
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [(name, number(it)) for name, it in self.metrics.items()]
+        rows.append(("examples", f"{self.num_examples:,}"))
+        if math.isfinite(self.examples_per_second):
+            rows.append(("examples/s", rate(self.examples_per_second)))
+        return "\n\n".join([table(rows), *map(printable, self.notes)])
+
+
+def score(
+    model: ModelLike,
+    batches: Iterable[BatchLike],
+    metrics: MetricLike | None = None,
+    *,
+    max_examples: int | None = None,
+    devices: Devices | None = None,
+    from_logits: bool | None = None,
+    provider: str | None = None,
+    task: Task | None = None,
+) -> Score:
+    """Run `model` over `batches`, and judge its outputs by `metrics`.
+
+    Args:
+        model: a callable from one batch of inputs to outputs, a PyTorch module, or the path of an
+            ONNX file. Of several outputs, "logits" or else the first is scored.
+        batches: each `(inputs, labels)`, a `Batch`, or inputs alone. If the outputs are by token,
+            the padding that an `attention_mask` among the inputs marks is left out.
+        metrics: anything that `create` takes; instances are copied, and left as they are. By
+            default top-1 and, with more than five classes, top-5.
+        max_examples: stop after exactly this many unmasked rows.
+        devices: split each batch's rows over these devices, or over this many local ones.
+        from_logits: whether the outputs are logits or probabilities, which they must bear out.
+            With False, a language model's default perplexity reads probabilities.
+        provider: the execution provider on which an ONNX model runs, such as "cuda".
+        task: "next_token" scores a language model: each position's label is the token after it,
+            and the default metric is perplexity. With "embedding" there is no default metric.
+
+    Returns:
+        A `Score` with each metric's value, the number of examples and the model's speed.
+
+    Raises:
+        TypeError: if `model` can't be called, or `batches` is no iterable of batches.
+        ValueError: if there are no examples, the labels don't fit the outputs and the metrics, or
+            the outputs contradict `from_logits`.
+
+    >>> import numpy as np
+    >>> result = score(lambda x: x, [(np.eye(4), np.array([0, 1, 2, 0]))])
+    >>> result.metrics, result.num_examples
+    ({'accuracy': 0.75}, 4)
+    """
+    source, scorer = as_model(model, provider), Scorer(task_metrics(metrics, task, from_logits))
+    stream, run, check = Stream([source], task, devices), Stopwatch(source), LogitCheck(from_logits)
+    for batch in stream.read(batches, run, max_examples, "score"):
+        outputs = run(batch.inputs, int(kept_rows(batch).sum()))
+        check.update(outputs, batch.mask, scorer.members)
+        scorer.update(batch, outputs)
+        check_read(batch, scorer.members)
+        if batch.cluster is not None:
+            raise TypeError("cluster= bears on intervals, which only compare has; leave it out")
+    check.finish()
+    notes = *stream.notes, *source.notes
+    return Score(scorer.values(), stream.num_examples, run.examples_per_second(), notes)
