@@ -28,9 +28,9 @@ def test_all_loggers_see_one_window_with_class_names_and_derived_values(log, tmp
     assert best.value == 4
 
 
-def test_quantiles_keep_their_indices(log):
+def test_quantiles_are_named_as_in_result(log):
     fit(tuple, [(None, [1.0])], metrix.Quantile(q=[0.5, 0.9], name="q"))
-    assert log.messages[1] == "Epoch[0] Train-q/1=1.000000"
+    assert log.messages[1] == "Epoch[0] Train-q/0.9=1.000000"
 
 
 def test_tokens_must_name_a_value():
