@@ -275,7 +275,7 @@ class EvalMetric:
     def get(self) -> Reading:
         """`(name, value)` over the window; for several values, a list of each."""
         value = self.sum_metric / self.num_inst if self.num_inst else math.nan
-        return self.name, float(value) if getattr(value, "shape", None) == () else value
+        return self.name, float(value) if hasattr(value, "shape") and value.shape == () else value
 
     @subclassing.locked
     def get_global(self) -> Reading:

@@ -64,10 +64,6 @@ def names_in(
     return {name for names in found.values() for name in names}
 
 
-def attributes_read(code: types.CodeType) -> Iterator[str]:
-    return (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_ATTR")
-
-
 def attributes_of_self(code: types.CodeType) -> Iterator[str]:
     """The names that follow `self.`, `super().` or `type(self).`."""
     is_own = False

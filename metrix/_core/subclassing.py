@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import pickle
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from metrix._core import arguments, code, totals
@@ -21,6 +21,7 @@ _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, threa
 _BOOKKEEPING = {*totals.ATTRIBUTES, *arguments.NOT_SETTINGS, "_arguments", "_after_reset"}
 _BOOKKEEPING |= {"_metrix_code"}
 _READERS = ("get", "get_name_value")
+_TOTALS = {"sum_metric", "num_inst"}
 _KEEP_TOTALS = (
     "add to sum_metric and num_inst instead (they may be arrays), subclass metrix.Metric, or "
     "define both reset_local() and get_global()"
@@ -82,12 +83,12 @@ def checking_update(update: Method) -> Method:
 
     @functools.wraps(update)
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
+        before, count = metric.sum_metric, metric.num_inst
         result = update(metric, *args, **kwargs)
-        if (
-            _may_outlive_window(metric)
-            and _sets_sum(metric.__class__)
-            and (own := own_state(metric))
-        ):
+        if metric.num_inst is count and isinstance(count, int) and not count:
+            vars(metric)["_counted_nothing"] = True
+        is_assigned = metric.sum_metric is not before and not getattr(before, "was_read", True)
+        if is_assigned and _may_outlive_window(metric) and (own := own_state(metric)):
             raise TypeError(
                 f"{type(metric).__name__}.update sets sum_metric in place of adding to it, and "
                 f"reset_local() did not clear {', '.join(own)}; {_KEEP_TOTALS}"
@@ -95,13 +96,6 @@ def checking_update(update: Method) -> Method:
         return result
 
     return all_or_nothing(wrapper)
-
-
-@functools.lru_cache(maxsize=256)
-def _sets_sum(cls: type) -> bool:
-    """Whether its `update` names `sum_metric`, but never reads it."""
-    read = code.names_in(_scopes(cls), ["update"], code.attributes_read)
-    return "sum_metric" in code.names_in(_scopes(cls), ["update"]) - read
 
 
 def _may_outlive_window(metric: Any) -> bool:
@@ -118,7 +112,7 @@ def clearing_epoch(reset: Method) -> Method:
     def wrapper(metric: Any, *args: object, **kwargs: object) -> object:
         result = reset(metric, *args, **kwargs)
         metric._closed = None
-        for name in ("_shared", "_lost_counters"):
+        for name in ("_shared", "_lost_counters", "_counted_nothing"):
             vars(metric).pop(name, None)
         return result
 
@@ -155,6 +149,8 @@ def closing_window(reset_local: Method) -> Method:
         closed, shared = metric._totals_since_reset(), metric._shared
         result = reset_local(metric, *args, **kwargs)
         metric._closed, metric._shared = closed, (0, 0, *shared[2:])
+        if isinstance(metric.sum_metric, int) and _may_outlive_window(metric):
+            metric.sum_metric = totals.WideTotal()  # This shows whether `update` adds to it.
         return result
 
     return all_or_nothing(wrapper)
@@ -190,27 +186,35 @@ def own_state(metric: Any, *, only_if_read: bool = False) -> list[str]:
     """
     cleared, read = dict(vars(metric).get("_after_reset", ())), _names_in(metric, *_READERS)
     names = {*cleared, *_names_in(metric, "reset")}
-    names &= read if only_if_read else {*vars(metric), *read}
+    # A `get` that names neither total, or looks attributes up by strings, may read any of them.
+    is_explicit = read & {*_TOTALS, *_READERS} and not read & {"getattr", "vars", "__dict__"}
+    names &= read if only_if_read and is_explicit else {*vars(metric), *read}
     changed = [
         name
         for name, value in _attributes(metric, names).items()
         # An attribute that was made after the last `reset` is a setting, unless it can be filled.
         if (_digest(value) != cleared[name] if name in cleared else not isinstance(value, Hashable))
     ]
-    # An `update` that never touches the totals must keep all that `get` reads elsewhere.
+    return changed or _kept_elsewhere(metric, read)
+
+
+def _kept_elsewhere(metric: Any, read: set[str]) -> list[str]:
+    """Where an `update` that names neither total keeps its rows, though no `reset` clears them."""
     written = _names_in(metric, "update")
-    is_apart = written.isdisjoint({"sum_metric", "num_inst", "update"})
-    return changed or list(_attributes(metric, written & read if is_apart else set()))
+    if written & _TOTALS or not read:
+        return []
+    if "_counted_nothing" in vars(metric):
+        return ["beside sum_metric and num_inst"]
+    # A compiled metric's own `update` is not watched. It counts only by calling its base's.
+    is_bypassed = "_store" in vars(metric) and "update" not in written
+    return list(_attributes(metric, written & read)) if is_bypassed else []
 
 
 def _names_in(metric: Any, *methods: str) -> set[str]:
     """The names in the subclass's own code for these methods, and in the functions it calls."""
-    return code.names_in(_scopes(type(metric)), methods)
-
-
-def _scopes(cls: Any) -> list[Mapping[str, object]]:
-    own = [each for each in cls.__mro__ if each not in cls._base.__mro__]
-    return [vars(each) for each in own if "_is_built_in" not in vars(each)]
+    classes = [cls for cls in type(metric).__mro__ if cls not in metric._base.__mro__]
+    scopes = [vars(cls) for cls in classes if "_is_built_in" not in vars(cls)]
+    return code.names_in(scopes, methods)
 
 
 def _attributes(metric: Any, names: set[str]) -> dict[str, object]:

@@ -14,10 +14,16 @@ ATTRIBUTES = ("sum_metric", "num_inst", "_global", "_closed", "_shared")
 
 
 class WideTotal(float):
-    """A total that stays 64 bits wide.
+    """A total that stays 64 bits wide, and notes whether a new total was worked out from it.
 
     A plain float would take the type of a float32 array that is added to it, and stop counting.
     """
+
+    was_read = False
+
+    def __float__(self) -> float:
+        self.was_read = True
+        return super().__float__()
 
     def __add__(self, other: Total) -> Total:
         total = float(self) + widened(other)

@@ -77,6 +77,7 @@ def test_own_windows_have_no_global_value_until_reset():
     with pytest.raises(TypeError, match="has no global value"):
         metric.get_global()
     metric.reset()
+    metric.reset_local()  # An empty window loses nothing.
     metric.update([1], [0])
     assert metric.get_global()[1] == 0
 
@@ -95,6 +96,74 @@ def test_totals_that_are_set_from_own_counters_are_refused():
     with pytest.raises(TypeError, match="did not clear hits, rows"):
         metric.update([1], [1])
     assert metric.get_global()[1] == 0.5
+
+
+def test_so_are_totals_that_only_one_branch_sets():
+    class Pooled(Counters):
+        get, average = metrix.EvalMetric.get, "micro"
+
+        def update(self, labels, preds):
+            super().update(labels, preds)
+            if self.average == "macro":
+                self.sum_metric += self.hits / self.rows
+                self.num_inst += 1
+            else:
+                self.sum_metric, self.num_inst = self.hits, self.rows
+
+        def reset(self):
+            self.sum_metric = self.num_inst = self.hits = self.rows = 0
+
+    metric = Pooled()
+    metric.update([1, 1], [1, 0])
+    metric.reset_local()
+    with pytest.raises(TypeError, match="did not clear hits, rows"):
+        metric.update([1], [1])
+
+
+class ByString(Counters):
+    def get(self):
+        return self.name, sum(getattr(self, name) for name in ["hits"]) / (self.num_inst + 1)
+
+
+class ByFormula(Counters):
+    def __init__(self):
+        self.formula = Counters.get
+        super().__init__()
+
+    def get(self):
+        return self.formula(self)
+
+
+class Delegating(metrix.EvalMetric):
+    def __init__(self):
+        self.inner = metrix.Accuracy()
+        super().__init__("delegating")
+
+    def update(self, labels, preds):
+        self.inner.update(labels, preds)
+
+    def get(self):
+        return self.inner.get()
+
+
+class Uncompiled(metrix.Accuracy):
+    rows = 0
+
+    def update(self, labels, preds):
+        self.rows += len(labels)
+
+    def get(self):
+        return self.name, self.rows
+
+
+@pytest.mark.parametrize("cls", [ByString, ByFormula, Delegating, Uncompiled])
+def test_own_counters_are_found_however_get_reaches_them(cls):
+    metric = cls()
+    metric.update([1, 1], [1, 0])
+    with pytest.raises(TypeError, match="cannot start a new window"):
+        metric.reset_local()
+    with pytest.raises(TypeError, match="also keeps"):
+        metrix.merge([metric, metric])
 
 
 class Locked(metrix.EvalMetric):
