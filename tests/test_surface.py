@@ -14,8 +14,8 @@ from metrix._core import registry
 from metrix._metrics.classification.confidence import ReliabilityCurve
 from metrix._metrics.classification.ranking import PrecisionRecallCurve, RocCurve
 from metrix._scoring.report.report import Pair
-from metrix.accumulators import Accumulator
-from metrix.inputs._base import Rows
+from metrix.accumulators import Accumulator, Weights
+from metrix.inputs._base import Inputs, Rows
 from metrix.quant import LayerPlan, Plan, QuantizedModel, Statistics
 from metrix.quant._calibration.statistics import Counts
 
@@ -64,6 +64,8 @@ def surface():
 
 def is_shown(member, cls, bases):
     """Whether a guide shows it, or the reference does, which is built from the docstrings."""
+    if issubclass(cls, Inputs | Rows | Weights):  # Their other members are for metrix's own use.
+        return f" {member}: " in cls.__doc__ or f"weights.{member}(" in GUIDES
     described = (vars(base).get(member) for base in bases)
     if any(hasattr(each, "__get__") and each.__doc__ for each in described):
         return True

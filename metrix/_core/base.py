@@ -538,11 +538,11 @@ _WRAPPERS = {
 }
 
 
-def leaves(metric: object) -> list[EvalMetric]:
+def leaves(metric: object, *, opens_subclasses: bool = True) -> list[EvalMetric]:
     """The metrics that hold rows, through any composites around them."""
     if not isinstance(metric, EvalMetric):
         raise TypeError(f"expected a metric; got {type(metric).__name__}")
-    return metric._leaf_metrics()
+    return metric._leaf_metrics(opens_subclasses=opens_subclasses)
 
 
 def pairs(names: str | Sequence[str], values: Any) -> list[tuple[str, Any]]:

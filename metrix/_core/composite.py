@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, Self, TypeGuard
 
 from metrix._core import arguments, plain, subclassing
-from metrix._core.base import EvalMetric, Names
+from metrix._core.base import EvalMetric, Names, leaves
 from metrix._core.binding import check_own_entries, why_named
 from metrix._core.derived import with_derived_estimates
-from metrix._core.metric import Metric, Pure, by_class, with_derived
+from metrix._core.metric import Metric, Pure, by_class, spec_of, with_derived
 from metrix._core.registry import MetricLike, built_in, create, find
 from metrix._core.settings import OnInvalid
 from metrix._engine import store
@@ -314,9 +314,9 @@ class _Members:
             composite._metrix_lock.share_with(each._metrix_lock)
         self.lists = [(m, list(m.metrics)) for m in walked if isinstance(m, CompositeEvalMetric)]
         self._composite = composite
-        self._all = [leaf for leaf in composite._leaf_metrics() if not leaf._is_derived]
+        self._all = [leaf for leaf in leaves(composite) if not leaf._is_derived]
         self.leaves = [
-            leaf for m in composite.metrics for leaf in m._leaf_metrics(opens_subclasses=False)
+            leaf for m in composite.metrics for leaf in leaves(m, opens_subclasses=False)
         ]
         for leaf in self.leaves:
             leaf._join(self.leaves)
@@ -344,7 +344,7 @@ class _Members:
                 member._refuse_pure()
         members = [member for member in self._all if isinstance(member, Metric)]
         kinds = [holder.kind for holder in self._composite._holders()]
-        form = StateFormat([member._store.spec for member in members], kinds)
+        form = StateFormat([spec_of(member) for member in members], kinds)
         return members, _dispatcher(members), form
 
 

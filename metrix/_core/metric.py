@@ -95,6 +95,11 @@ class Pure(EvalMetric, _is_base=True):
                 member._store.end_update(changes)
 
 
+def spec_of(metric: "Metric") -> MetricSpec:
+    """What a metric's state is like, and which rows it sees."""
+    return metric._store.spec
+
+
 def by_class(metric: EvalMetric) -> Explainer:
     """Errors about a batch begin with the name of the metric's class."""
     title = type(metric).__name__
@@ -279,7 +284,7 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
     def _why_impure(self) -> str | None:
         if self._store.spec.grows:
             return "it keeps its rows, so its state has no fixed shape to carry through jit"
-        return self.inputs._why_on_host
+        return self.inputs.why_on_host
 
     def _fixed_attributes(self) -> dict[str, object]:
         own = {k: v for k, v in code.class_attributes(type(self)).items() if code.is_constant(v)}
@@ -351,7 +356,7 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
         return plain._replace(
             reads={**plain.reads, "labels": row_filter.reads_labels},
             needs_labels=row_filter.needs_labels,
-            of_values=not self.inputs._reads_labels,
+            of_values=not self.inputs.reads_labels,
             splits_groups=bool(self._num_groups),
         )
 
@@ -379,7 +384,7 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
         set_aside = self._bad_rows(self._read(local=local))
-        return {self.inputs._name_of(cause): count for cause, count in set_aside.items()}
+        return {self.inputs.name_of(cause): count for cause, count in set_aside.items()}
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -410,7 +415,7 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
         return self._holding(None)
 
     def _bad_rows(self, state: State) -> dict[_causes.Cause, int]:
-        shared, rows = self.inputs._cause_if_in_all, state.tally.value[0]
+        shared, rows = self.inputs.cause_if_in_all, state.tally.value[0]
         return {k: n for k, n in state.set_aside.items() if k is not shared or n == rows}
 
     def _is_readable(self, state: State) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from metrix._core import arguments, subclassing, totals
 from metrix._core.base import EvalMetric, leaves
-from metrix._core.metric import Metric
+from metrix._core.metric import Metric, spec_of
 from metrix._core.totals import Total, WideTotal
 from metrix._engine.gather import ProcessGroup, all_gather
 from metrix._engine.state import Packed, State
@@ -92,7 +92,7 @@ def sync_by(metric: M, gather: Callable[[bytes], list[bytes]]) -> M:
 
 def _held_by(member: EvalMetric) -> object:
     if isinstance(member, Metric):
-        return {slot: member._store.spec.pack(state) for slot, state in member._held().items()}
+        return {slot: spec_of(member).pack(state) for slot, state in member._held().items()}
     whole = member.sum_metric, member.num_inst, member.global_sum_metric, member.global_num_inst
     return totals.copied(list(whole)), member._shared
 
@@ -109,7 +109,7 @@ def _merged(metric: Metric, everyone: Iterable[dict[Slot, Packed]]) -> Holdings:
             )
         for slot, packed in held.items():
             if not (slot.shared and common):
-                state, into = metric._store.spec.unpack(packed), slot._replace(shared=True)
+                state, into = spec_of(metric).unpack(packed), slot._replace(shared=True)
                 merged[into] = merged[into].merge(state) if into in merged else state
         common = common or shared
     return merged
@@ -117,9 +117,9 @@ def _merged(metric: Metric, everyone: Iterable[dict[Slot, Packed]]) -> Holdings:
 
 def _are_equal(metric: Metric, a: dict[Slot, Packed], b: dict[Slot, Packed]) -> bool:
     """Whether they hold the same rows. Devices may round the same sum a little differently."""
-    empty = metric._store.spec.pack(metric._store.spec.empty)
+    empty = spec_of(metric).pack(spec_of(metric).empty)
     both = [[held.get(slot, empty) for slot in sorted({*a, *b})] for held in (a, b)]
-    states: list[list[State]] = [list(map(metric._store.spec.unpack, each)) for each in both]
+    states: list[list[State]] = [list(map(spec_of(metric).unpack, each)) for each in both]
     return all(
         np.array_equal(x.tally.value[:-1], y.tally.value[:-1])
         and all(map(_is_close, jax.tree.leaves(x.totals), jax.tree.leaves(y.totals)))

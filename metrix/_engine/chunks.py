@@ -57,7 +57,7 @@ def _can_cut(batch: Arrays, layout: Layout) -> bool:
     paired = [batch.preds] if layout.label_axes is None else [batch.preds, batch.labels]
     return (
         layout.scores
-        and not isinstance(batch.preds, wide.Packed)
+        and not isinstance(batch.preds, wide.WordPairs)
         and bool(layout.pred_axes)
         and not layout.items
         and layout.num_rows >= MIN_ROWS

@@ -64,7 +64,7 @@ class Dispatcher:
         for store, at in zip(stores, positions or [IN_ORDER[:-1]] * len(stores), strict=True):
             row_filter = store.spec.row_filter
             labels, preds, mask, weight, group, cluster = at
-            if encoder := row_filter.inputs._encoder:
+            if encoder := row_filter.inputs.encoder:
                 labels, preds = self._encoded(encoder, at[:2], "labels", "preds")
             if groups := row_filter.group_names:
                 group, _ = self._encoded(

@@ -64,7 +64,7 @@ class HostRoute:
         self._rows, batch = layout.num_rows, reader.batch(example)
         self._is_grouped = any(store.spec.row_filter.num_groups for store in stores)
         self._padded_sizes: dict[int, int] = {}
-        axes, *others = {store.spec.row_filter.inputs._padded_axes for store in stores}
+        axes, *others = {store.spec.row_filter.inputs.padded_axes for store in stores}
         if layout.pred_axes and axes and not others:
             sizes = tuple(batch.preds.shape[layout.pred_axes[axis - 1]] for axis in axes)
             if not cache.gets_own_program(("widths", reader.positions), sizes):

@@ -137,7 +137,7 @@ class MetricSpec:
     def summarize(self, rows: Rows) -> PyTree:
         """The totals of one batch, for `finish`."""
         if self.metric._shares_passes:
-            rows = rows._with_weights(rows.weights._waiting())
+            rows = rows.with_weights(rows.weights.waiting())
         return self.metric.summarize(rows)
 
     def prepare_merge(self, packed: Packed, summary: State) -> Packed:

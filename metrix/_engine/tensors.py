@@ -48,7 +48,7 @@ class DeviceTensor:
         # PyTorch exports only from its current GPU.
         with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
             array = jnp.from_dlpack(tensor)
-        return wide.Packed(array, dtype) if is_wide else array
+        return wide.WordPairs(array, dtype) if is_wide else array
 
     def copy(self) -> jax.Array:
         """A JAX array of its own on the same device, in the type that JAX would give it."""

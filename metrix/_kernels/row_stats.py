@@ -26,7 +26,7 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
     def on(is_on_cpu: bool) -> Stats:
         return _find(dataclasses.replace(scores, is_on_cpu=is_on_cpu), labels, live, wanted)
 
-    if isinstance(scores.source, wide.Packed):
+    if isinstance(scores.source, wide.WordPairs):
         rounded = dataclasses.replace(scores, source=load(scores.source))
         stats = row_stats(rounded, labels, live, set(wanted) - {"rank", "argmax", "log_loss"})
         if "log_loss" in wanted:
@@ -39,19 +39,19 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
     return dict(lax.platform_dependent(cpu=lambda: on(True), default=lambda: on(False)))
 
 
-def below_top(logits: wide.Packed, axis: int) -> Array:
+def below_top(logits: wide.WordPairs, axis: int) -> Array:
     """Logits less the highest along an axis, which is taken off before they are rounded."""
     keys = sort_keys.of(logits)
     is_top = sort_keys.equal(keys, sort_keys.greatest(keys, axis))
     words = [jnp.where(is_top, x, 0).max(axis, keepdims=True) for x in wide.words(logits)]
-    top = wide.Packed(jnp.stack(words, axis=-1), logits.dtype)
+    top = wide.WordPairs(jnp.stack(words, axis=-1), logits.dtype)
     gap, rounded = wide.subtract(logits, top), load(logits)
     # A gap from an infinity is NaN. Logits that are NaN or minus infinity stay as they are.
     gap = jnp.where(is_top, 0, jnp.where(jnp.isnan(gap), -np.inf, gap))
     return jnp.where(jnp.isnan(rounded) | wide.equals(logits, -np.inf), rounded, gap)
 
 
-def _order_of_packed(scores: wide.Packed, axis: int, labels: Array) -> Stats:
+def _order_of_packed(scores: wide.WordPairs, axis: int, labels: Array) -> Stats:
     """Scores that differ in 64 bits may be equal in float32."""
     keys, labels = sort_keys.of(scores), jnp.expand_dims(labels, axis)
     ids, own = lax.broadcasted_iota(jnp.int32, scores.shape, axis), sort_keys.at(keys, labels, axis)

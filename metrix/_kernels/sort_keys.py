@@ -16,7 +16,7 @@ _SIGN = np.uint32(2**31)
 
 def of(x: wide.Numbers) -> Keys:
     """Keys that are ordered as `x` is. Both zeros have the same."""
-    if not isinstance(x, wide.Packed):
+    if not isinstance(x, wide.WordPairs):
         return (order.key(x),)
     low, high = map(jnp.asarray, wide.words(x))
     if x.dtype.kind == "u":

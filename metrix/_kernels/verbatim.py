@@ -44,7 +44,7 @@ def apart(table: Array) -> tuple[Array, Array, Array]:
 
 def words(x: wide.Numbers) -> tuple[Array, Array]:
     """The low and the high word of each number."""
-    if isinstance(x, wide.Packed) or x.dtype.itemsize == 8:
+    if isinstance(x, wide.WordPairs) or x.dtype.itemsize == 8:
         return wide.words(x)
     if order.is_float(x):
         return order.bits(x).astype(jnp.uint32), jnp.zeros(x.shape, jnp.uint32)

@@ -14,7 +14,7 @@ from metrix._kernels.limbs import in_float64
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class WordPairs:
     """64-bit numbers as pairs of 32-bit words, low word first, which JAX's 32-bit mode keeps."""
 
     words: Any
@@ -25,17 +25,17 @@ class Packed:
         return tuple(self.words.shape[:-1])
 
 
-Numbers: TypeAlias = Array | Packed
+Numbers: TypeAlias = Array | WordPairs
 
 
-def pack(host: NDArray[Any]) -> Packed:
+def pack(host: NDArray[Any]) -> WordPairs:
     """A view of a contiguous 64-bit host array."""
-    return Packed(host.reshape(-1).view(np.uint32).reshape(*host.shape, 2), host.dtype)
+    return WordPairs(host.reshape(-1).view(np.uint32).reshape(*host.shape, 2), host.dtype)
 
 
 def words(x: Numbers) -> tuple[Array, Array]:
     """The low and the high words of 64-bit numbers."""
-    both = x.words if isinstance(x, Packed) else lax.bitcast_convert_type(x, jnp.uint32)
+    both = x.words if isinstance(x, WordPairs) else lax.bitcast_convert_type(x, jnp.uint32)
     return both[..., 0], both[..., 1]
 
 
@@ -52,7 +52,7 @@ def is_finite(x: Numbers) -> Array:
 
 @in_float64
 def float32(x: Numbers) -> Array:
-    if not isinstance(x, Packed):
+    if not isinstance(x, WordPairs):
         return jnp.asarray(x).astype(jnp.float32)
     return jnp.add(*_float32_parts(x)[:2]) if is_float(x) else float64(x)[0].astype(jnp.float32)
 
@@ -64,11 +64,11 @@ def float64(x: Numbers) -> tuple[Array, Array | float]:
         low, high = words(x)
         top = high.astype(f"{x.dtype.kind}4").astype(jnp.float64) * 2.0**32
         return top + low, (top - (top + low)) + low
-    first, *rest = _float32_parts(x) if isinstance(x, Packed) else [jnp.asarray(x)]
+    first, *rest = _float32_parts(x) if isinstance(x, WordPairs) else [jnp.asarray(x)]
     return sum(rest, first.astype(jnp.float64)), 0.0
 
 
-def _float32_parts(x: Packed) -> list[Array]:
+def _float32_parts(x: WordPairs) -> list[Array]:
     """Three floats that add up to a float64 in their range. A TPU cannot cast bits to one."""
     low, high = words(x)
     exponent = (high >> 20 & 0x7FF).astype(jnp.int32) - 1023
@@ -109,7 +109,7 @@ def equals(x: Numbers, constant: float) -> Array:
     with np.errstate(all="ignore"):
         held = np.asarray(constant).astype(x.dtype)
     fits: bool = held.item() == constant or (is_float(x) and not float(constant).is_integer())
-    if not isinstance(x, Packed):
+    if not isinstance(x, WordPairs):
         return jnp.equal(x, held) & fits
     (low, high), (wanted_low, wanted_high) = words(x), pack(held).words
     if is_float(x) and constant == 0:
@@ -136,6 +136,6 @@ def nearest_int32(x: Numbers) -> Array:
 
 def to_native(x: Numbers) -> Array:
     """`x` in a type that JAX has, floats in at least 32 bits."""
-    if isinstance(x, Packed):
+    if isinstance(x, WordPairs):
         return float32(x) if is_float(x) else nearest_int32(x)
     return float32(x) if is_float(x) and x.dtype.itemsize < 4 else x

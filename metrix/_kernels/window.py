@@ -29,7 +29,7 @@ class Window:
         return dtype
 
 
-Source: TypeAlias = Array | wide.Packed | Window
+Source: TypeAlias = Array | wide.WordPairs | Window
 
 
 def load(source: Source) -> Array:
@@ -37,4 +37,4 @@ def load(source: Source) -> Array:
     if isinstance(source, Window):
         flat = lax.dynamic_slice(source.buffer, [source.offset], [math.prod(source.shape)])
         return flat.reshape(source.shape)
-    return wide.float32(source) if isinstance(source, wide.Packed) else source
+    return wide.float32(source) if isinstance(source, wide.WordPairs) else source

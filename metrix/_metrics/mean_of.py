@@ -23,7 +23,7 @@ class MeanOf(Metric):
         return Average.empty()
 
     def summarize(self, rows: Any) -> Average:
-        weights = rows.weights if self._may_cancel else rows.weights._inexact()
+        weights = rows.weights if self._may_cancel else rows.weights.inexact()
         return Average.of(self._per_row(rows), weights)
 
     def finalize(self, state: Average) -> Value:

@@ -75,7 +75,7 @@ class MeanOverQueries(Metric):
         num_relevant = reduce.alone(reduce.total(self._is_relevant(rows.relevance)), 1)
         values = self._per_query(rows, num_relevant.astype(jnp.float32))
         weights = rows.weights.where(num_relevant > 0) if self._empty == "skip" else rows.weights
-        return Average.of(jnp.where(num_relevant > 0, values, 0).astype("f4"), weights._inexact())
+        return Average.of(jnp.where(num_relevant > 0, values, 0).astype("f4"), weights.inexact())
 
     def finalize(self, state: Average) -> Value:
         return state.value

@@ -110,10 +110,10 @@ class Scorer:
         if any(isinstance(m, Metric) and m._store.is_rolling for m in leaves(metric)):
             raise TypeError("a score covers all batches, so pass the metric inside Rolling")
         # A subclass of the composite may have its own `update` or `get`, so it is not opened.
-        self.metric, self.members = metric, metric._leaf_metrics(opens_subclasses=False)
+        self.metric, self.members = metric, leaves(metric, opens_subclasses=False)
         # A member without names of its own takes those of the nearest composite around it.
         for outer in reversed(list(metric._walk(opens_subclasses=False))):
-            for member in outer._leaf_metrics(opens_subclasses=False):
+            for member in leaves(outer, opens_subclasses=False):
                 member.output_names = member.output_names or outer.output_names
                 member.label_names = member.label_names or outer.label_names
 

@@ -53,7 +53,7 @@ class Fidelity:
         said = (
             it.from_logits
             for it in classes
-            if it.from_logits or it._takes_probabilities(has_class_axis=True)
+            if it.from_logits or it.takes_probabilities(has_class_axis=True)
         )
         declared = next(said, True if task == "next_token" else None)
         ignored = {getattr(each, "ignore_label", None) for each in with_rows(members)}

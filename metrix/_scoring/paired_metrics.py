@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from metrix._core.metric import spec_of
 from metrix._core.registry import MetricLike
 from metrix._data.batch import Batch, num_rows
 from metrix._engine import host_memory
@@ -151,9 +152,9 @@ class FlipCounter:
 
 
 def _hits(accuracy: MeanOf, batch: Batch, outputs: Outputs) -> HostArray:
-    spec, found = accuracy._store.spec, [np.zeros((2, 0), bool)]
+    spec, found = spec_of(accuracy), [np.zeros((2, 0), bool)]
     labels, preds, extras = fields(accuracy, batch, outputs)
-    if encode := accuracy.inputs._encoder:
+    if encode := accuracy.inputs.encoder:
         labels, preds = encode(labels, preds)
     for arrays in as_batches((labels, preds, extras["mask"], extras["weight"]))[0]:
         owned = Arrays(*map(host_memory.owned, arrays))

@@ -26,8 +26,8 @@ class Covariances(Accumulator):
     def of(cls, vectors: wide.Numbers, weights: Weights) -> Self:
         """Summarize `vectors` of shape `(rows, size)`."""
         moments = finish(Moments.of(vectors, weights))
-        gaps = weights._kept(wide.subtract(vectors, limbs.value(moments.centre.limbs[None])))
-        weighted = gaps if weights.weight is None else weights._kept(gaps * weights.weight[:, None])
+        gaps = weights.kept(wide.subtract(vectors, limbs.value(moments.centre.limbs[None])))
+        weighted = gaps if weights.weight is None else weights.kept(gaps * weights.weight[:, None])
         products = jnp.matmul(weighted.T, gaps, precision=lax.Precision.HIGHEST)
         return cls(moments, Sum(limbs.of(products)))
 

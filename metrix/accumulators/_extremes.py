@@ -32,7 +32,7 @@ class Extremes(Accumulator, _knows_groups=True):
         """Bound `values` of shape `(rows, *shape)`."""
         # A CPU finds the extremes of integers in vectors, but those of floats one by one.
         keys = order.key(wide.float32(values))
-        inverted_low, high = weights._max(~keys, keys)
+        inverted_low, high = weights.greatest(~keys, keys)
         return cls(order.from_key(~inverted_low), order.from_key(high))
 
     def merge(self, other: Self) -> Self:

@@ -36,10 +36,10 @@ class Histogram(Tally, _knows_groups=True, _adds=True):
         An index outside `range(bins)` is left out. The result is meant to be merged into a
         histogram; it may hold just the entries, and then builds its table when that is read.
         """
-        index = weights._kept(index.astype(jnp.int32), -1)
+        index = weights.kept(index.astype(jnp.int32), -1)
         inside = (index >= 0) & (index < bins)
         shape: tuple[int, ...] = (bins,)
-        if (groups := weights._groups) is not None:
+        if (groups := weights.groups) is not None:
             index, shape = along_rows(groups.ids, index) * bins + index, (groups.size, bins)
         weight = weights.weight
         if weight is not None:

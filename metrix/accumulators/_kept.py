@@ -55,10 +55,10 @@ class KeptRows(Accumulator, _knows_groups=True):
 
         weight = column(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
         weight = weight if present is None else jnp.where(present[..., None], weight, 0)
-        group = jnp.zeros(len(values), "i4") if weights._groups is None else weights._groups.ids
+        group = jnp.zeros(len(values), "i4") if weights.groups is None else weights.groups.ids
         tag, clusters = group.astype(jnp.uint32) << 1, None
-        if weights._clusters is not None:
-            ids, folds = weights._clusters
+        if weights.clusters is not None:
+            ids, folds = weights.clusters
             tag |= jnp.where(ids >= 0, folds + 1, 0).astype(jnp.uint32) << _FOLD_SHIFT
             clusters = column(ids).ravel()
         table = jnp.concatenate([as_words(values), as_words(weight), column(tag)], axis=-1)

@@ -40,7 +40,7 @@ class Moments(Accumulator, _knows_groups=True):
     def of(cls, values: Numbers, weights: Weights) -> Self:
         """Summarize `values` of shape `(rows, *shape)`."""
         origin, gaps = _shifted(values, weights)
-        return weights._summed(functools.partial(cls._from_sums, origin), gaps, gaps * gaps)
+        return weights.summed(functools.partial(cls._from_sums, origin), gaps, gaps * gaps)
 
     @classmethod
     def _from_sums(cls, origin: Numbers, weight: Array, gaps: Array, squares: Array) -> Self:
@@ -100,7 +100,7 @@ class Comoments(Accumulator, _knows_groups=True):
             first = Moments._from_sums(x_origin, weight, a, aa)
             return cls(first, Moments._from_sums(y_origin, weight, b, bb), products)
 
-        return weights._summed(make, a, b, a * a, b * b, a * b)
+        return weights.summed(make, a, b, a * a, b * b, a * b)
 
     @limbs.in_float64
     def merge(self, other: Self) -> Self:
@@ -160,7 +160,7 @@ def _shifted(values: Numbers, weights: Weights) -> tuple[Numbers, Array]:
     keys = jnp.arange(len(weights.keep), dtype=jnp.int32)
     if weights.weight is not None:
         keys += order.key(weights.weight).astype(jnp.int64) << 32
-    row = jnp.maximum(weights._max(keys)[0], -1).astype(jnp.int32)
+    row = jnp.maximum(weights.greatest(keys)[0], -1).astype(jnp.int32)
 
     def at_row(x: Array) -> Array:
         picked = (
@@ -171,4 +171,4 @@ def _shifted(values: Numbers, weights: Weights) -> tuple[Numbers, Array]:
         return jnp.where(along_rows(row >= 0, picked), picked, jnp.zeros_like(picked))
 
     origin = jax.tree.map(at_row, values)
-    return origin, wide.difference(values, jax.tree.map(weights._per_row, origin))
+    return origin, wide.difference(values, jax.tree.map(weights.per_row, origin))

@@ -23,13 +23,13 @@ class Spans(Accumulator, _knows_groups=True):
         return cls(*(np.broadcast_to(np.float32(bound), (bins,)) for bound in (np.inf, -np.inf)))
 
     @staticmethod
-    def of(index: Array, values: Array, weights: Weights, bins: int) -> "_Entries":
+    def of(index: Array, values: Array, weights: Weights, bins: int) -> "_BinnedValues":
         """Values and their bins, each of shape `(rows, ...)`, to be merged into `Spans`."""
-        if weights._groups is not None:
-            index = along_rows(weights._groups.ids, index) * bins + index
-        return _Entries(weights._kept(index, 2**31 - 1).ravel(), values.astype("f4").ravel())
+        if weights.groups is not None:
+            index = along_rows(weights.groups.ids, index) * bins + index
+        return _BinnedValues(weights.kept(index, 2**31 - 1).ravel(), values.astype("f4").ravel())
 
-    def merge(self, other: "Spans | _Entries") -> Self:
+    def merge(self, other: "Spans | _BinnedValues") -> Self:
         if isinstance(other, Spans):
             xp = limbs.namespace(self.low, other.low)
             return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
@@ -38,7 +38,7 @@ class Spans(Accumulator, _knows_groups=True):
         return type(self)(low.reshape(self.low.shape), high.reshape(self.high.shape))
 
 
-class _Entries(Accumulator):
+class _BinnedValues(Accumulator):
     index: Array
     values: Array
 

@@ -47,7 +47,7 @@ class Sum(Total, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, values: Numbers, weights: Weights) -> Self:
         """Add up `values` of shape `(rows, *shape)`."""
-        return weights._summed(lambda _, total: cls(limbs.of(total)), values)
+        return weights.summed(lambda _, total: cls(limbs.of(total)), values)
 
 
 class Tally(Total):
@@ -78,7 +78,7 @@ class Count(Tally, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, flags: Array, weights: Weights) -> Self:
         """Count the true `flags`, of shape `(rows, *shape)`."""
-        return weights._summed(lambda _, count: cls(limbs.of(count)), jnp.asarray(flags, bool))
+        return weights.summed(lambda _, count: cls(limbs.of(count)), jnp.asarray(flags, bool))
 
 
 class Average(Accumulator, _knows_groups=True, _adds=True):
@@ -98,7 +98,7 @@ class Average(Accumulator, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, values: Numbers, weights: Weights) -> Self:
         """Average `values` of shape `(rows, *shape)`. Booleans give the share that is true."""
-        return weights._summed(
+        return weights.summed(
             lambda n, total: cls(Sum(limbs.of(total)), Count(limbs.of(n))), values
         )
 

@@ -49,7 +49,7 @@ class TopRows(Accumulator, _knows_groups=True):
         return cls(table, keys, *np.zeros((3, columns), np.float32))
 
     @staticmethod
-    def of(words: Sequence[Array], keys: Array, weights: Weights) -> "_Batch":
+    def of(words: Sequence[Array], keys: Array, weights: Weights) -> "_NewRows":
         """A batch, to be merged into `TopRows`.
 
         `keys` and each of the uint32 `words` are shaped `(rows, columns)`. One of the rows that
@@ -63,11 +63,11 @@ class TopRows(Accumulator, _knows_groups=True):
 
         weight = spread(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
         words = (*words, as_words(jnp.broadcast_to(weight, keys.shape)))
-        group = None if weights._groups is None else spread(weights._groups.ids)
-        return _Batch(words, jnp.where(weight != 0, keys, 0).astype(jnp.float32), group)
+        group = None if weights.groups is None else spread(weights.groups.ids)
+        return _NewRows(words, jnp.where(weight != 0, keys, 0).astype(jnp.float32), group)
 
-    def merge(self, other: "TopRows | _Batch") -> Self:
-        if isinstance(other, _Batch):
+    def merge(self, other: "TopRows | _NewRows") -> Self:
+        if isinstance(other, _NewRows):
             return cast(Self, other.added_to(jax.tree.map(jnp.asarray, self)))
         xp, capacity = limbs.namespace(self.table, other.table), self.keys.shape[-1]
         both = type(self)(
@@ -121,7 +121,7 @@ class TopRows(Accumulator, _knows_groups=True):
         return type(self)(table, keys, filled, floor, self.count)
 
 
-class _Batch(Accumulator):
+class _NewRows(Accumulator):
     """One batch, with the rows that were left out still in it. Their key is 0."""
 
     words: tuple[Array, ...]

@@ -56,9 +56,9 @@ class Weights:
     keep: Array
     weight: Array | None = None
     # With groups, every accumulator's `of` gains a leading axis with one entry per group.
-    _groups: totals.Segments | None = None
+    groups: totals.Segments | None = None
     # For rows that are kept and dealt into folds later: each one's cluster, and its fold.
-    _clusters: tuple[Array, Array] | None = None
+    clusters: tuple[Array, Array] | None = None
     # False where sums have nothing to cancel, or are judged against the size of their terms.
     _is_exact: bool = True
     # Whether `of` may give a `Pending`. Only a `summarize` that just returns it can take one.
@@ -74,13 +74,13 @@ class Weights:
         weight = factor if self.weight is None else self.weight * factor
         return dataclasses.replace(self, keep=self.keep & (factor != 0), weight=weight)
 
-    def _grouped(self, ids: Array, num_groups: int) -> Self:
-        return dataclasses.replace(self, _groups=totals.Segments(ids, num_groups))
+    def grouped(self, ids: Array, num_groups: int) -> Self:
+        return dataclasses.replace(self, groups=totals.Segments(ids, num_groups))
 
-    def _in_clusters(self, ids: Array, folds: Array) -> Self:
-        return dataclasses.replace(self, _clusters=(ids, folds))
+    def in_clusters(self, ids: Array, folds: Array) -> Self:
+        return dataclasses.replace(self, clusters=(ids, folds))
 
-    def _by_example(self, size: int) -> Self:
+    def by_example(self, size: int) -> Self:
         """One entry for each `size` neighbouring rows, taken from the first of them that counts."""
         keep = self.keep.reshape(-1, size)
 
@@ -88,16 +88,16 @@ class Weights:
             return jnp.take_along_axis(x.reshape(keep.shape), keep.argmax(1)[:, None], 1)[:, 0]
 
         weight = None if self.weight is None else first(self.weight)
-        groups = self._groups and self._groups._replace(ids=first(self._groups.ids))
-        return dataclasses.replace(self, keep=keep.any(axis=1), weight=weight, _groups=groups)
+        groups = self.groups and self.groups._replace(ids=first(self.groups.ids))
+        return dataclasses.replace(self, keep=keep.any(axis=1), weight=weight, groups=groups)
 
-    def _inexact(self) -> Self:
+    def inexact(self) -> Self:
         return dataclasses.replace(self, _is_exact=False)
 
-    def _waiting(self) -> Self:
+    def waiting(self) -> Self:
         return dataclasses.replace(self, _may_wait=True)
 
-    def _kept(self, values: Array, otherwise: float = 0) -> Array:
+    def kept(self, values: Array, otherwise: float = 0) -> Array:
         if values.shape[:1] != self.keep.shape:
             raise ValueError(
                 f"an accumulator got values of shape {values.shape} for {len(self.keep)} rows; "
@@ -106,33 +106,33 @@ class Weights:
         return jnp.where(along_rows(self.keep, values), values, jnp.array(otherwise, values.dtype))
 
     @limbs.in_float64
-    def _summed(self, make: Callable[..., T], *values: wide.Numbers) -> T:
+    def summed(self, make: Callable[..., T], *values: wide.Numbers) -> T:
         """`make` of the total weight and of each weighted sum of values, all in float64."""
 
         def term(x: wide.Numbers) -> Array:
             is_rough = x.dtype == jnp.float32 and (x.shape[:1] == (1,) or not self._is_exact)
             if self.weight is None and (x.dtype == bool or is_rough):
-                return self.keep if x is self.keep else self._kept(jnp.asarray(x))
+                return self.keep if x is self.keep else self.kept(jnp.asarray(x))
             exact = wide.float64(x)[0]
-            return self._kept(
+            return self.kept(
                 exact if self.weight is None else exact * along_rows(self.weight, exact)
             )
 
-        pending = Pending(make, list(map(term, (self.keep, *values))), self._groups)
+        pending = Pending(make, list(map(term, (self.keep, *values))), self.groups)
         return cast(T, pending if self._may_wait else finish(pending))
 
-    def _max(self, *keys: Array) -> list[Array]:
+    def greatest(self, *keys: Array) -> list[Array]:
         """The greatest of the kept rows' integer keys, or without any, the least integer."""
-        kept = [self._kept(x, jnp.iinfo(x.dtype).min) for x in keys]
-        if self._groups is None:
+        kept = [self.kept(x, jnp.iinfo(x.dtype).min) for x in keys]
+        if self.groups is None:
             return reduce.fused(list(map(reduce.maximum, kept)), 0)
-        return [jax.ops.segment_max(x, *self._groups) for x in kept]
+        return [jax.ops.segment_max(x, *self.groups) for x in kept]
 
-    def _per_row(self, summary: Array) -> Array:
+    def per_row(self, summary: Array) -> Array:
         """Hand each row its group's entry of a summary."""
-        if self._groups is None:
+        if self.groups is None:
             return summary[None]
-        return summary.at[self._groups.ids].get(mode="clip")
+        return summary.at[self.groups.ids].get(mode="clip")
 
 
 def along_rows(per_row: Array, values: Array) -> Array:

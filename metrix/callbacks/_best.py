@@ -173,7 +173,7 @@ class EarlyStopping(BestSoFar):
 
 def direction_of(metric: EvalMetric, name: str) -> bool | None:
     """Whether higher is better, by the member that reports this value or the array it is in."""
-    members = metric._leaf_metrics(opens_subclasses=False)
+    members = leaves(metric, opens_subclasses=False)
     owners = {own: each for each in members for own in names_of(each)}
     while name and name not in owners:
         name = name.rpartition("/")[0]

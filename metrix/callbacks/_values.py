@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from metrix._core.base import EvalMetric
+from metrix._core.base import EvalMetric, leaves
 from metrix._core.results import distinct
 from metrix._util.text import printable
 from metrix._util.typing import Value
@@ -91,4 +91,4 @@ def entries(metric: EvalMetric | None, values: Values, spec: str = "f") -> list[
 
 
 def _window_is_empty(metric: EvalMetric) -> bool:
-    return not any(np.any(member.num_inst) for member in metric._leaf_metrics())
+    return not any(np.any(member.num_inst) for member in leaves(metric))

@@ -24,35 +24,35 @@ class Inputs(abc.ABC):
     """A kind of input. Subclasses are frozen dataclasses, so that equal kinds share their work."""
 
     # A cause that is a fault only if all rows have it. Such rows are counted for it, but kept.
-    _cause_if_in_all: ClassVar[Cause | None] = None
+    cause_if_in_all: ClassVar[Cause | None] = None
 
     @abc.abstractmethod
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         """How a batch lines up. Raises `ValueError`, naming what would fit, if it doesn't."""
 
     @abc.abstractmethod
-    def _rows(self, batch: "TracedBatch", layout: Layout) -> "Rows":
+    def rows(self, batch: "TracedBatch", layout: Layout) -> "Rows":
         """The rows of a batch, without their weights yet."""
 
-    def _flat(self) -> Self:
+    def flat(self) -> Self:
         """This kind, for a batch that has been flattened to one axis of rows."""
         return self
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         """What was wrong with a row that was set aside, and what to do about it."""
         return cause.explanation
 
-    def _name_of(self, cause: Cause) -> str:
+    def name_of(self, cause: Cause) -> str:
         """The key under which `invalid_counts` gives the rows that were set aside."""
         return "bad_prediction" if cause is Cause.BAD_PREDICTION else cause.name.lower()
 
     @property
-    def _why_on_host(self) -> str | None:
+    def why_on_host(self) -> str | None:
         """Why such inputs cannot be passed to `accumulate` inside `jit`, if they cannot."""
         return None
 
     @property
-    def _encoder(self) -> Encoder | None:
+    def encoder(self) -> Encoder | None:
         """Turns labels and predictions that are not numbers, such as strings, into arrays.
 
         It runs on the host, before anything else. Metrics with equal encoders share one call.
@@ -60,15 +60,15 @@ class Inputs(abc.ABC):
         return None
 
     @property
-    def _needs_labels(self) -> bool:
+    def needs_labels(self) -> bool:
         return True
 
     @property
-    def _reads_labels(self) -> bool:
-        return self._needs_labels
+    def reads_labels(self) -> bool:
+        return self.needs_labels
 
     @property
-    def _padded_axes(self) -> Shape:
+    def padded_axes(self) -> Shape:
         """The axes of a flat batch that may be padded, since `Arrays.width` is heeded for them."""
         return ()
 
@@ -98,7 +98,7 @@ class TracedBatch:
 
 def unmasked(mask: AnyArray, layout: Layout) -> Array:
     """For each row, or each of its items if it has those, whether the mask keeps it."""
-    if isinstance(mask, wide.Packed):
+    if isinstance(mask, wide.WordPairs):
         mask = ~wide.equals(mask, 0)
     return jnp.ravel(layout.spread_mask(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
 
@@ -108,29 +108,29 @@ class Rows(abc.ABC):
 
     weights: Weights
     # Each row's group, for a metric that has groups.
-    _group: Array
+    group: Array
     # Each row's cluster, or its example's number inverted, for a metric that has intervals.
-    _cluster: Array
+    cluster: Array
     # For rows of items, which items are neither masked nor ignored.
-    _present: Array
+    present: Array
 
     def __init__(self, batch: TracedBatch, layout: Layout) -> None:
         self._batch, self._layout = batch, layout
 
     @abc.abstractmethod
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         """The rows with each fault that these rows can have."""
 
-    def _has_label(self, label: float) -> tuple[Array, Array | None]:
+    def has_label(self, label: float) -> tuple[Array, Array | None]:
         """The rows with only this label, and for rows of several labels, those with any of it."""
         return wide.equals(self._batch.arrays.labels, label).ravel(), None
 
-    def _with_items(self, present: Array) -> Self:
+    def with_items(self, present: Array) -> Self:
         rows = copy.copy(self)
-        rows._present = present
+        rows.present = present
         return rows
 
-    def _with_weights(self, weights: Weights) -> Self:
+    def with_weights(self, weights: Weights) -> Self:
         rows = copy.copy(self)
         rows.weights = weights
         return rows

@@ -29,10 +29,10 @@ class BoundedPairs(Pairs):
     bad_label: str
     bad_prediction: str
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "BoundedRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "BoundedRows":
         return BoundedRows(batch, layout, self)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         own = {Cause.BAD_LABEL: self.bad_label, Cause.BAD_PREDICTION: self.bad_prediction}
         return own.get(cause, cause.explanation)
 
@@ -42,8 +42,8 @@ class BoundedRows(PairRows):
         super().__init__(batch, layout, inputs)
         self._inputs = inputs
 
-    def _faults(self) -> dict[Cause, Array]:
-        faults, is_outside = super()._faults(), _outside(self.preds, self._inputs.pred_bounds)
+    def faults(self) -> dict[Cause, Array]:
+        faults, is_outside = super().faults(), _outside(self.preds, self._inputs.pred_bounds)
         return faults | {
             Cause.BAD_LABEL: _outside(self.labels, self._inputs.label_bounds),
             Cause.BAD_PREDICTION: is_outside | faults.get(Cause.BAD_PREDICTION, False),

@@ -107,7 +107,7 @@ class Classes(Inputs):
                     "out, or for rows with several labels pass multilabel=True"
                 )
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
         one_score = self._takes_one_score
         if self.multilabel:
@@ -182,14 +182,14 @@ class Classes(Inputs):
             return f"{message} with classes along axis {self.axis}; pass axis={axes[0]}"
         return f"{message}; scores have the labels' shape with one more axis, for the classes"
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "ClassRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "ClassRows":
         return ClassRows(batch, layout, self)
 
-    def _flat(self) -> Self:
+    def flat(self) -> Self:
         return dataclasses.replace(self, axis=-1)
 
     @property
-    def _encoder(self) -> Encoder | None:
+    def encoder(self) -> Encoder | None:
         reads_ids = not (self.one_hot or self.soft_labels)
         names = None if self.multilabel else self.class_names
         return NameEncoder(names, reads_ids, self._takes_one_score) if names else None
@@ -200,42 +200,42 @@ class Classes(Inputs):
         return self.threshold is not None or not set(self.uses) <= _FROM_IDS
 
     @property
-    def _has_own_ids(self) -> bool:
+    def has_own_ids(self) -> bool:
         """Whether the numbers that stand for classes are `class_names`, and not those from 0."""
         return are_numbers(self.class_names) and not (
             self.multilabel or self.one_hot or self.soft_labels
         )
 
-    def _ids(self, given: wide.Numbers) -> Array:
-        return ids_among(self.class_names or (), given) if self._has_own_ids else wide.to_ids(given)
+    def to_ids(self, given: wide.Numbers) -> Array:
+        return ids_among(self.class_names or (), given) if self.has_own_ids else wide.to_ids(given)
 
-    def _explain(self, cause: Cause) -> str:
-        if self._encoder and cause in (Cause.BAD_LABEL, Cause.BAD_CLASS_ID):
+    def explain(self, cause: Cause) -> str:
+        if self.encoder and cause in (Cause.BAD_LABEL, Cause.BAD_CLASS_ID):
             what = "a label" if cause is Cause.BAD_LABEL else "a predicted class"
-            known = "class_names" if self._has_own_ids else "class_names or their ids"
+            known = "class_names" if self.has_own_ids else "class_names or their ids"
             return f"{what} that is none of {known}; spell it as it is there"
         return cause.explanation
 
-    def _name_of(self, cause: Cause) -> str:
+    def name_of(self, cause: Cause) -> str:
         return cause.name.lower()
 
     @property
-    def _class_limit(self) -> int:
+    def class_limit(self) -> int:
         """What all class ids lie below."""
         return self.num_classes or 2**31
 
     @property
-    def _padded_axes(self) -> Shape:
+    def padded_axes(self) -> Shape:
         is_open = self.num_classes is None and self.threshold is None and not self.soft_labels
         return (1,) if is_open and not {"scores", "probabilities"} & set(self.uses) else ()
 
-    def _takes_probabilities(self, *, has_class_axis: bool) -> bool:
+    def takes_probabilities(self, *, has_class_axis: bool) -> bool:
         """Whether scores must lie in [0, 1]."""
         uses_them = self.threshold is not None or any(u in _FROM_PROBABILITIES for u in self.uses)
         return uses_them and not self.from_logits
 
     @property
-    def _wanted_stats(self) -> set[str]:
+    def wanted_stats(self) -> set[str]:
         """What `row_stats` must find for these rows."""
         uses = set(self.uses) - (set() if self.threshold is None else _FROM_IDS)
         needs = {
@@ -243,7 +243,7 @@ class Classes(Inputs):
             "rank": "rank" in uses,
             "argmax": bool(uses & {"predicted", "confidence"}),
             "log_loss": "label_log_probability" in uses and self.from_logits,
-            "improbable": self._takes_probabilities(has_class_axis=True),
+            "improbable": self.takes_probabilities(has_class_axis=True),
         }
         return {name for name, is_needed in needs.items() if is_needed}
 
@@ -283,9 +283,9 @@ class ClassRows(Rows):
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Classes) -> None:
         super().__init__(batch, layout)
         self._inputs = inputs
-        self._has_class_axis = bool(layout.pred_axes) and not inputs.multilabel
+        self.has_class_axis = bool(layout.pred_axes) and not inputs.multilabel
         # Metrics share their work on a batch only if they number its classes alike.
-        self._key = layout, inputs._has_own_ids and inputs.class_names
+        self._key = layout, inputs.has_own_ids and inputs.class_names
         self._label_ids, self._bad_label = batch.once((self._key, "labels"), self._read_labels)
 
     @property
@@ -302,7 +302,7 @@ class ClassRows(Rows):
     @property
     def hit(self) -> Array:
         self._require("hit")
-        if self._has_class_axis and self._inputs.threshold is None and "argmax" not in self._stats:
+        if self.has_class_axis and self._inputs.threshold is None and "argmax" not in self._stats:
             return jnp.equal(self._stats["rank"], 0)
         return jnp.equal(self._predicted, self._label_ids)
 
@@ -321,12 +321,12 @@ class ClassRows(Rows):
         self._require("label_log_probability")
         if self._inputs.from_logits:
             return -self._stats["log_loss"]
-        return jnp.log(self._label_score)
+        return jnp.log(self.label_score)
 
     @property
     def confidence(self) -> Array:
         self._require("confidence")
-        if not self._has_class_axis:
+        if not self.has_class_axis:
             return jnp.maximum(self._probabilities, 1 - self._probabilities)
         top = self._shaped(self._stats["argmax"])
         if not self._inputs.from_logits:
@@ -345,29 +345,31 @@ class ClassRows(Rows):
         return self._probabilities
 
     @property
-    def _label_score(self) -> Array:
+    def label_score(self) -> Array:
         return order.widen(self._kernel.pick(self._shaped(self._label_ids))).ravel()
 
     @property
     def _scores(self) -> Array:
         table: Array = by_row(order.widen(load(self._batch.arrays.preds)), self._layout.pred_axes)
-        return table if self._has_class_axis else table.ravel()
+        return table if self.has_class_axis else table.ravel()
 
     @property
-    def _exact_scores(self) -> wide.Numbers:
+    def exact_scores(self) -> wide.Numbers:
         """`scores` in the type that they were given in."""
         preds = self._batch.arrays.preds
-        if isinstance(preds, wide.Packed):
+        if isinstance(preds, wide.WordPairs):
             words = by_row(preds, self._layout.pred_axes).words
-            return wide.Packed(words if self._has_class_axis else words.reshape(-1, 2), preds.dtype)
+            return wide.WordPairs(
+                words if self.has_class_axis else words.reshape(-1, 2), preds.dtype
+            )
         table: Array = by_row(load(preds), self._layout.pred_axes)
-        return table if self._has_class_axis else table.ravel()
+        return table if self.has_class_axis else table.ravel()
 
     @property
-    def _score_of_class_1(self) -> wide.Numbers:
+    def score_of_class_1(self) -> wide.Numbers:
         """One score for each row of a binary problem. For two logits, it is their difference."""
-        scores = self._exact_scores
-        if not self._has_class_axis:
+        scores = self.exact_scores
+        if not self.has_class_axis:
             return scores
         first, second = (jax.tree.map(operator.itemgetter(np.s_[:, i]), scores) for i in (0, 1))
         if not self._inputs.from_logits:
@@ -379,22 +381,22 @@ class ClassRows(Rows):
     def _probabilities(self) -> Array:
         if not self._inputs.from_logits:
             return self._scores
-        if not self._has_class_axis:
+        if not self.has_class_axis:
             return jax.nn.sigmoid(self._scores)
-        return jax.nn.softmax(self._logits_below_top, axis=1)
+        return jax.nn.softmax(self.logits_below_top, axis=1)
 
     @property
-    def _logits_below_top(self) -> Array:
+    def logits_below_top(self) -> Array:
         """Logits less the row's highest, which is defined for infinite ones too."""
-        exact = self._exact_scores
-        logits = below_top(exact, 1) if isinstance(exact, wide.Packed) else self._scores
+        exact = self.exact_scores
+        logits = below_top(exact, 1) if isinstance(exact, wide.WordPairs) else self._scores
         top = logits.max(axis=1, keepdims=True)
         return jnp.where(logits == top, 0, logits - top)
 
     @property
-    def _log_odds(self) -> Array:
+    def log_odds(self) -> Array:
         """Each class's softmax probability on the logit scale, where high ones don't round to 1."""
-        logits = self._logits_below_top
+        logits = self.logits_below_top
         if logits.shape[1] == 2:
             return logits - logits[:, ::-1]
         is_top = logits == 0
@@ -405,13 +407,13 @@ class ClassRows(Rows):
     @property
     def _predicted(self) -> Array:
         if not self._layout.scores:
-            return self._inputs._ids(self._given_ids).ravel()
+            return self._inputs.to_ids(self._given_ids).ravel()
         threshold = self._inputs.threshold
-        if threshold is None and self._has_class_axis:
+        if threshold is None and self.has_class_axis:
             return self._stats["argmax"]
-        score, cut = self._score_of_class_1, 0.5 if threshold is None else float(threshold)
+        score, cut = self.score_of_class_1, 0.5 if threshold is None else float(threshold)
         cut = float(logit(cut)) if self._inputs.from_logits else cut
-        if isinstance(score, wide.Packed) and score.dtype.kind == "f":
+        if isinstance(score, wide.WordPairs) and score.dtype.kind == "f":
             bar: wide.Numbers = wide.pack(np.array(cut))
         else:
             score = order.widen(load(score))
@@ -451,7 +453,7 @@ class ClassRows(Rows):
         """One pass over the scores, for all the metrics that read them."""
         alike = [each for each in self._batch.readers if each[1] == self._layout]
         readers = [inputs for inputs, _, _ in alike if isinstance(inputs, Classes)]
-        wanted = set().union(*(reader._wanted_stats for reader in readers))
+        wanted = set().union(*(reader.wanted_stats for reader in readers))
         if "hit" in wanted and "argmax" not in wanted:
             wanted.add("rank")
         masks = {id(mask): mask for _, _, mask in alike}.values()
@@ -464,43 +466,43 @@ class ClassRows(Rows):
     def _read_labels(self) -> tuple[Array, Array]:
         """Ids that are safe to index the scores with, and whether each stands in for a bad one."""
         arrays, layout = self._batch.arrays, self._layout
-        ids = self._inputs._ids(self._label_table)
+        ids = self._inputs.to_ids(self._label_table)
         if layout.label_axes and not layout.mask_axes:
             is_one_hot = jnp.all((ids == 0) | (ids == 1), axis=1) & (ids.sum(axis=1) == 1)
             classes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
             ids = jnp.where(is_one_hot, jnp.sum(ids * classes, axis=1, dtype=jnp.int32), -1)
         ids = ids.ravel()
         bad = ids < 0
-        if self._has_class_axis:
+        if self.has_class_axis:
             count = arrays.preds.shape[layout.pred_axes[0]]
             bad |= ids >= (count if self._width is None else self._width)
         return jnp.where(bad, 0, ids), bad
 
-    def _has_label(self, label: float) -> tuple[Array, None]:
+    def has_label(self, label: float) -> tuple[Array, None]:
         if self._inputs.one_hot:
             return ~self._bad_label & wide.equals(self._label_ids, label), None
         return wide.equals(self._label_table, label).ravel(), None
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         inputs, layout = self._inputs, self._layout
-        is_binary = inputs.multilabel or (layout.scores and not self._has_class_axis)
+        is_binary = inputs.multilabel or (layout.scores and not self.has_class_axis)
         count = 2 if is_binary else inputs.num_classes
         if count is None and inputs.one_hot:
             count = self._label_table.shape[1]
-        last = min(count or inputs._class_limit, 2**31) - 1
+        last = min(count or inputs.class_limit, 2**31) - 1
         faults = {Cause.BAD_LABEL: self._bad_label | (self._label_ids > last)}
         if inputs.soft_labels:
             faults[Cause.BAD_LABEL] = ~jnp.all((self.labels >= 0) & (self.labels <= 1), axis=1)
 
-        if self._has_class_axis:
+        if self.has_class_axis:
             nan, improbable = self._stats["nan"], self._stats.get("improbable")
         elif layout.scores:
             nan, improbable = jnp.isnan(self._scores), (self._scores < 0) | (self._scores > 1)
         else:
             nan, improbable = jnp.isnan(wide.float32(self._given_ids)).ravel(), None
             faults[Cause.BAD_CLASS_ID] = ~nan & ((self._predicted < 0) | (self._predicted > last))
-        if improbable is not None and inputs._takes_probabilities(
-            has_class_axis=self._has_class_axis
+        if improbable is not None and inputs.takes_probabilities(
+            has_class_axis=self.has_class_axis
         ):
             faults[Cause.BAD_PROBABILITY] = improbable
         return faults | {Cause.NAN_PREDICTION: nan}

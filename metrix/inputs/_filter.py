@@ -36,22 +36,22 @@ class RowFilter:
 
     @property
     def needs_labels(self) -> bool:
-        return self.inputs._needs_labels or self.ignore_label is not None
+        return self.inputs.needs_labels or self.ignore_label is not None
 
     @property
     def reads_labels(self) -> bool:
-        return self.inputs._reads_labels or self.ignore_label is not None
+        return self.inputs.reads_labels or self.ignore_label is not None
 
     def explain(self, cause: Cause) -> str:
         """What was wrong with a row that was set aside, and what to do about it."""
         if cause is Cause.BAD_GROUP and self.group_names:
             names = reprlib.repr(list(self.group_names))
             return f"a group that is none of {names}; spell it as it is there, or add it"
-        return self.inputs._explain(cause)
+        return self.inputs.explain(cause)
 
     def flat(self) -> Self:
         """This filter, for a batch that has been flattened to one axis of rows."""
-        return dataclasses.replace(self, inputs=self.inputs._flat())
+        return dataclasses.replace(self, inputs=self.inputs.flat())
 
     def layout(self, arrays: Arrays) -> Layout:
         """How the batch lines up. Raises `ValueError` if it doesn't."""
@@ -59,7 +59,7 @@ class RowFilter:
             raise ValueError("labels are needed, but got None")
         if self.num_groups is not None and arrays.group is None:
             raise ValueError("group ids are needed; pass group=, with one for each row")
-        layout = self.inputs._layout(arrays if self.reads_labels else arrays._replace(labels=None))
+        layout = self.inputs.layout(arrays if self.reads_labels else arrays._replace(labels=None))
         if is_head(arrays.preds) and not (
             layout.scores and layout.pred_axes == (len(arrays.preds.shape) - 1,)
         ):
@@ -72,18 +72,18 @@ class RowFilter:
                 check_fits_rows(name, array.shape, layout.rows + layout.items * (name == "mask"))
         return layout
 
-    def _apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Pending]:
+    def apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Pending]:
         arrays = batch.arrays
-        rows = batch.once((self.inputs, layout), lambda: self.inputs._rows(batch, layout))
+        rows = batch.once((self.inputs, layout), lambda: self.inputs.rows(batch, layout))
         keep, weight, group = unmasked(arrays.mask, layout), None, None
         is_partly_ignored = None
         if self.ignore_label is not None:
-            is_ignored, is_partly_ignored = rows._has_label(self.ignore_label)
+            is_ignored, is_partly_ignored = rows.has_label(self.ignore_label)
             keep &= ~is_ignored
         if layout.items:
-            rows = rows._with_items(keep.reshape(-1, *layout.items))
-            keep = rows._present.any(axis=1)
-        faults = rows._faults()
+            rows = rows.with_items(keep.reshape(-1, *layout.items))
+            keep = rows.present.any(axis=1)
+        faults = rows.faults()
         if is_partly_ignored is not None:
             also_bad = faults.pop(Cause.BAD_LABEL, False)
             faults = {Cause.BAD_LABEL: is_partly_ignored | also_bad} | faults
@@ -101,12 +101,12 @@ class RowFilter:
         set_aside = {}
         for cause, flags in faults.items():
             set_aside[cause] = keep & flags
-            keep = keep if cause is self.inputs._cause_if_in_all else keep & ~flags
-        rows = rows._with_weights(Weights(keep, weight))
+            keep = keep if cause is self.inputs.cause_if_in_all else keep & ~flags
+        rows = rows.with_weights(Weights(keep, weight))
         if group is not None:
-            rows._group = group
+            rows.group = group
         if self.reads_clusters:
-            rows._cluster = layout.spread(arrays.cluster, jnp).ravel()
+            rows.cluster = layout.spread(arrays.cluster, jnp).ravel()
         return rows, Pending(functools.partial(_tally, set_aside), [keep, *set_aside.values()])
 
 
@@ -123,7 +123,7 @@ def filter_rows(
 
     def apply(row_filter: RowFilter, arrays: Arrays, layout: Layout) -> tuple[Rows, Pending]:
         batch = dataclasses.replace(shared[id(arrays.labels), id(arrays.preds)], arrays=arrays)
-        return batch.once((row_filter, *map(id, arrays)), lambda: row_filter._apply(batch, layout))
+        return batch.once((row_filter, *map(id, arrays)), lambda: row_filter.apply(batch, layout))
 
     return list(map(apply, filters, batches, layouts))
 

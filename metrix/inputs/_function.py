@@ -28,14 +28,14 @@ class Mapped(Inputs):
         return id(self.function)  # It may be unhashable.
 
     @property
-    def _needs_labels(self) -> bool:
+    def needs_labels(self) -> bool:
         return False
 
     @property
-    def _reads_labels(self) -> bool:
+    def reads_labels(self) -> bool:
         return True
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL:
             return cause.explanation
         return (
@@ -44,7 +44,7 @@ class Mapped(Inputs):
             "the function"
         )
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         shapes = [None if x is None else x.shape for x in arrays[:2]]
         if not shapes[1] or (shapes[0] is not None and shapes[0][:1] != shapes[1][:1]):
             raise ValueError(
@@ -67,7 +67,7 @@ class Mapped(Inputs):
             labels = labels.reshape(preds.shape)  # (N, 1) and (N,) would broadcast to (N, N).
         return jnp.asarray(self.function(labels, preds))
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "MappedRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "MappedRows":
         return MappedRows(batch, layout, self)
 
 
@@ -90,11 +90,11 @@ class MappedRows(Rows):
         labels = None if labels is None else wide.to_native(labels)
         self.values = inputs._apply(labels, self._preds).ravel()
 
-    def _has_label(self, label: float) -> tuple[Array, Array]:
+    def has_label(self, label: float) -> tuple[Array, Array]:
         matches = wide.equals(self._batch.arrays.labels, label)
         return self._by_row(matches, jnp.all), self._by_row(matches, jnp.any)
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         is_nan = self._by_row(jnp.isnan(self._preds), jnp.any) | jnp.isnan(self.values)
         return {Cause.NAN_PREDICTION: is_nan}
 

@@ -37,19 +37,19 @@ class Values(Inputs):
     # Whether the numbers are kept as they are, and so need not fit a float32.
     _is_verbatim: bool = dataclasses.field(default=False, repr=False)
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         if arrays.labels is None:
             return Layout(arrays.preds.shape, label_axes=None)
         return _elementwise(arrays.labels.shape, arrays.preds.shape)
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "ValueRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "ValueRows":
         return ValueRows(batch, layout, self)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         return _TOO_LARGE if cause is Cause.BAD_PREDICTION else cause.explanation
 
     @property
-    def _needs_labels(self) -> bool:
+    def needs_labels(self) -> bool:
         return False
 
 
@@ -84,7 +84,7 @@ class Pairs(Inputs):
         if self.axis is not None:
             checks.whole("axis", self.axis)
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
         if self.axis is None:
             return _elementwise(labels, preds)
@@ -97,15 +97,15 @@ class Pairs(Inputs):
             )
         return Layout(without(preds, axes), axes, axes)
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "PairRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "PairRows":
         return PairRows(batch, layout, self)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL:
             return _TOO_LARGE if cause is Cause.BAD_PREDICTION else cause.explanation
         return "ignore_label for only some outputs; mask whole rows, or score each output apart"
 
-    def _flat(self) -> Self:
+    def flat(self) -> Self:
         return self if self.axis is None else dataclasses.replace(self, axis=-1)
 
 
@@ -156,7 +156,7 @@ class ValueRows(Rows):
         self.exact_values = by_row(batch.arrays.preds, ())
         self.values = wide.float32(self.exact_values)
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         too_large = {} if self._is_verbatim else _too_large(self.exact_values)
         return too_large | {Cause.NAN_PREDICTION: jnp.isnan(self.values)}
 
@@ -196,12 +196,12 @@ class PairRows(Rows):
         self.labels, self.preds = map(wide.float32, given)
         self.errors = wide.subtract(self.exact_preds, self.exact_labels)
 
-    def _has_label(self, label: float) -> tuple[Array, Array | None]:
+    def has_label(self, label: float) -> tuple[Array, Array | None]:
         matches = by_row(wide.equals(self._batch.arrays.labels, label), self._layout.pred_axes)
         # Within one vector, such as an embedding, the number may well be an ordinary entry.
         return ~any_in_row(~matches), any_in_row(matches) if self._has_outputs else None
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         labels = self.exact_labels if self._is_verbatim else self.labels
         return {
             Cause.NON_FINITE_LABEL: any_in_row(~wide.is_finite(labels)),

@@ -37,7 +37,7 @@ class Pictures(Inputs):
     channel_axis: int | None
     data_range: float
     min_size: int = 1
-    _cause_if_in_all = Cause.TOO_DIM
+    cause_if_in_all = Cause.TOO_DIM
 
     def __post_init__(self) -> None:
         checks.choice("channel_axis", self.channel_axis, (-1, 3, 1, -3, None))
@@ -47,7 +47,7 @@ class Pictures(Inputs):
         """The axes of the height and of the width."""
         return (2, 3) if self.channel_axis in (1, -3) else (1, 2)
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
         if labels != preds:
             raise ValueError(f"the pictures {labels} and their predictions {preds} differ in shape")
@@ -69,14 +69,14 @@ class Pictures(Inputs):
         within = tuple(range(1, len(preds)))
         return Layout(preds[:1], within, within)
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "PictureRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "PictureRows":
         return PictureRows(batch, layout, self)
 
     @property
-    def _padded_axes(self) -> Shape:
+    def padded_axes(self) -> Shape:
         return self.pixel_axes
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         own = {
             Cause.BAD_LABEL: "an original picture whose values spread far wider than",
             Cause.BAD_PREDICTION: "a predicted picture and an original that spread far wider than",
@@ -89,8 +89,8 @@ class Pictures(Inputs):
             "data_range of 255 for bytes, 1 for values from 0 to 1, and 2 for those from -1 to 1"
         )
 
-    def _name_of(self, cause: Cause) -> str:
-        return "too_dim" if cause is Cause.TOO_DIM else super()._name_of(cause)
+    def name_of(self, cause: Cause) -> str:
+        return "too_dim" if cause is Cause.TOO_DIM else super().name_of(cause)
 
 
 class PictureRows(PairRows):
@@ -124,7 +124,7 @@ class PictureRows(PairRows):
         )
         return jnp.logical_and(down, across)
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         (low, high), (least, most) = map(self._bounds, (self.labels, self.preds))
         are_floats = [wide.is_float(x) for x in (self.exact_labels, self.exact_preds)]
         data_range, spread = (
@@ -132,7 +132,7 @@ class PictureRows(PairRows):
             jnp.maximum(high, most) - jnp.minimum(low, least),
         )
         limit = (_OTHER_SCALE if are_floats[1] else _OVERSHOOT) * data_range
-        faults = super()._faults() | {Cause.BAD_LABEL: high - low > _OVERSHOOT * data_range}
+        faults = super().faults() | {Cause.BAD_LABEL: high - low > _OVERSHOOT * data_range}
         is_too_wide = (spread > limit) & jnp.isfinite(spread)
         faults[Cause.BAD_PREDICTION] = is_too_wide | faults.get(Cause.BAD_PREDICTION, False)
         if are_floats[0] and data_range >= _RANGE_OF_BYTES:

@@ -30,7 +30,7 @@ class Queries(Inputs):
 
     ties: Literal["average", "first"]
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         relevance, scores = arrays.labels.shape, arrays.preds.shape
         if relevance != scores or not scores:
             raise ValueError(
@@ -41,10 +41,10 @@ class Queries(Inputs):
         axes = (len(scores) - 1,)
         return Layout(scores[:-1], axes, axes, scores=True, items=scores[-1:])
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "QueryRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "QueryRows":
         return QueryRows(batch, layout, self)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL:
             return cause.explanation
         return (
@@ -53,7 +53,7 @@ class Queries(Inputs):
         )
 
     @property
-    def _padded_axes(self) -> Shape:
+    def padded_axes(self) -> Shape:
         return (1,)
 
 
@@ -87,7 +87,7 @@ class QueryRows(Rows):
     def relevance(self) -> Array:
         """Each item's relevance, which is 0 if it is left out."""
         given = wide.float32(by_row(self._batch.arrays.labels, self._layout.pred_axes))
-        return jnp.where(self._present, given, 0)
+        return jnp.where(self.present, given, 0)
 
     def depth(self, k: int | None) -> int:
         """How many of the first `k` places can hold an item."""
@@ -162,13 +162,13 @@ class QueryRows(Rows):
     @functools.cached_property
     def _given(self) -> wide.Numbers:
         preds = self._batch.arrays.preds
-        scores = preds if isinstance(preds, wide.Packed) else load(preds)
+        scores = preds if isinstance(preds, wide.WordPairs) else load(preds)
         given: wide.Numbers = by_row(scores, self._layout.pred_axes)
         return given
 
     @functools.cached_property
     def _is_retrieved(self) -> Array:
-        is_retrieved, width = self._present, self._batch.arrays.width
+        is_retrieved, width = self.present, self._batch.arrays.width
         if width is not None:
             is_retrieved &= lax.broadcasted_iota(jnp.int32, is_retrieved.shape, 1) < width
         return is_retrieved & ~wide.equals(self._given, -np.inf)
@@ -186,14 +186,16 @@ class QueryRows(Rows):
     def _is_rounded(self) -> bool:
         """Whether different scores may be equal as those floats."""
         dtype = self._given.dtype
-        return isinstance(self._given, wide.Packed) or (dtype.kind in "iu" and dtype.itemsize > 2)
+        return isinstance(self._given, wide.WordPairs) or (
+            dtype.kind in "iu" and dtype.itemsize > 2
+        )
 
     @functools.cached_property
     def _keys(self) -> sort_keys.Keys:
         exact = sort_keys.of(self._given) if self._is_rounded else ()
         return order.key(self._scores), *sort_keys.only(exact, self._is_retrieved)
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         is_bad = ~((self.relevance >= 0) & (self.relevance < jnp.inf))
         flags = [reduce.total(each) for each in (is_bad, jnp.isnan(self._scores))]
         bad_labels, nans = reduce.fused(flags, 1)

@@ -34,7 +34,7 @@ class Texts(Inputs):
         """The numbers of one row. None is negative, unless all are `BAD_REFERENCE`."""
 
     @property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return self._encode
 
     def _encode(self, references: ArrayLike, hypotheses: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
@@ -65,20 +65,20 @@ class Texts(Inputs):
             raise ValueError(f"an error rate takes one reference for each row; got {given!r:.60}")
         return self.count(references, str(hypothesis))
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         return Layout(arrays.preds.shape[:1], (1,), (1,))
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "TextRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "TextRows":
         return TextRows(batch, layout)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause not in (Cause.BAD_LABEL, Cause.BAD_PREDICTION):
             return cause.explanation
         what = "reference" if cause is Cause.BAD_LABEL else "hypothesis"
         return f'None or NaN for a {what}; pass "" for an empty one, or mask the row'
 
     @property
-    def _why_on_host(self) -> str:
+    def why_on_host(self) -> str:
         return "it reads strings, which cannot enter jit; decode the outputs on the host"
 
 
@@ -89,7 +89,7 @@ class TextRows(Rows):
         counts: Array = self._batch.arrays.preds
         return counts
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         first = self.counts[:, 0]
         return {
             Cause.BAD_LABEL: first == BAD_REFERENCE,

@@ -14,7 +14,6 @@ import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.trainers.compile_utils import CompileMetrics
 
-from metrix._core import results
 from metrix._core.registry import MetricLike, create
 from metrix._engine.functional import PureState
 from metrix._util.typing import AnyArray, ArrayLike
@@ -87,10 +86,7 @@ class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
         return {"metric": self._metric.get_config(), "prefix": self._prefix}
 
     def _values(self, state: PureState) -> dict[str, float]:
-        members = self._metric._leaf_metrics()
-        entries = {name: m._entry_names(name) for m in members for name in m._value_names()}
-        flat = results.flat(self._metric.compute(state).items(), entries.get)
-        return {self._prefix + name: value for name, value in flat.items()}
+        return self._metric._flat(self._metric.compute(state).items(), self._prefix)
 
     def _in_step(self, state: PureState) -> AnyArray:
         try:

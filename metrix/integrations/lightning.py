@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from metrix._core.base import EvalMetric
+from metrix._core.base import EvalMetric, leaves
 from metrix._core.checkpoints.contents import CheckpointError
 from metrix._core.shortcuts import merge
 from metrix._core.sync import sync, sync_by
@@ -185,7 +185,7 @@ class _Evaluation:
             self._metric.reset()
         is_distributed = self._trainer.world_size > 1
         if is_distributed and all(is_repeat(each, batch_index) for each in self._sources[index]):
-            self._before_repeat = [(each, each._held()) for each in self._metric._leaf_metrics()]
+            self._before_repeat = [(each, each._held()) for each in leaves(self._metric)]
 
     def _take_back_repeat(self) -> None:
         """The step still runs on a repeat, since the other ranks may wait for it there."""
@@ -206,7 +206,7 @@ class _Evaluation:
             for name, value in _total(metric, trainer).result(prefix=prefix).items()
         }
         # A metric's own groups may be the loaders, and then its values are of all together.
-        if any(getattr(each, "_num_groups", None) for each in self._metric._leaf_metrics()):
+        if any(getattr(each, "_num_groups", None) for each in leaves(self._metric)):
             values |= _total(merge(own), trainer).result(prefix=prefix)
         return values
 

@@ -8,6 +8,7 @@ import numpy as np
 from accelerate.state import GradientState
 from transformers import Trainer
 
+from metrix._core.base import leaves
 from metrix._core.plain import prepare
 from metrix._core.registry import MetricLike, create
 from metrix._engine.convert import as_array, is_array_list
@@ -59,7 +60,7 @@ class ComputeMetrics:
         self._padded_labels = padded_labels
         if padded_labels is not None:
             checks.flag("padded_labels", padded_labels)
-        elif all(getattr(m, "ignore_label", 0) == _PADDING for m in self.metric._leaf_metrics()):
+        elif all(getattr(m, "ignore_label", 0) == _PADDING for m in leaves(self.metric)):
             self._padded_labels = True
         self._unfinished: object = None
 
@@ -136,7 +137,7 @@ class ComputeMetrics:
 
     def _may_predict_next(self, model: Any) -> bool:
         generates = hasattr(model, "can_generate") and model.can_generate()
-        return generates or any(isinstance(m, Perplexity) for m in self.metric._leaf_metrics())
+        return generates or any(isinstance(m, Perplexity) for m in leaves(self.metric))
 
 
 def _output_for(labels: HostArray, outputs: ArrayLike) -> ArrayLike:

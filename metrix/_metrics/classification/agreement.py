@@ -85,12 +85,12 @@ class _UncountedClasses(Classes):
     """Any number of classes, up to a limit."""
 
     @property
-    def _class_limit(self) -> int:
+    def class_limit(self) -> int:
         return 2**16
 
     def _check_count(self, name: str, shape: Shape, count: int, *, binary: bool) -> None:
         super()._check_count(name, shape, count, binary=binary)
-        if count > (limit := self._class_limit):
+        if count > (limit := self.class_limit):
             raise ValueError(f"for more than {limit:,} classes, pass num_classes={count}")
 
 

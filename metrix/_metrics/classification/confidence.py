@@ -58,7 +58,7 @@ class CalibrationError(Metric, ScoreSettings):
     def summarize(self, rows: ClassRows) -> dict[str, Histogram]:
         claim, is_true = (
             (rows.confidence, rows.hit)
-            if rows._has_class_axis
+            if rows.has_class_axis
             else (rows._probabilities, rows.labels == 1)
         )
         claim = claim.astype(jnp.float32)

@@ -45,7 +45,7 @@ class ConfusionMatrix(FromOutcomes):
 
     @property
     def _cells(self) -> int:
-        count = self.inputs._class_limit
+        count = self.inputs.class_limit
         return 4 * count if self.inputs.multilabel else count**2
 
     def empty(self) -> Histogram:
@@ -55,7 +55,7 @@ class ConfusionMatrix(FromOutcomes):
         if self.inputs.multilabel:
             cell = (rows.column * 2 + rows.labels) * 2 + rows.predicted
         else:
-            cell = rows.labels * self.inputs._class_limit + rows.predicted
+            cell = rows.labels * self.inputs.class_limit + rows.predicted
         return Histogram.of(cell, rows.weights, self._cells)
 
     def finalize(self, state: Histogram) -> Value:
@@ -67,5 +67,5 @@ class ConfusionMatrix(FromOutcomes):
         return np.asarray(self._matrix(state).sum(axes, keepdims=True))
 
     def _matrix(self, state: Histogram) -> HostArray:
-        count = self.inputs._class_limit
+        count = self.inputs.class_limit
         return state.value.reshape((count, 2, 2) if self.inputs.multilabel else (count, count))

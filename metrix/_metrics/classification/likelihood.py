@@ -56,11 +56,11 @@ class CrossEntropy(MeanOf, ScoreSettings):
             return self._soft_loss(rows)
         if self.inputs.from_logits:
             return -rows.label_log_probability
-        return -jnp.log(rows._label_score + self.eps)
+        return -jnp.log(rows.label_score + self.eps)
 
     def _soft_loss(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:
-            logs = jax.nn.log_softmax(rows._logits_below_top, axis=1)
+            logs = jax.nn.log_softmax(rows.logits_below_top, axis=1)
         else:
             logs = jnp.log(rows.probabilities + self.eps)
         return -jnp.sum(jnp.where(rows.labels > 0, rows.labels * logs.astype("f4"), 0), axis=1)
@@ -105,7 +105,7 @@ class Perplexity(MeanOf, ScoreSettings):
     def _per_row(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:
             return -rows.label_log_probability
-        return -jnp.log(jnp.maximum(rows._label_score, 1e-10))
+        return -jnp.log(jnp.maximum(rows.label_score, 1e-10))
 
     def finalize(self, state: Average) -> Value:
         return np.exp(state.value)

@@ -46,9 +46,9 @@ class SubsetAccuracy(Metric):
         return Average.empty()
 
     def summarize(self, rows: ClassRows) -> Average:
-        size = self.inputs._class_limit
+        size = self.inputs.class_limit
         is_right = (rows.hit | ~rows.weights.keep).reshape(-1, size).all(axis=1)
-        return Average.of(is_right, rows.weights._by_example(size))
+        return Average.of(is_right, rows.weights.by_example(size))
 
     def finalize(self, state: Average) -> Value:
         return state.value

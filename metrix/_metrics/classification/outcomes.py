@@ -58,15 +58,15 @@ class FromOutcomes(Metric, ScoreSettings):
         """The classes that an average covers: those labelled or predicted, less the ignored one."""
         seen = outcomes.labelled + outcomes.false_alarms > 0
         if not self.inputs.multilabel:
-            labels = self.inputs.class_names if self.inputs._has_own_ids else range(len(seen))
+            labels = self.inputs.class_names if self.inputs.has_own_ids else range(len(seen))
             seen &= np.array(labels) != self.ignore_label
         return seen
 
     def empty(self) -> PyTree:
-        return Histogram.empty(3 * self.inputs._class_limit)
+        return Histogram.empty(3 * self.inputs.class_limit)
 
     def summarize(self, rows: ClassRows) -> PyTree:
-        size, labels, predicted = self.inputs._class_limit, rows.labels, rows.predicted
+        size, labels, predicted = self.inputs.class_limit, rows.labels, rows.predicted
         if self.inputs.multilabel:
             outcome = jnp.where(labels == 1, 1 - predicted, 2)
             index = jnp.where(labels + predicted == 0, -1, outcome * size + rows.column)

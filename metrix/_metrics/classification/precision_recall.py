@@ -74,7 +74,7 @@ class ClassScore(FromOutcomes):
         if self.average != "samples":
             return super().summarize(rows)
         size, is_label, is_predicted = (
-            self.inputs._class_limit,
+            self.inputs.class_limit,
             rows.labels == 1,
             rows.predicted == 1,
         )
@@ -86,7 +86,7 @@ class ClassScore(FromOutcomes):
         cases = [(is_label, is_predicted), (is_label, ~is_predicted)]
         cases += [(~is_label, is_predicted), (~is_label, ~is_predicted)]
         fraction: AnyArray = self._fraction(Outcomes(*(count(a & b) for a, b in cases)))
-        return Average.of(safe_divide(*fraction), rows.weights._by_example(size)._inexact())
+        return Average.of(safe_divide(*fraction), rows.weights.by_example(size).inexact())
 
     def finalize(self, state: PyTree) -> Value:
         if self.average == "samples":
@@ -251,14 +251,14 @@ class Specificity(ClassScore):
             return super().empty()
         return {
             "outcomes": super().empty(),
-            "rejections": Histogram.empty(self.inputs._class_limit),
+            "rejections": Histogram.empty(self.inputs.class_limit),
         }
 
     def summarize(self, rows: ClassRows) -> PyTree:
         if not self._counts_rejections:
             return super().summarize(rows)
         index = jnp.where(rows.labels + rows.predicted == 0, rows.column, -1)
-        rejections = Histogram.of(index, rows.weights, self.inputs._class_limit)
+        rejections = Histogram.of(index, rows.weights, self.inputs.class_limit)
         return {"outcomes": super().summarize(rows), "rejections": rejections}
 
     def _outcomes(self, state: PyTree) -> Outcomes:

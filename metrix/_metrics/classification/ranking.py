@@ -57,7 +57,7 @@ class PrecisionRecallCurve(NamedTuple):
 class _RankedScores(Classes):
     """One score for each row may be any number. Logits of classes differ by a shift in each row."""
 
-    def _takes_probabilities(self, *, has_class_axis: bool) -> bool:
+    def takes_probabilities(self, *, has_class_axis: bool) -> bool:
         return has_class_axis and not self.from_logits
 
 
@@ -88,9 +88,9 @@ class Ranking(Metric, ScoreSettings):
         self.average = averaging.resolve(self.average, self.inputs, has_one_score=True)
         self.inputs = dataclasses.replace(self.inputs, num_classes=self.inputs.num_classes or 2)
         self.default_name = averaging.variant_name(self.default_name, self.average)
-        self._columns = 1 if self.average in ("binary", "micro") else self.inputs._class_limit
+        self._columns = 1 if self.average in ("binary", "micro") else self.inputs.class_limit
         is_one_score = self.inputs.multilabel or self.average == "binary"
-        self._scores_per_row = 1 if is_one_score else self.inputs._class_limit
+        self._scores_per_row = 1 if is_one_score else self.inputs.class_limit
         self._bins = score_bins.num_bins(self.resolution)
 
     def _state_arguments(self) -> dict[str, object]:
@@ -149,10 +149,10 @@ class Ranking(Metric, ScoreSettings):
         that, so the subtraction is left to the host.
         """
         if self.inputs.multilabel or self.average == "binary":
-            return rows._score_of_class_1, None
-        if rows._has_class_axis:
-            return rows._log_odds if self.inputs.from_logits else rows._exact_scores, None
-        twice = jax.tree.map(lambda x: jnp.stack([x, x], 1), rows._exact_scores)
+            return rows.score_of_class_1, None
+        if rows.has_class_axis:
+            return rows.log_odds if self.inputs.from_logits else rows.exact_scores, None
+        twice = jax.tree.map(lambda x: jnp.stack([x, x], 1), rows.exact_scores)
         return twice, 0 if self.inputs.from_logits else 1
 
     def _ranked(self, state: Totals) -> list[Ranked]:

@@ -57,10 +57,10 @@ class Detections(Inputs):
     num_classes: int | None
 
     @property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return _encode
 
-    def _layout(self, arrays: Arrays) -> Layout:
+    def layout(self, arrays: Arrays) -> Layout:
         truth, found = arrays.labels.shape[0], arrays.preds.shape[0]
         if truth != found:
             raise ValueError(
@@ -69,10 +69,10 @@ class Detections(Inputs):
             )
         return Layout((truth,), (1, 2), (1, 2))
 
-    def _rows(self, batch: TracedBatch, layout: Layout) -> "DetectionRows":
+    def rows(self, batch: TracedBatch, layout: Layout) -> "DetectionRows":
         return DetectionRows(batch, layout, self)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause not in (Cause.BAD_LABEL, Cause.BAD_PREDICTION):
             return cause.explanation
         what = "a true box" if cause is Cause.BAD_LABEL else "a detection"
@@ -117,7 +117,7 @@ class DetectionRows(Rows):
             x, y = x - width / 2, y - height / 2
         return Boxes(x, y, width, height, table[..., side.class_column], width * height)
 
-    def _faults(self) -> dict[Cause, Array]:
+    def faults(self) -> dict[Cause, Array]:
         def any_box(boxes: Boxes, flags: Array) -> Array:
             return jnp.any((boxes.label != _NO_BOX) & flags, axis=1)
 

@@ -31,7 +31,7 @@ class Features(Pairs):
     axis: int = -1
 
     @property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return self._encode
 
     def _encode(self, real: ArrayLike, generated: ArrayLike) -> tuple[ArrayLike, ArrayLike]:

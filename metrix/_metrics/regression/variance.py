@@ -21,8 +21,8 @@ from metrix.inputs._numbers import PairRows, Pairs
 class _OneSeries(Pairs):
     """Pooling outputs would count the gaps between their means as variance that is explained."""
 
-    def _layout(self, arrays: Arrays) -> Layout:
-        layout = super()._layout(arrays)
+    def layout(self, arrays: Arrays) -> Layout:
+        layout = super().layout(arrays)
         if len(squeezed(layout.rows)) > 1:
             raise ValueError(
                 f"labels {layout.rows} have several numbers for each example; pass "
@@ -70,7 +70,7 @@ class R2(Metric):
     def summarize(self, rows: PairRows) -> Totals:
         return {
             "labels": Moments.of(rows.exact_labels, rows.weights),
-            "errors": Sum.of(rows.errors**2, rows.weights._inexact()),
+            "errors": Sum.of(rows.errors**2, rows.weights.inexact()),
         }
 
     def finalize(self, state: Totals) -> Value:

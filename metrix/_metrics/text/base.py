@@ -42,13 +42,13 @@ class Words(Texts):
         unspaced = sum(size > 0 for size in sizes)
         return sum(sizes) >= max(_SYLLABLES_OF_A_PHRASE * unspaced, len(words) - unspaced, 1)
 
-    def _explain(self, cause: Cause) -> str:
+    def explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL or self.segmented:
-            return super()._explain(cause)
+            return super().explain(cause)
         return (
             "a reference in a script without spaces, such as Chinese, whose phrases would each "
             f"count as one word; {self.remedy}, or if spaces do part its words, pass "
-            f"segmented=True. Or it had {super()._explain(cause)}"
+            f"segmented=True. Or it had {super().explain(cause)}"
         )
 
 

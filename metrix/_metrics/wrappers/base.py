@@ -13,7 +13,7 @@ from jax import Array
 from metrix._core import arguments, subclassing
 from metrix._core.base import EvalMetric
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.metric import Metric, WrapperOptions
+from metrix._core.metric import Metric, WrapperOptions, spec_of
 from metrix._core.registry import MetricLike, create
 from metrix._statistics.estimates import Scale
 from metrix._statistics.support import Support
@@ -101,14 +101,14 @@ class Wrapper(Metric):
 
     def _by_part(self, rows: Rows, ids: Array, count: int) -> tuple[PyTree, Count]:
         """The inner metric's summary of the rows with each id, and the weight of those rows."""
-        inner, grouped = self._inner, rows.weights._grouped(ids, count)
+        inner, grouped = self._inner, rows.weights.grouped(ids, count)
 
         def one(part: Array) -> PyTree:
-            own = rows._with_weights(rows.weights.where(ids == part))
+            own = rows.with_weights(rows.weights.where(ids == part))
             return merge(inner.empty(), inner.summarize(own))
 
         if takes_one_pass(inner):
-            parts = inner.summarize(rows._with_weights(grouped))
+            parts = inner.summarize(rows.with_weights(grouped))
         else:
             parts = jax.lax.map(one, jnp.arange(count, dtype=jnp.int32))
         return parts, Count.of(grouped.keep, grouped)
@@ -138,7 +138,7 @@ class Wrapper(Metric):
 
 def takes_one_pass(metric: Metric) -> bool:
     """Whether it can summarize parts of a batch at once. A user's own accumulator cannot."""
-    parts = jax.tree.leaves(metric._store.spec.empty.totals, is_leaf=is_accumulator)
+    parts = jax.tree.leaves(spec_of(metric).empty.totals, is_leaf=is_accumulator)
     return not metric._num_groups and all(part._knows_groups for part in parts)
 
 

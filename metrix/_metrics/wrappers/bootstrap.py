@@ -6,9 +6,9 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
-from metrix._core.base import pairs
+from metrix._core.base import leaves, pairs
 from metrix._core.composite import CompositeEvalMetric
-from metrix._core.metric import Metric, WrapperOptions
+from metrix._core.metric import Metric, WrapperOptions, spec_of
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.state import MAX_STATE_BYTES
 from metrix._metrics.wrappers.base import Wrapper, takes_one_pass, unstacked
@@ -68,7 +68,7 @@ class Bootstrap(Wrapper):
     def _around(
         cls, composite: CompositeEvalMetric, settings: dict[str, Any]
     ) -> CompositeEvalMetric:
-        members = composite._leaf_metrics()
+        members = leaves(composite)
         # A derived value's interval leaves the same fold out of all members at once.
         if any(member._is_derived for member in members):
             fitting = [most_folds(each) for each in members if isinstance(each, Metric)]
@@ -82,7 +82,7 @@ class Bootstrap(Wrapper):
     @property
     def _keeps_rows(self) -> bool:
         """Rows that are kept are dealt when they are read, which takes no more memory."""
-        return self._inner._store.spec.grows
+        return spec_of(self._inner).grows
 
     def empty(self) -> Totals:
         if self._keeps_rows:
@@ -93,15 +93,15 @@ class Bootstrap(Wrapper):
 
     def summarize(self, rows: Rows) -> Totals:
         if self._keeps_rows:
-            weights = rows.weights._in_clusters(
-                rows._cluster, fold_of(rows._cluster, MAX_FOLDS, self.seed)
+            weights = rows.weights.in_clusters(
+                rows.cluster, fold_of(rows.cluster, MAX_FOLDS, self.seed)
             )
-            return {"whole": self._inner.summarize(rows._with_weights(weights))}
+            return {"whole": self._inner.summarize(rows.with_weights(weights))}
         whole = self._inner.summarize(rows)
         parts, sizes = self._by_part(
-            rows, fold_of(rows._cluster, self._num_folds, self.seed), self._num_folds
+            rows, fold_of(rows.cluster, self._num_folds, self.seed), self._num_folds
         )
-        return {"whole": whole, "folds": Dealt.of(parts, sizes, rows._cluster, rows.weights.keep)}
+        return {"whole": whole, "folds": Dealt.of(parts, sizes, rows.cluster, rows.weights.keep)}
 
     def _whole(self, state: Totals) -> PyTree:
         return state["whole"]
@@ -168,7 +168,7 @@ class Bootstrap(Wrapper):
 
 def most_folds(metric: Metric) -> int:
     """How many folds a metric can afford. It is a power of two."""
-    spec = metric._store.spec
+    spec = spec_of(metric)
     is_one_pass = takes_one_pass(metric) and not spec.grows
     count = min(metric._innermost._most_folds, 2**20 if is_one_pass else _MOST_PASSES)
     while count > 2 and count * spec.num_bytes > (

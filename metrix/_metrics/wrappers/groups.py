@@ -9,7 +9,7 @@ import numpy as np
 
 from metrix._core.base import EvalMetric
 from metrix._core.derived import Derived
-from metrix._core.metric import WrapperOptions
+from metrix._core.metric import WrapperOptions, spec_of
 from metrix._core.registry import MetricLike, built_in
 from metrix._metrics.wrappers.base import Wrapper, unstacked
 from metrix._statistics.support import Support
@@ -58,7 +58,7 @@ class PerGroup(Wrapper):
         self.num_groups, names = _count_and_names(num_groups)
         super().__init__(metric, **options)
         self._num_groups, self._group_names = self.num_groups, names
-        if self._inner._store.spec.grows:
+        if spec_of(self._inner).grows:
             checks.whole("num_groups", self.num_groups, most=MAX_GROUPS)
         if isinstance(self._inner, Wrapper):
             raise TypeError(
@@ -71,7 +71,7 @@ class PerGroup(Wrapper):
         return {"groups": self._stacked_empty(groups), "weights": Count.empty((groups,))}
 
     def summarize(self, rows: Rows) -> Totals:
-        groups, weights = self._by_part(rows, rows._group, self.num_groups)
+        groups, weights = self._by_part(rows, rows.group, self.num_groups)
         return {"groups": groups, "weights": weights}
 
     def _whole(self, state: Totals) -> PyTree:

@@ -2,7 +2,7 @@
 
 from typing import Any, Unpack
 
-from metrix._core.metric import WrapperOptions
+from metrix._core.metric import WrapperOptions, spec_of
 from metrix._core.registry import MetricLike, built_in
 from metrix._engine.rolling_store import RollingStore
 from metrix._engine.state import MAX_STATE_BYTES
@@ -42,7 +42,7 @@ class Rolling(Wrapper):
         super().__init__(metric, **options)
         if isinstance(self._inner, Bootstrap):
             raise TypeError("a Bootstrap cannot roll; pass the metric inside it")
-        if (size := self.last * self._inner._store.spec.num_bytes) > MAX_STATE_BYTES:
+        if (size := self.last * spec_of(self._inner).num_bytes) > MAX_STATE_BYTES:
             raise ValueError(
                 f"{last} states of {self._inner.name} would take {size / 2**20:,.0f} MB, and the "
                 f"limit is {MAX_STATE_BYTES // 2**20} MB; {self._ways_to_shrink}"

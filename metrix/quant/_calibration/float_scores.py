@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from metrix._core import shortcuts
-from metrix._core.base import EvalMetric
+from metrix._core.base import EvalMetric, leaves
 from metrix._core.checkpoints import file as checkpoints
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
@@ -90,7 +90,7 @@ class FloatScores:
 def _entries(metric: EvalMetric) -> dict[str, Entry]:
     return {
         name: Entry(value, float(it.num_inst) if _is_mean(it) and not np.ndim(value) else None)
-        for it in metric._leaf_metrics(opens_subclasses=False)
+        for it in leaves(metric, opens_subclasses=False)
         for name, value in it.get_name_value()
     }
 
