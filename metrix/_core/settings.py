@@ -56,7 +56,16 @@ def setting(
     kw_only: bool = True,
     **limits: float,
 ) -> Any:
-    """A setting within the `least` and the `most`, if given. Only type checkers read `kw_only`."""
+    """Declare a setting, as the value of an annotated attribute.
+
+    Args:
+        default: its value if it is not given.
+        alias: its keyword, if the attribute is private. Two leading underscores keep it apart
+            from the attributes of users' subclasses.
+        convert: checks the value in place of the annotation, and gives what to keep.
+        kw_only: only for type checkers, which take the others in the order first declared.
+        **limits: the `least` and the `most` of a number.
+    """
     return Setting(default, alias, convert, limits)
 
 
@@ -65,7 +74,8 @@ def declared(*positional: str, without: Sequence[str] = ()) -> Callable[[Class],
     """Make a class decorator that adds a class's settings to those of its bases.
 
     The constructor checks each and keeps it as an attribute. Settings that are named as fields of
-    the class's `inputs` are also put in those. `_configure` then works out whatever follows.
+    the class's `inputs` are also put in those, and are to be read from there.
+    `_configure` then works out whatever follows.
 
     Args:
         *positional: the settings that may be given by position.
@@ -98,21 +108,27 @@ def _constructor(cls: Any, positional: Sequence[str]) -> Callable[..., None]:
             inspect.Parameter(name, kind, default=each.default, annotation=each.annotation)
         ]
     signature = inspect.Signature(parameters)
+    # Its bases' settings are dealt with here, so the next constructor is the one after theirs.
+    metrics = [each for each in cls.__mro__ if issubclass(each, cls._base)]
+    first_declared = next(each for each in reversed(metrics) if "_declared" in vars(each))
 
     def __init__(self: Any, *args: object, **kwargs: object) -> None:
         given = {name: each.default for name, each in cls._declared.items()}
         given |= dict(zip(positional, args, strict=False)) | kwargs
         shared = {name: given.pop(name) for name in SharedSettings._declared if name in given}
+        given = {name: cls._declared[name].checked(name, value) for name, value in given.items()}
+        fields = {k: v for k, v in given.items() if hasattr(getattr(cls, "inputs", None), k)}
+        if fields:
+            self.inputs = dataclasses.replace(cls.inputs, **fields)
         for name, value in given.items():
-            given[name] = cls._declared[name].checked(name, value)
-            # A user's subclass may already have an attribute of that name.
-            vars(self).setdefault(cls._declared[name].attribute, given[name])
-        if dataclasses.is_dataclass(inputs := getattr(cls, "inputs", None)):
-            fields = {name: given[name] for name in vars(inputs) if name in given}
-            self.inputs = dataclasses.replace(inputs, **fields)  # type: ignore[type-var]
+            attribute = cls._declared[name].attribute
+            # What `inputs` holds is read from there, so a subclass may use that name as it likes.
+            if not (name in fields and attribute in dir(self)):
+                setattr(self, attribute, value)
         self._configure()
-        cls._base.__init__(self, **shared)
+        super(first_declared, self).__init__(**shared)
 
+    __init__.__qualname__ = f"{cls.__qualname__}.__init__"
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     return __init__
 
@@ -122,8 +138,8 @@ class SharedSettings:
     """The arguments of `Metric` itself."""
 
     _declared: typing.ClassVar[dict[str, Setting]]
-    _name: str | None = setting(default=None, alias="name")
-    _output_names: Sequence[str] | None = setting(default=None, alias="output_names")
-    _label_names: Sequence[str] | None = setting(default=None, alias="label_names")
+    _name: str | None = setting(default=None, alias="name", kw_only=False)
+    _output_names: Sequence[str] | None = setting(default=None, alias="output_names", kw_only=False)
+    _label_names: Sequence[str] | None = setting(default=None, alias="label_names", kw_only=False)
     _ignore_label: float | None = setting(default=None, alias="ignore_label")
     _on_invalid: OnInvalid = setting(default="raise", alias="on_invalid")

@@ -77,6 +77,59 @@ def test_a_setting_leaves_an_attribute_of_a_subclass_alone():
     assert (Gated().threshold, Gated().inputs.threshold) == (3, None)
 
 
+def test_a_setting_leaves_what_a_subclass_defines_alone():
+    class Gated(metrix.F1):
+        num_classes = 5
+
+        def threshold(self):
+            return 3
+
+    assert (Gated().num_classes, Gated().threshold(), Gated().inputs.num_classes) == (5, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("base", "own"),
+    [
+        (metrix.TopKAccuracy, {"top_k": 2}),
+        (metrix.CrossEntropy, {"soft_labels": True}),
+        (metrix.MAE, {"num_outputs": 3}),
+        (metrix.MCC, {"average": "mine"}),
+        (metrix.ExactMatch, {"normalize": True, "_normalize": True}),
+    ],
+)
+def test_an_attribute_of_a_subclass_is_never_taken_for_a_setting(base, own):
+    class Own(base):
+        def __init__(self):
+            vars(self).update(own)
+            super().__init__()
+
+    assert (Own().default_name, Own().inputs) == (base().default_name, base().inputs)
+    assert base is metrix.TopKAccuracy or own.items() <= vars(Own()).items()
+
+
+@pytest.mark.parametrize("base", [metrix.MAE, metrix.PearsonCorrelation])
+def test_a_subclass_keeps_inputs_of_its_own(base):
+    class Own(base):
+        def __init__(self):
+            self.inputs = mine
+            super().__init__()
+
+    mine = metrix.inputs.Pairs()
+    assert Own().inputs is mine
+
+
+def test_a_built_in_metric_calls_the_constructor_of_a_later_base():
+    class Logged(metrix.Metric):
+        def __init__(self, *args, **kwargs):
+            self.log = []
+            super().__init__(*args, **kwargs)
+
+    class LoggedF1(metrix.F1, Logged):
+        pass
+
+    assert (LoggedF1("mine").name, LoggedF1().log) == ("mine", [])
+
+
 def test_create_explains_itself():
     with pytest.raises(ValueError, match="did you mean 'accuracy'"):
         metrix.create("acuracy")

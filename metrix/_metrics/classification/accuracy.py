@@ -33,6 +33,7 @@ class Accuracy(MeanOf, ScoreSettings):
     value_range = (0, 1)
     higher_is_better = True
     inputs = Classes()
+    axis: int = setting(default=-1, kw_only=False)
     num_classes: int | None = setting(default=None)
     threshold: float | None = setting(default=None)
 
@@ -67,9 +68,16 @@ class BinaryAccuracy(MeanOf, ScoreSettings):
         return rows.hit
 
 
+@declared()
+class _TopK:
+    """As the last base of a metric, it puts this setting first for type checkers."""
+
+    top_k: int = setting(default=1, least=1, kw_only=False)
+
+
 @built_in("top_k_acc")
 @declared("top_k", *NAMES)
-class TopKAccuracy(MeanOf, ScoreSettings):
+class TopKAccuracy(MeanOf, ScoreSettings, _TopK):
     """The share of rows with fewer than `top_k` classes ahead of the label's.
 
     A class is ahead if its score is higher, or equal and its index lower. So `top_k=1` is
@@ -91,7 +99,6 @@ class TopKAccuracy(MeanOf, ScoreSettings):
     higher_is_better = True
     _variant_options = ("top_k",)
     inputs = Classes(uses=("rank",))
-    top_k: int = setting(default=1, least=1, kw_only=False)
     num_classes: int | None = setting(default=None)
 
     def _configure(self) -> None:

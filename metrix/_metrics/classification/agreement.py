@@ -70,10 +70,10 @@ class MCC(BeyondChance):
         average: it can only be "micro", which is MXNet's word for the value over all rows.
     """
 
-    average: str = setting(default="micro")
+    __average: str = setting(default="micro", alias="average")
 
     def _configure(self) -> None:
-        averaging.check_pooled(self.average)
+        averaging.check_pooled(self.__average)
         super()._configure()
 
     def finalize(self, state: Histogram) -> Value:
@@ -110,7 +110,7 @@ class PCC(BeyondChance):
         has_global_stats: MXNet's argument, which changes nothing.
     """
 
-    has_global_stats: object = setting(default=True)
+    __has_global_stats: object = setting(default=True, alias="has_global_stats")
 
     def _configure(self) -> None:
         if self.inputs.num_classes is None:

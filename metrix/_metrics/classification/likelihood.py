@@ -18,9 +18,16 @@ from metrix.inputs import Classes
 from metrix.inputs._classes import ClassRows
 
 
+@declared()
+class _Eps:
+    """As the last base of a metric, it puts this setting first for type checkers."""
+
+    eps: float = setting(default=1e-12, least=0, most=1, kw_only=False)
+
+
 @built_in("ce", "cross_entropy")
 @declared("eps", *NAMES)
-class CrossEntropy(MeanOf, ScoreSettings):
+class CrossEntropy(MeanOf, ScoreSettings, _Eps):
     """The mean of `-log(p + eps)`, where `p` is the label's probability.
 
     >>> metric = CrossEntropy(from_logits=True)
@@ -39,11 +46,10 @@ class CrossEntropy(MeanOf, ScoreSettings):
     _is_continuous = True
     higher_is_better = False
     inputs = Classes(uses=("label_log_probability",))
-    eps: float = setting(default=1e-12, least=0, most=1)
     soft_labels: bool = setting(default=False)
 
     def _configure(self) -> None:
-        if self.soft_labels:
+        if self.inputs.soft_labels:
             self.inputs = dataclasses.replace(self.inputs, uses=("probabilities",))
 
     def _built(self) -> None:
@@ -83,9 +89,16 @@ class NegativeLogLikelihood(CrossEntropy):
     default_name = "nll-loss"
 
 
+@declared()
+class _IgnoredLabel:
+    """As the last base of a metric, it puts this setting first for type checkers."""
+
+    _ignore_label: float | None = setting(default=None, alias="ignore_label")
+
+
 @built_in()
 @declared("ignore_label", "axis", *NAMES)
-class Perplexity(MeanOf, ScoreSettings):
+class Perplexity(MeanOf, ScoreSettings, _IgnoredLabel):
     """`exp` of the mean of `-log(p)`, where `p` is the label's probability.
 
     Probabilities are floored at 1e-10; logits need no floor, and get none.
@@ -101,6 +114,8 @@ class Perplexity(MeanOf, ScoreSettings):
     _is_continuous = True
     higher_is_better = False
     inputs = Classes(uses=("label_log_probability",))
+    _ignore_label: float | None = setting(default=None, alias="ignore_label", kw_only=False)
+    axis: int = setting(default=-1, kw_only=False)
 
     def _per_row(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:

@@ -13,14 +13,13 @@ from metrix.inputs._pictures import PictureRows, Pictures
 
 @declared(without=["ignore_label"])
 class PictureQuality(MeanOf):
-    inputs: Pictures
     higher_is_better = True
     _min_size = 1
     data_range: float = setting(least=1e-15, most=1e15)
-    channel_axis: int | None = setting(default=-1)
+    __channel_axis: int | None = setting(default=-1, alias="channel_axis")
 
     def _configure(self) -> None:
-        self.inputs = Pictures(self.channel_axis, self.data_range, self._min_size)
+        self.inputs: Pictures = Pictures(self.__channel_axis, self.data_range, self._min_size)
 
 
 @built_in()

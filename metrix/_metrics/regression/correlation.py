@@ -37,10 +37,10 @@ class PearsonCorrelation(Metric):
     value_range = (-1, 1)
     _broken_value = 0
     higher_is_better = True
-    average: str = setting(default="micro")
+    __average: str = setting(default="micro", alias="average")
 
     def _configure(self) -> None:
-        averaging.check_pooled(self.average)
+        averaging.check_pooled(self.__average)
 
     def empty(self) -> Comoments:
         return Comoments.empty()

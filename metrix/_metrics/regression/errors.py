@@ -29,11 +29,11 @@ class MeanError(MeanOf):
     inputs = Pairs()
     higher_is_better = False
     value_range = (0, math.inf)
-    num_outputs: int | None = setting(default=None, least=1)
+    __num_outputs: int | None = setting(default=None, least=1, alias="num_outputs")
 
     def _configure(self) -> None:
-        self._shape: Shape = (self.num_outputs,) if self.num_outputs else ()
-        self.inputs = per_output(type(self).inputs, self.num_outputs)
+        self._shape: Shape = (self.__num_outputs,) if self.__num_outputs else ()
+        self.inputs = per_output(self.inputs, self.__num_outputs)
 
     def empty(self) -> Average:
         return Average.empty(self._shape)

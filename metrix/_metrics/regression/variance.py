@@ -54,15 +54,15 @@ class R2(Metric):
     value_range = (-math.inf, 1)
     _broken_value = 0
     _not_in_state = ("pooled",)
-    num_outputs: int | None = setting(default=None, least=1)
-    pooled: bool = setting(default=False)
+    __num_outputs: int | None = setting(default=None, least=1, alias="num_outputs")
+    __pooled: bool = setting(default=False, alias="pooled")
 
     def _configure(self) -> None:
-        if self.pooled and self.num_outputs:
+        if self.__pooled and self.__num_outputs:
             raise ValueError("pooled=True takes all outputs as one series; leave num_outputs out")
-        self._shape = (self.num_outputs,) if self.num_outputs else ()
-        is_one_series = not (self.pooled or self.num_outputs)
-        self.inputs = _OneSeries() if is_one_series else per_output(Pairs(), self.num_outputs)
+        self._shape = (self.__num_outputs,) if self.__num_outputs else ()
+        is_one_series = not (self.__pooled or self.__num_outputs)
+        self.inputs = _OneSeries() if is_one_series else per_output(Pairs(), self.__num_outputs)
 
     def empty(self) -> Totals:
         return {"labels": Moments.empty(self._shape), "errors": Sum.empty(self._shape)}

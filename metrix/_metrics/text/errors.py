@@ -86,11 +86,11 @@ class WER(ErrorRate):
     ('wer', 0.25)
     """
 
-    normalize: Normalize = setting(default=None)
-    segmented: bool = setting(default=False)
+    __normalize: Normalize = setting(default=None, alias="normalize")
+    __segmented: bool = setting(default=False, alias="segmented")
 
     def _configure(self) -> None:
-        self.inputs = _edits(self.normalize, str.split, self.segmented)
+        self.inputs = _edits(self.__normalize, str.split, self.__segmented)
 
 
 @built_in("character_error_rate")
@@ -106,10 +106,10 @@ class CER(ErrorRate):
     ('cer', 0.25)
     """
 
-    normalize: Normalize = setting(default=None)
+    __normalize: Normalize = setting(default=None, alias="normalize")
 
     def _configure(self) -> None:
-        self.inputs = _edits(self.normalize, str.strip, segmented=True)
+        self.inputs = _edits(self.__normalize, str.strip, segmented=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,10 +133,10 @@ class ExactMatch(FromTextCounts):
     """
 
     default_name = "exact_match"
-    normalize: Normalize = setting(default=None)
+    __normalize: Normalize = setting(default=None, alias="normalize")
 
     def _configure(self) -> None:
-        self.inputs = _Equality(_normalizer(self.normalize))
+        self.inputs = _Equality(_normalizer(self.__normalize))
 
     def finalize(self, state: Average) -> Value:
         return float(state.value[0])

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
@@ -117,6 +117,12 @@ def _common_places(a: Sequence[str], b: Sequence[str], in_b: dict[str, int]) -> 
             i -= 1
 
 
+def _variants(given: object) -> tuple[str, ...]:
+    each = given if isinstance(given, list | tuple) and given else [given]
+    spelled = (str(x).lower().removeprefix("rouge").capitalize() for x in each)
+    return tuple(dict.fromkeys(checks.choice("variants", x, _VARIANTS) for x in spelled))
+
+
 @built_in()
 @declared(without=["ignore_label"])
 class ROUGE(FromTextCounts):
@@ -139,19 +145,13 @@ class ROUGE(FromTextCounts):
     """
 
     _variant_options = ("variants",)
-    variants: str | int | Sequence[str | int] = setting(default=("1", "2", "L"))
+    inputs = _RougeScores((), "f1", False)
+    variants: str | int | Sequence[str | int] = setting(default=("1", "2", "L"), convert=_variants)
     measure: Literal["f1", "precision", "recall"] = setting(default="f1")
     stem: bool = setting(default=False)
 
     def _configure(self) -> None:
-        is_list = isinstance(self.variants, list | tuple) and self.variants
-        given: Any = self.variants if is_list else [self.variants]
-        spelled = (str(each).lower().removeprefix("rouge").capitalize() for each in given)
-        self._chosen = tuple(
-            dict.fromkeys(checks.choice("variants", x, _VARIANTS) for x in spelled)
-        )
-        _tokenizer(self.stem)
-        self.inputs = _RougeScores(self._chosen, self.measure, self.stem)
+        _tokenizer(self.inputs.stem)  # This raises now if a package is missing.
 
     def finalize(self, state: Average) -> dict[str, Value]:
-        return dict(zip(self._chosen, state.value.tolist(), strict=True))
+        return dict(zip(self.inputs.variants, state.value.tolist(), strict=True))
