@@ -191,7 +191,7 @@ class PairRows(Rows):
     def __init__(self, batch: TracedBatch, layout: Layout, inputs: Pairs) -> None:
         super().__init__(batch, layout)
         self._has_outputs, self._is_verbatim = inputs._length is not None, inputs._is_verbatim
-        given: list[wide.Numbers] = [by_row(x, layout.pred_axes) for x in batch.arrays[:2]]
+        given = [by_row(x, layout.pred_axes) for x in batch.arrays[:2]]
         self.exact_labels, self.exact_preds = given
         self.labels, self.preds = map(wide.float32, given)
         self.errors = wide.subtract(self.exact_preds, self.exact_labels)
