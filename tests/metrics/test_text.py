@@ -108,7 +108,7 @@ def test_bad_input_is_refused_and_nothing_is_lost():
     assert (metric.get()[1], metric.invalid_counts()) == (0.5, {"bad_prediction": 1})
     with pytest.raises(TypeError, match="reads strings"):
         metric.init()
-    with pytest.raises(TypeError, match="unexpected keyword"):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'ignore_label"):
         metrix.WER(ignore_label=0)
 
 

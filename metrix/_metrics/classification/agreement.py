@@ -70,7 +70,7 @@ class MCC(BeyondChance):
         average: it can only be "micro", which is MXNet's word for the value over all rows.
     """
 
-    __average: str = setting(default="micro", alias="average")
+    __average: str = setting(default="micro", alias="average", kw_only=False)
 
     def _configure(self) -> None:
         averaging.check_pooled(self.__average)
@@ -110,7 +110,7 @@ class PCC(BeyondChance):
         has_global_stats: MXNet's argument, which changes nothing.
     """
 
-    __has_global_stats: object = setting(default=True, alias="has_global_stats")
+    __has_global_stats: object = setting(default=True, alias="has_global_stats", kw_only=False)
 
     def _configure(self) -> None:
         if self.inputs.num_classes is None:

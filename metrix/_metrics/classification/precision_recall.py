@@ -31,7 +31,7 @@ class ClassScore(FromOutcomes):
 
     default_name = ""
     _variant_options: tuple[str, ...] = ("average",)
-    average: Averaging = setting(default="auto")
+    average: Averaging = setting(default="auto", kw_only=False)
     multilabel: bool = setting(default=False)
     _classes: Any = setting(default=None, alias="classes")
 

@@ -37,7 +37,7 @@ class PearsonCorrelation(Metric):
     value_range = (-1, 1)
     _broken_value = 0
     higher_is_better = True
-    __average: str = setting(default="micro", alias="average")
+    __average: str = setting(default="micro", alias="average", kw_only=False)
 
     def _configure(self) -> None:
         averaging.check_pooled(self.__average)
