@@ -44,6 +44,8 @@ def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array
 
 
 def _in_one_pass(terms: list[Array]) -> list[Array]:
+    if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
+        return [x[0] for x in terms]
     # A lone float32 sum is twice as fast as a float64 one, but several get no lanes of their own.
     if sum(x.dtype != jnp.int32 for x in terms) > 1:
         terms = list(map(_widened, terms))
@@ -51,8 +53,6 @@ def _in_one_pass(terms: list[Array]) -> list[Array]:
         whole = [reduce.total(x[: blocks * _BLOCK].reshape(blocks, _BLOCK)) for x in terms]
         pairs = zip(reduce.fused(whole, 1), terms, strict=True)
         terms = [lax.concatenate([each, x[blocks * _BLOCK :]], 0) for each, x in pairs]
-    if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
-        return [x[0] for x in terms]
     return reduce.fused([reduce.total(_widened(x)) for x in terms], 0)
 
 
