@@ -1,6 +1,7 @@
 """Sums over the rows of a batch, in float64."""
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,10 +11,14 @@ from jax import Array, lax
 
 from metrix._kernels import reduce
 from metrix._kernels.limbs import in_float64
+from metrix._util.typing import Shape
 
-# A CPU adds up a block in eight lanes, so no float32 partial sum has more than 16 terms. That keeps
-# it within 1e-6 at the very worst.
-_BLOCK, _MIN_BLOCKS = 128, 64
+_FEW_ROWS = 8192
+# A CPU adds up one float sum along a block in eight lanes, so no float32 partial sum has more than
+# 16 terms. That keeps it within 1e-6 at the very worst.
+_BLOCK = (128,)
+# Several float sums get lanes only across short blocks, and only while the loop is small.
+_SHORT, _MOST_TOGETHER = (8, 16), 5
 
 
 class Segments(NamedTuple):
@@ -46,13 +51,29 @@ def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array
 def _in_one_pass(terms: list[Array]) -> list[Array]:
     if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
         return [x[0] for x in terms]
-    # A lone float32 sum is twice as fast as a float64 one, but several get no lanes of their own.
-    if sum(x.dtype != jnp.int32 for x in terms) > 1:
-        terms = list(map(_widened, terms))
-    if terms[0].ndim == 1 and (blocks := len(terms[0]) // _BLOCK) > _MIN_BLOCKS:
-        whole = [reduce.total(x[: blocks * _BLOCK].reshape(blocks, _BLOCK)) for x in terms]
-        pairs = zip(reduce.fused(whole, 1), terms, strict=True)
-        terms = [lax.concatenate([each, x[blocks * _BLOCK :]], 0) for each, x in pairs]
+    if terms[0].ndim > 1 or len(terms[0]) <= _FEW_ROWS:
+        return _summed(terms)
+    if sum(x.dtype != jnp.int32 for x in terms) <= 1:
+        return _summed(_in_blocks(terms, _BLOCK))
+
+    def on_cpu() -> list[Array]:
+        few = (terms[at : at + _MOST_TOGETHER] for at in range(0, len(terms), _MOST_TOGETHER))
+        return _summed([x for each in few for x in _in_blocks(_in_blocks(each, _SHORT), _SHORT)])
+
+    def elsewhere() -> list[Array]:
+        return _summed(_in_blocks(terms, _BLOCK))
+
+    return list(lax.platform_dependent(cpu=on_cpu, default=elsewhere))
+
+
+def _in_blocks(terms: list[Array], shape: Shape) -> list[Array]:
+    """Shorter vectors with the same sums. Each whole block is summed along its first axis."""
+    whole = len(terms[0]) // math.prod(shape) * math.prod(shape)
+    found = reduce.fused([reduce.total(x[:whole].reshape(-1, *shape)) for x in terms], 1)
+    return [lax.concatenate([a.ravel(), x[whole:]], 0) for a, x in zip(found, terms, strict=True)]
+
+
+def _summed(terms: list[Array]) -> list[Array]:
     return reduce.fused([reduce.total(_widened(x)) for x in terms], 0)
 
 

@@ -119,6 +119,9 @@ def equals(x: Numbers, constant: float) -> Array:
 
 def to_ids(x: Numbers) -> Array:
     """`x` as int32 ids, with -1 for whatever is not a whole number from 0 to 2**31 - 1."""
+    if is_float(x) and fits_float32(x):
+        x = float32(x)
+        return jnp.where((x >= 0) & (x < 2.0**31) & (x == jnp.floor(x)), x.astype(jnp.int32), -1)
     if is_float(x):
         ids = nearest_int32(x)
         return jnp.where(subtract(x, ids) == 0, jnp.maximum(ids, -1), -1)

@@ -3,11 +3,12 @@
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from metrix._kernels import limbs, wide
 from metrix.accumulators._base import Accumulator
-from metrix.accumulators._moments import Moments, between, pooled
+from metrix.accumulators._moments import Moments, between
 from metrix.accumulators._sums import Sum
 from metrix.accumulators._weights import Weights, finish
 
@@ -33,8 +34,9 @@ class Covariances(Accumulator):
 
     @limbs.in_float64
     def merge(self, other: Self) -> Self:
-        gap, *_, pull = between(self.moments, other.moments)
+        # XLA would work an elementwise gap out again for each of the many products, but not a sum.
+        ends = other.moments.centre.limbs.astype(np.float64), self.moments.centre.limbs
+        gap, pull = (ends[0] - ends[1]).sum(axis=-1), between(self.moments, other.moments)[-1]
         across = (gap * pull)[..., :, None] * gap[..., None, :]
-        return type(self)(
-            self.moments.merge(other.moments), pooled(self.products, other.products, across)
-        )
+        added = Sum(limbs.of((limbs.value(other.products.limbs) + across).astype(np.float32)))
+        return type(self)(self.moments.merge(other.moments), self.products.merge(added))
