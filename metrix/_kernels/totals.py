@@ -68,6 +68,8 @@ def _in_one_pass(terms: list[Array]) -> list[Array]:
 
 def _in_blocks(terms: list[Array], shape: Shape) -> list[Array]:
     """Shorter vectors with the same sums. Each whole block is summed along its first axis."""
+    if any(x.dtype == jnp.float64 for x in terms):  # One reduction can't mix floats of two widths.
+        terms = list(map(_widened, terms))
     whole = len(terms[0]) // math.prod(shape) * math.prod(shape)
     found = reduce.fused([reduce.total(x[:whole].reshape(-1, *shape)) for x in terms], 1)
     return [lax.concatenate([a.ravel(), x[whole:]], 0) for a, x in zip(found, terms, strict=True)]

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -115,6 +116,14 @@ def test_long_batches_keep_their_digits(rng, kind):
     with np.errstate(invalid="ignore"):
         wanted = [preds.astype("f8").mean(), preds.astype("f8").std()]
     np.testing.assert_allclose(metric.get()[1], wanted, rtol=1e-6, atol=1e-12)
+
+
+def test_many_sums_of_a_long_batch(rng):
+    labels, preds = rng.normal(1e3, 1, (2, 20_001)).astype("f4")
+    found = value(metrix.create(["mae", "mse", "r2", "pearsonr"]), *jax.device_put((labels, preds)))
+    errors, wide = np.float64(preds) - labels, np.float64([labels, preds])
+    wanted = [abs(errors).mean(), np.mean(errors**2), sk.r2_score(*wide), np.corrcoef(wide)[0, 1]]
+    assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("size", [51, 20_001])
