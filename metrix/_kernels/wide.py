@@ -1,6 +1,7 @@
 """Numbers of any type as floats or class ids, without narrowing them first."""
 
 import dataclasses
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -52,9 +53,7 @@ def is_finite(x: Numbers) -> Array:
 
 @in_float64
 def float32(x: Numbers) -> Array:
-    if not isinstance(x, WordPairs):
-        return jnp.asarray(x).astype(jnp.float32)
-    return jnp.add(*_float32_parts(x)[:2]) if is_float(x) else float64(x)[0].astype(jnp.float32)
+    return (float64(x)[0] if isinstance(x, WordPairs) else jnp.asarray(x)).astype(jnp.float32)
 
 
 @in_float64
@@ -64,25 +63,20 @@ def float64(x: Numbers) -> tuple[Array, Array | float]:
         low, high = words(x)
         top = high.astype(f"{x.dtype.kind}4").astype(jnp.float64) * 2.0**32
         return top + low, (top - (top + low)) + low
-    first, *rest = _float32_parts(x) if isinstance(x, WordPairs) else [jnp.asarray(x)]
-    return sum(rest, first.astype(jnp.float64)), 0.0
+    if not isinstance(x, WordPairs):
+        return jnp.asarray(x).astype(jnp.float64), 0.0
+    cast = functools.partial(lax.bitcast_convert_type, new_dtype=jnp.float64)
+    return lax.platform_dependent(x.words, tpu=_from_fields, default=cast), 0.0
 
 
-def _float32_parts(x: WordPairs) -> list[Array]:
-    """Three floats that add up to a float64 in their range. A TPU cannot cast bits to one."""
-    low, high = words(x)
+def _from_fields(words: Array) -> Array:
+    """A TPU emulates float64 within the range of a float32, and has no such bits to cast to."""
+    low, high = words[..., 0], words[..., 1]
     exponent = (high >> 20 & 0x7FF).astype(jnp.int32) - 1023
-    fractions = [
-        (1 << 23 | (high & 0xFFFFF) << 3 | low >> 29).astype(jnp.float32) * 2.0**-23,
-        (low >> 5 & 0xFFFFFF).astype(jnp.float32) * 2.0**-47,
-        (low & 31).astype(jnp.float32) * 2.0**-52,
-    ]
-    sign = jnp.where(high >> 31 == 1, jnp.float32(-1), jnp.float32(1))
-    power = lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
-    scale = jnp.where((exponent >= -126) & (exponent <= 127), sign * power, 0)
-    first, *rest = (fraction * scale for fraction in fractions)
-    is_nan = (exponent == 1024) & ((high & 0xFFFFF | low) != 0)
-    return [jnp.where(is_nan, jnp.nan, jnp.where(exponent > 127, sign * jnp.inf, first)), *rest]
+    fraction = 1 + ((high & 0xFFFFF).astype(jnp.float64) * 2.0**32 + low) * 2.0**-52
+    power = lax.bitcast_convert_type((jnp.clip(exponent, -127, 128) + 127) << 23, jnp.float32)
+    size = jnp.where((exponent == 1024) & (fraction > 1), jnp.nan, fraction * power)
+    return jnp.where(high >> 31 == 1, -size, size)
 
 
 @in_float64

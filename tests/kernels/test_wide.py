@@ -38,3 +38,10 @@ def test_nothing_is_narrowed(dtype, data):
     )
     wanted = [int(x) if 0 <= x < 2**31 and x == int(x) else -1 for x in values.tolist()]
     assert to_ids(packed(values)).tolist() == wanted
+
+
+@given(numbers("f8"))
+def test_a_tpu_reads_the_same_floats(values):
+    values = np.append(values, [0, np.inf, -np.inf, np.nan])
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(jax.jit(wide._from_fields)(wide.pack(values).words), values)
