@@ -51,6 +51,9 @@ def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array
 def _in_one_pass(terms: list[Array]) -> list[Array]:
     if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
         return [x[0] for x in terms]
+    if len(terms[0]) <= _FEW_ROWS and all(x.dtype == jnp.int32 for x in terms):
+        # A float32 holds such counts, and converting each of them later would take a kernel.
+        return reduce.fused([reduce.total(x.astype(jnp.float32)) for x in terms], 0)
     if terms[0].ndim > 1 or len(terms[0]) <= _FEW_ROWS:
         return _summed(terms)
     if sum(x.dtype != jnp.int32 for x in terms) <= 1:
