@@ -80,7 +80,7 @@ metrix.create(["acc", "auroc"])
 assert not {"metrix._models", "metrix._scoring"} & set(sys.modules)
 assert "score" in dir(metrix) and not hasattr(metrix, "scores")
 from metrix import *
-assert dict(jax.config.values) == before[1]
+assert before[1].items() <= jax.config.values.items()  # A module of JAX may define more.
 new = {name.split(".")[0] for name in set(sys.modules) - before[0]} - sys.stdlib_module_names
 assert new <= {"metrix", "jax", "jaxlib", "numpy"}, new
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
