@@ -4,9 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-
-def is_float(x: Array) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+from metrix._kernels.wide import is_float
 
 
 def raw(x: Array) -> Array:

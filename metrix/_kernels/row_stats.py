@@ -93,7 +93,7 @@ def _find(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -
 
 
 def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:
-    if order.is_float(x):
+    if wide.is_float(x):
         bar = order.key(own)
         # The maximum changes no key. It keeps LLVM from making three instructions of this choice.
         just_below = jnp.maximum(bar, -np.iinfo(bar.dtype).max) - 1
@@ -104,7 +104,7 @@ def _ahead(x: Array, own: Array, wins_ties: Array) -> Array:
 def _first_with_key(scores: Scores, row_key: Array) -> Array:
     def jobs(part: Columns) -> dict[str, reduce.Reduction]:
         x, key = part.scores, part.spread(row_key)
-        if order.is_float(x):
+        if wide.is_float(x):
             # Turning the row's key back into bits shares no work with the first pass, which
             # XLA would store.
             either_zero = jnp.where(key == 0, np.iinfo(key.dtype).max, -1).astype(key.dtype)

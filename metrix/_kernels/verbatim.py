@@ -27,7 +27,7 @@ def encode(x: wide.Numbers, origin: int | None = None) -> Array:
 
     With an `origin` of 0 or 1, each row's first number reads back subtracted from that.
     """
-    if jnp.issubdtype(x.dtype, jnp.floating):
+    if wide.is_float(x):
         code = _FLOAT64 if x.dtype.itemsize == 8 else _FLOAT32
     else:
         code = _UINT64 if x.dtype.kind == "u" else _INT64
@@ -46,7 +46,7 @@ def words(x: wide.Numbers) -> tuple[Array, Array]:
     """The low and the high word of each number."""
     if isinstance(x, wide.WordPairs) or x.dtype.itemsize == 8:
         return wide.words(x)
-    if order.is_float(x):
+    if wide.is_float(x):
         return order.bits(x).astype(jnp.uint32), jnp.zeros(x.shape, jnp.uint32)
     return x.astype(jnp.uint32), -(x < 0).astype(jnp.uint32)
 
