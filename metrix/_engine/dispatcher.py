@@ -74,15 +74,9 @@ class Dispatcher:
                 (cluster,) = self._encoded(_cluster_ids, (cluster, *at[:2]), "cluster")
             at = labels, preds, mask, weight, group, cluster
             readers.append(Reader(store.spec, at))
-            is_read = (
-                row_filter.reads_labels,
-                1,
-                1,
-                1,
-                row_filter.num_groups,
-                row_filter.reads_clusters,
-            )
-            read |= set(itertools.compress(at, is_read))
+            read |= {preds, mask, weight}
+            is_read = row_filter.reads_labels, row_filter.num_groups, row_filter.reads_clusters
+            read |= set(itertools.compress((labels, group, cluster), is_read))
         self._readers = tuple(readers)
         self._unread = [place for place in range(len(self._names)) if place not in read]
 
@@ -155,11 +149,9 @@ class Dispatcher:
         waiting = [
             r.row_filter.reads_clusters and r.batch(batch).cluster is None for r in self._readers
         ]
-        each = (
-            zip(self._stores, self._readers, self._layouts(batch), strict=True)
-            if any(waiting)
-            else ()
-        )
+        if not any(waiting):
+            return
+        each = zip(self._stores, self._readers, self._layouts(batch), strict=True)
         for store, reader, layout in itertools.compress(each, waiting):
             ids = clusters.numbered(0 if is_pure else store.num_examples, layout.rows)
             batch[cast(int, reader.positions[-1])] = ids
