@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable
 
-# A keyword's value as a message writes it. Without one, the reader is to choose it.
-_VALUE = r"""("[^"]*"|'[^']*'|[\d.]*\d|True|False|None|)(?![\w/])"""
+# A keyword ends where a word does. Otherwise it is part of a path, such as smooth=0.5/plan.json.
+_END = r"(?=[.,;:)]?(?:\s|$))"
+# A keyword's value as a message writes it. It is empty where the reader is to choose one.
+_VALUE = rf"""("[^"]*"|'[^']*'|[\d.]*\d|True|False|None|){_END}"""
 _FLAGS = "activations|block_size|embeddings|ignore|max_drop|method|provider|smooth|task|weights"
 _METRIC_OPTIONS = (
     "axis|channel_axis|from_logits|ignore_label|multilabel|num_classes|num_outputs|on_invalid|"
@@ -31,11 +33,12 @@ _TABLE: dict[str, str | Callable[[re.Match[str]], str]] = {
     r'Pass metrics=, such as "mse".*': (
         "Pass --metrics, such as mse, acc:threshold=0.5, acc:one_hot=true or acc:axis=1"
     ),
+    r'Pass metrics=, such as "wer".*': "Score such a model from Python",
     r"pass as metric=": "give to --judge-by",
     r"another name=": "another --metrics NAME:name=OTHER",
     r"batch's mask=": "batch's --mask-key KEY",
-    r"symmetric=True": "--symmetric",
-    r"^ignore=": "",
+    rf"(?<!\S)symmetric=True{_END}": "--symmetric",
+    r"^ignore=(?=['\"])": "",
     r'rounding="gptq", with statistics': "GPTQ rounding, from Python",
     r", or batches can be read only once; pass a list of more": "; give more with --data",
     r", and `statistics.counts\(layer\)` counts them": "",

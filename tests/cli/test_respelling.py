@@ -35,6 +35,7 @@ def quantized(**options):
         (lambda: compared(X, Y + 1).verdict("1%"), "give --max-drop in the metric's"),
         (lambda: compared(abs(X) / 9).verdict(metric="kl_divergence"), "--metrics ce:from_logits"),
         (lambda: compared(X, X), "Pass --metrics, such as mse, acc:threshold=0.5"),
+        (lambda: metrix.score(lambda x: ["a", "b"], [(X, Y)]), "numbers. Score .* from Python$"),
         (lambda: compared(X, task="next_token"), "^--task next_token needs"),
         (lambda: compared(X, provider="cuda"), "^--provider cuda is for"),
         (lambda: compared(X, X, metrics="r2"), "NAME:num_outputs=3 .*NAME:pooled=true"),
@@ -49,6 +50,18 @@ def test_a_remedy_names_a_flag(call, words):
     with pytest.raises(ValueError, match="=") as caught:
         call()
     assert re.search(words, describe(caught.value))
+
+
+@pytest.mark.parametrize(
+    "folder", ["smooth=0.5", "block_size=32,smooth=0.5", "symmetric=True", "ignore=head", "task=-1"]
+)
+def test_a_path_that_looks_like_a_keyword_is_left_alone(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "plan.json").write_text("{")
+    with pytest.raises(ValueError, match="cut short") as caught:
+        quant.Plan.load(f"{folder}/plan.json")
+    assert describe(caught.value).startswith(f"{folder}/plan.json is cut short")
 
 
 def test_a_models_own_error_is_left_alone():
