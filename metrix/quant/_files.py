@@ -60,9 +60,9 @@ def _check(condition: object, fault: str) -> None:
         raise msgspec.ValidationError(fault)
 
 
-def _check_ranges(*ranges: Range | None) -> None:
-    for low, high in filter(None, ranges):
-        _check(low <= high, f"a range runs from {low} down to {high}")
+def _check_ranges(ranges: Mapping[str, Range]) -> None:
+    for name, (low, high) in ranges.items():
+        _check(low <= high, f"{name!r} has a range from {low} down to {high}")
 
 
 class _StoredHeader(Struct):
@@ -139,7 +139,7 @@ class _StoredChoice(_StoredLayer):
         if self.range is UNSET:
             fault = f"{name!r} is in {precision}, and needs a range (null for dynamic)"
             raise msgspec.ValidationError(fault)
-        _check_ranges(self.range)
+        _check_ranges({name: self.range} if self.range else {})
         return LayerPlan(name, self.type, precision, self.range)
 
 
@@ -157,7 +157,7 @@ class _StoredPlan(_StoredModel):
             is_whole or self.version == 1, "'scheme' or 'smoothing' has other fields than it must"
         )
         _check(not any(it.name in self.tensors for it in self.layers), "two layers share a name")
-        _check_ranges(*self.tensors.values())
+        _check_ranges(self.tensors)
         try:
             scheme = replace(Scheme.of(**self.scheme), dynamic=self.method == "dynamic")
         except (TypeError, ValueError, OverflowError) as error:
@@ -175,7 +175,8 @@ class _StoredDistribution(Struct):
 
     def read(self) -> Distribution:
         finite = sum(self.counts) + self.zeros
-        _check_ranges(*self.channels)
+        is_ordered = all(low <= high for low, high in filter(None, self.channels))
+        _check(is_ordered, "'channels' has a range that runs downwards")
         _check(len(self.bins) == len(self.counts), "'bins' and 'counts' differ in length")
         _check(self.bins == sorted(set(self.bins)), "'bins' is out of order")
         _check(finite < 2**63 and any(self.channels) == bool(finite), "'counts' doesn't fit")
@@ -236,7 +237,7 @@ def noted_ranges(metadata: Mapping[str, str]) -> dict[str, Range] | None:
     """The ranges in a model's metadata. It runs without them, so a damaged note counts as none."""
     try:
         ranges = msgspec.json.decode(metadata.get(RANGES_KEY, ""), type=dict[str, Bounds])
-        _check_ranges(*ranges.values())
+        _check_ranges(ranges)
     except msgspec.DecodeError:
         return None
     return ranges
@@ -266,7 +267,8 @@ def _parse(content: bytes | str, path: PathLike, kind: str, schema: type[_Schema
                 f"{path} is a version {version} {kind} file, and this metrix reads up to version "
                 f"{VERSIONS[kind]}; upgrade metrix"
             )
-        if version > 1 and kind != "plan":  # A plan may be edited by hand.
+        # Version 1 has no checksum. Nor has a plan, since it may be edited by hand.
+        if version > 1 and kind != "plan":
             _check(
                 document.pop(_SEAL, None) == _crc32(document), "its contents fail their checksum"
             )
@@ -398,7 +400,7 @@ class WeightsFile(NamedTuple):
     def read(cls, path: PathLike) -> Self:
         """Read a file, or raise a `ValueError` that says what is wrong with it."""
         safetensors = require("safetensors", extra="safetensors")
-        Path(path).open("rb").close()  # Python's errors name the path and the cause.
+        Path(path).open("rb").close()  # Unlike safetensors, Python names a path it can't open.
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
                 text, names = (file.metadata() or {}).get("metrix", "{}"), file.keys()

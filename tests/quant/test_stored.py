@@ -152,6 +152,12 @@ def test_an_error_names_the_place_in_the_file(tmp_path):
         quant.Plan.load(tmp_path / "file")
 
 
+def test_a_reversed_range_is_reported_with_its_layer(tmp_path):
+    (tmp_path / "file").write_text(FILES[quant.Plan].read_text().replace("6.0", "-6.0"))
+    with pytest.raises(ValueError, match=r"'hidden' has a range from -2\.0 down to -6\.0"):
+        quant.Plan.load(tmp_path / "file")
+
+
 def test_ranges_are_exported_as_in_version_1(tmp_path):
     stats = quant.Statistics.load(FIXTURES / "statistics_v1.json")
     stats.to_json(tmp_path / "ranges.json", method="minmax")
