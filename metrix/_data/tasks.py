@@ -46,7 +46,10 @@ def task_batches(
 def task_metrics(
     metrics: MetricLike | None, task: Task | None, from_logits: bool | None = None
 ) -> MetricLike | None:
-    """`metrics`, or else the task's own."""
+    """`metrics`, or else the task's own. It raises if `from_logits` doesn't suit the task."""
+    checks.choice("from_logits", from_logits, (None, True, False))
+    if task == "embedding" and from_logits is not None:
+        raise ValueError('from_logits= is for class scores, and task="embedding" has none; drop it')
     if metrics is None and task == "next_token":
         return Perplexity(from_logits=from_logits is not False)
     # An embedding's entries are no class scores, so labels must not bring in the accuracy.

@@ -72,6 +72,18 @@ def test_outputs_that_contradict_from_logits_are_refused(values, model, from_log
         values(model, BATCHES, from_logits=from_logits)
 
 
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ({"task": "embedding", "from_logits": True}, "is for class scores"),
+        ({"from_logits": "false"}, "from_logits must be one of None, True, False"),
+    ],
+)
+def test_a_from_logits_that_means_nothing_is_refused(values, options, fault):
+    with pytest.raises(ValueError, match=fault):
+        values(classifier, BATCHES, **options)
+
+
 def test_devices_change_no_value(values):
     assert values(classifier, BATCHES, devices=4) == values(classifier, BATCHES)
     with pytest.raises(ValueError, match="distinct devices"):
