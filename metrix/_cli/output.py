@@ -3,8 +3,7 @@
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from metrix._cli.respelling import in_flags
@@ -55,8 +54,3 @@ def _is_the_librarys(error: BaseException) -> bool:
     if not frames:  # It is a warning.
         return isinstance(error, RuntimeWarning)
     return bool(re.match(r"metrix\.(?!_cli)", frames[-1].f_globals.get("__name__", "")))
-
-
-def first_few(items: Iterable[object], count: int = 4) -> str:
-    shown = [str(item) for item in islice(items, count + 1)]
-    return ", ".join(shown[:count] + ["..."] * (len(shown) > count))

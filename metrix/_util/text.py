@@ -1,7 +1,8 @@
 """Plain text for a terminal or a log."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from metrix._util.typing import Value
 def printable(text: object) -> str:
     """`text` with line breaks, terminal codes and lone surrogates spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def listing(items: Collection[object], most: int = 5) -> str:
+    """The first few items for a message, with strings in quotes."""
+    shown = [repr(item) if isinstance(item, str) else str(item) for item in islice(items, most)]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(shown) + more
 
 
 def table(rows: Sequence[Sequence[str]], *, of_numbers: bool = False) -> str:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from metrix._models import ModelInputs
+from metrix._util.text import listing
 from metrix.quant._layers import Layer
 
 
@@ -33,12 +34,6 @@ class ModelRecord:
         mine, theirs = ({(it.name, it.shape): it for it in x.parameters} for x in (self, other))
         shared = ([each[key] for key in theirs if key in mine] for each in (mine, theirs))
         return difference(self.layers, other.layers) or difference(*shared)
-
-
-def listing(names: Sequence[str], most: int = 5) -> str:
-    """The first few names, quoted, for a message."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def suggestion(wanted: str, names: Sequence[str]) -> str:
@@ -77,7 +72,7 @@ def difference(recorded: Sequence[Layer], actual: Sequence[Layer]) -> str | None
     """How a model's layers differ from those on record; None if they don't."""
     before, now = ({layer.name: layer for layer in layers} for layers in (recorded, actual))
     if gone := [name for name in before if name not in now]:
-        has = f" (it has {listing(list(now))})" if now else ""
+        has = f" (it has {listing(now)})" if now else ""
         return f"this one lacks {listing(gone)}{has}"
     if new := [name for name in now if name not in before]:
         return f"this one also has {listing(new)}"

@@ -13,11 +13,12 @@ from metrix._models import ModelInputs, ModelLike
 from metrix._scoring.layers import FirstExamples
 from metrix._util import checks
 from metrix._util.files import PathLike
+from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK, Observations
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
-from metrix.quant._matching import OtherModelError, difference, listing, sample_difference
+from metrix.quant._matching import OtherModelError, difference, sample_difference
 from metrix.quant._model import Planned, QuantizedModel, packed_weights
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.planning import make_recipe, replay

@@ -136,7 +136,7 @@ def test_folder_names_are_numbered_in_sorted_order(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("pictures/d")  # Now only the red picture in b has the right number.
     assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 1 / 6
-    assert "classes in sorted order: 0 b, 1 c, 2 d" in run.err
+    assert "classes in sorted order, numbered from 0: 'b', 'c', 'd'" in run.err
 
 
 def test_named_classes_must_be_all_of_the_models(run):
@@ -292,7 +292,7 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("score cli_nets:exiting --data val.npz", "SystemExit"),
         ("score cli_nets:model --random-input", "--input-shape"),
         ("score net.onnx --data x.npy", "x.npy: has no labels"),
-        ("score net.onnx --data val.npz --input-key z", "no array is named 'z' (found: x, y)"),
+        ("score net.onnx --data val.npz --input-key z", "no array is named 'z' (found: 'x', 'y')"),
         ("score net.onnx --data y.npy --labels y.npy", "net.onnx takes 'x' (float32, any x 6)"),
         ("score net.onnx --data val.npz --labels short.npy", "short.npy: 3 labels for 320"),
         ("score net.onnx --data val.npz --labels from_one.npy", "from_one.npy: "),

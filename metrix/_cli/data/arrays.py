@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from metrix._cli.output import InputError, first_few
+from metrix._cli.output import InputError
+from metrix._util.text import listing
 
 MAX_ARCHIVE_BYTES = 4 * 2**30
 
@@ -51,7 +52,7 @@ def read_npz(
         for name in names:
             if name not in members:
                 raise InputError(
-                    f"{path}: no array is named {name!r} (found: {first_few(members, 8) or 'none'})"
+                    f"{path}: no array is named {name!r} (found: {listing(members, 8) or 'none'})"
                     "; choose with --input-key, --label-key, --mask-key and --cluster-key"
                 )
             if members[name].compress_type not in _BOUNDED:

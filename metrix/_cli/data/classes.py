@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from metrix._cli.data.text import folded, read_lines
-from metrix._cli.output import InputError, first_few, note
+from metrix._cli.output import InputError, note
+from metrix._util.text import listing
 
 _NUMBER = re.compile(r"\+?[0-9]+([.,][0-9]*)?(e[-+]?[0-9]+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
@@ -52,7 +53,7 @@ def class_ids(places: Mapping[str, str], source: Path, class_names: Path | None)
     if ids:
         return ClassIds(ids, None)
     ids = {name: index for index, name in enumerate(sorted(places))}
-    note(f"{source}: classes in sorted order: {first_few(f'{i} {n}' for n, i in ids.items())}")
+    note(f"{source}: classes in sorted order, numbered from 0: {listing(ids)}")
     return ClassIds(ids, len(ids))
 
 
@@ -61,7 +62,7 @@ def _only(label: str, ids: set[int], where: str, path: Path) -> int:
         raise InputError(f"{where}: {label!r} is not in {path}, which must name every class")
     if len(ids) > 1:
         raise InputError(
-            f"{where}: {label!r} is each of classes {first_few(sorted(ids))} in {path}; "
+            f"{where}: {label!r} is each of classes {listing(sorted(ids))} in {path}; "
             "give them different names"
         )
     return min(ids)

@@ -11,7 +11,8 @@ from metrix._cli.data.classes import class_ids
 from metrix._cli.data.label_list import LabelRow, read_label_list
 from metrix._cli.data.pictures import is_picture
 from metrix._cli.data.text import folded
-from metrix._cli.output import InputError, first_few, note
+from metrix._cli.output import InputError, note
+from metrix._util.text import listing
 
 _SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 
@@ -38,7 +39,7 @@ def find_pictures(
     used = set(nested or paths)
     if strays := [path.relative_to(folder) for path in files if path not in used]:
         kind = "pictures in a class's sub-folder" if nested else "pictures"
-        note(f"{folder}: left out what are not {kind} ({len(strays)}): {first_few(strays)}")
+        note(f"{folder}: left out what are not {kind} ({len(strays)}): {listing(strays)}")
     if not nested:
         return PictureFiles(paths, None)
     names = [path.relative_to(folder).parts[0] for path in nested]
@@ -107,7 +108,7 @@ def _from_list(
             raise InputError(f"{where}: there is no picture {row.picture!r} in {folder}")
         if len(found) > 1:
             raise InputError(
-                f"{where}: {row.picture!r} may be any of {first_few(found)}; list whole file "
+                f"{where}: {row.picture!r} may be any of {listing(found)}; list whole file "
                 "names, or give --data a folder that holds only one of them"
             )
         first = first_rows.setdefault(found[0], row)
@@ -115,5 +116,5 @@ def _from_list(
             raise InputError(f"{where}: {row.picture!r} has another label on line {first.line}")
         paths += found
     if unlisted := [path.relative_to(folder) for path in present if path not in first_rows]:
-        note(f"{label_list}: doesn't list {len(unlisted)} of the pictures: {first_few(unlisted)}")
+        note(f"{label_list}: doesn't list {len(unlisted)} of the pictures: {listing(unlisted)}")
     return PictureFiles(paths, [ids[row.label] for row in rows], named)

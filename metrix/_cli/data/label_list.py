@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from metrix._cli.data.pictures import is_picture
 from metrix._cli.data.text import read_lines, split_fields
-from metrix._cli.output import InputError, first_few, note
+from metrix._cli.output import InputError, note
+from metrix._util.text import listing
 
 NameTest: TypeAlias = Callable[[str], object]
 
@@ -79,7 +80,7 @@ def read_label_list(path: Path, is_id: NameTest = lambda _: False) -> list[Label
             if not looks_like_a_row and not _names_a_file(line):
                 is_below_header = any(map(_LABEL_HEADING.fullmatch, fields))
                 if not is_below_header:
-                    titles.append(repr(line.strip()[:40]))
+                    titles.append(line.strip()[:40])
                 continue
         elif line.strip() in preamble:  # Lists that were joined repeat their header.
             continue
@@ -94,7 +95,7 @@ def read_label_list(path: Path, is_id: NameTest = lambda _: False) -> list[Label
             raise InputError(f"{path}, line {number}: has boxes of several classes; keep one class")
         rows.append(LabelRow(number, name, boxes[1] if boxes else label))
     if titles:
-        note(f"{path}: taken as a title or a header: {first_few(titles)}")
+        note(f"{path}: taken as a title or a header: {listing(titles)}")
     return rows
 
 

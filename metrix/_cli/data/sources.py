@@ -12,9 +12,10 @@ from metrix._cli.data import arrays
 from metrix._cli.data.batches import Dataset, HostInputs, Loader, RowIndices, decoded_ahead, take
 from metrix._cli.data.folders import find_pictures
 from metrix._cli.data.pictures import Decoder
-from metrix._cli.output import InputError, first_few, note
+from metrix._cli.output import InputError, note
 from metrix._models import Input
 from metrix._util.extras import require
+from metrix._util.text import listing
 from metrix._util.typing import HostArray
 
 DEFAULTS = {"batch_size": 32, "skip_batches": 0}
@@ -82,7 +83,7 @@ def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -
             raise InputError(f"{args.labels}: the labels of arrays come in a .npy file")
         labels = arrays.read_npy(args.labels)
     if len(counts := {len(array) for array in jax.tree.leaves(x)}) > 1:
-        raise InputError(f"{args.data}: the inputs differ in length ({first_few(sorted(counts))})")
+        raise InputError(f"{args.data}: the inputs differ in length ({listing(sorted(counts))})")
     count = counts.pop()
     if labels is not None and len(labels) != count:
         raise InputError(f"{args.labels or args.data}: {len(labels)} labels for {count} examples")
@@ -154,7 +155,7 @@ def _pictures(args: Namespace, inputs: Sequence[Input]) -> Dataset:
 def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
     shape = inputs[0].shape if inputs else None
     if len(inputs) > 1 or (shape is not None and len(shape) != 4):
-        raise InputError(f"the model takes {first_few(inputs)}, not a batch of pictures")
+        raise InputError(f"the model takes {listing(inputs)}, not a batch of pictures")
     sizes = (shape or (None,) * 4)[1:]
     layout = args.layout
     if layout is None:
@@ -186,7 +187,7 @@ def _noise(args: Namespace, inputs: Sequence[Input]) -> Dataset:
     shapes = dict(args.input_shape or [])
     wanted = inputs or [Input(name, np.dtype(np.float32), None) for name in shapes or [""]]
     if unknown := set(shapes) - {"", *(each.name for each in wanted)}:
-        raise InputError(f"--input-shape names {min(unknown)!r}; the model has {first_few(inputs)}")
+        raise InputError(f"--input-shape names {min(unknown)!r}; the model has {listing(inputs)}")
     count = args.max_examples or _NOISE_BATCHES * args.batch_size
     is_fixed = all(each.shape is not None and None not in each.shape[1:] for each in wanted)
     if "" in shapes and len(wanted) > 1 and is_fixed:

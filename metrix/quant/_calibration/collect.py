@@ -22,6 +22,7 @@ from metrix._scoring.feeding import Scorer, check_read, default_metrics
 from metrix._scoring.layers import FirstExamples
 from metrix._scoring.logits import LogitCheck
 from metrix._util.messages import warn
+from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.activations import Activations, added
 from metrix.quant._calibration.distribution import Distribution
@@ -34,7 +35,7 @@ from metrix.quant._calibration.observations import (
 )
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._layers import Layer
-from metrix.quant._matching import ModelRecord, listing
+from metrix.quant._matching import ModelRecord
 
 # Each batch size compiles the model anew. Masks may cause this many sizes, then only powers of two.
 _MAX_SIZES = 3

@@ -17,9 +17,9 @@ from metrix._core.checkpoints import file as checkpoints
 from metrix._metrics.mean_of import MeanOf
 from metrix._scoring import Scorer
 from metrix._scoring.jackknife import can_merge
+from metrix._util.text import listing
 from metrix._util.typing import Value
 from metrix.inputs._causes import InvalidInputError
-from metrix.quant._matching import listing
 
 
 class Entry(NamedTuple):

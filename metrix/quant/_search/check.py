@@ -16,12 +16,11 @@ from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.distances import Noise, ScoreKind, centred, divergences
 from metrix._util.messages import warn
-from metrix._util.text import printable
+from metrix._util.text import listing, printable
 from metrix._util.trees import is_array, ordered
 from metrix._util.typing import Floats
 from metrix.quant._kernels.formats import INT8
 from metrix.quant._layers import Layer
-from metrix.quant._matching import listing
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
 from metrix.quant._scheme import Scheme

@@ -17,12 +17,11 @@ from metrix._scoring.layers import FirstExamples
 from metrix._statistics.verdict import Budget, allowed_drop, check_budget
 from metrix._util.files import PathLike
 from metrix._util.messages import warn
-from metrix._util.text import printable
+from metrix._util.text import listing, printable
 from metrix._util.trees import copied
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
-from metrix.quant._matching import listing
 from metrix.quant._model import QuantizedModel
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.planning import make_recipe
