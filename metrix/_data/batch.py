@@ -87,6 +87,10 @@ def kept_rows(batch: Batch) -> NDArray[np.bool_]:
     return np.broadcast_to(mask.any(axis=tuple(range(1, mask.ndim))), rows)
 
 
+def count_examples(batch: Batch) -> int:
+    return int(kept_rows(batch).sum())
+
+
 def take_rows(batch: Batch, rows: slice | NDArray[np.intp]) -> Batch:
     """The batch of only these rows. Arrays that all rows share are kept whole."""
     total = num_rows(batch)

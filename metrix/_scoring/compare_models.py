@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeGuard, cast, overload
 
 from metrix._core.registry import MetricLike
-from metrix._data.batch import Batch, BatchLike, kept_rows, with_host_labels
+from metrix._data.batch import Batch, BatchLike, count_examples, with_host_labels
 from metrix._data.devices import Devices
 from metrix._data.outputs import main_output
 from metrix._data.tasks import Task, task_metrics
@@ -103,7 +103,8 @@ def compare(
     first = _Baseline(models, task_metrics(metrics, task, from_logits), from_logits, task)
     others = {name: _Candidate(name, it, first) for name, it in zip(named, models[1:], strict=True)}
     stream = Stream(models, task, devices)
-    for turn, batch in enumerate(stream.read(batches, first.clock, max_examples, "compare on")):
+    read = stream.read(batches, first.clock.untimed, max_examples, "compare on")
+    for turn, batch in enumerate(map(stream.spread, read)):
         batch, waiting = with_host_labels(batch), list(others.values())
         # The first model to run pays for reading the inputs into the cache, so they take turns.
         early = {waiting[0]: first.run(waiting[0].clock, batch)} if turn % 2 else {}
@@ -150,7 +151,7 @@ class _Baseline:
 
     def run(self, clock: Stopwatch, batch: Batch) -> Outputs:
         """Any model's outputs for the batch, as far as the metrics need them."""
-        outputs = clock(copied(batch.inputs), int(kept_rows(batch).sum()))
+        outputs = clock(copied(batch.inputs), count_examples(batch))
         return outputs_read(self.scored.scorer.members, outputs)
 
     def add(self, batch: Batch, outputs: Outputs) -> None:

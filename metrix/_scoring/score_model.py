@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from metrix._core.registry import MetricLike
-from metrix._data.batch import BatchLike, kept_rows
+from metrix._data.batch import BatchLike, count_examples
 from metrix._data.devices import Devices
 from metrix._data.tasks import Task, task_metrics
 from metrix._models import ModelLike, as_model
@@ -88,8 +88,8 @@ def score(
     """
     source, scorer = as_model(model, provider), Scorer(task_metrics(metrics, task, from_logits))
     stream, run, check = Stream([source], task, devices), Stopwatch(source), LogitCheck(from_logits)
-    for batch in stream.read(batches, run, max_examples, "score"):
-        outputs = run(batch.inputs, int(kept_rows(batch).sum()))
+    for batch in map(stream.spread, stream.read(batches, run.untimed, max_examples, "score")):
+        outputs = run(batch.inputs, count_examples(batch))
         check.update(outputs, batch.mask, scorer.members)
         scorer.update(batch, outputs)
         check_read(batch, scorer.members)

@@ -6,9 +6,11 @@ from collections.abc import Hashable
 
 import jax
 
+from metrix._data.batch import Batch
 from metrix._models import ModelInputs, Outputs, wait_for
 from metrix._models.base import Forward
 from metrix._statistics.proportions import special
+from metrix._util.trees import copied
 
 _CONFIDENCE = 0.99
 # An operating system may pause a process for this long, so a smaller difference shows nothing.
@@ -45,8 +47,9 @@ class Stopwatch:
             self._spare = inputs, examples
         return outputs
 
-    def untimed(self, inputs: ModelInputs) -> Outputs:
-        """Call the model for another purpose. It may compile, so the time counts as warm-up."""
+    def untimed(self, batch: Batch) -> Outputs:
+        """Call the model on a copy of the inputs. It may compile, so the time counts as warm-up."""
+        inputs = copied(batch.inputs)
         start = time.perf_counter()
         outputs = wait_for(self._model(inputs))
         self.warm_up_seconds += time.perf_counter() - start

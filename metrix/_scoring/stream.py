@@ -1,38 +1,42 @@
-"""The pass over the batches that `score` and `compare` both make."""
+"""The pass over the batches that `score`, `compare` and `collect_statistics` all make."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from metrix._data.batch import NO_EXAMPLES, Batch, BatchLike, kept_rows
+from metrix._data.batch import NO_EXAMPLES, Batch, BatchLike, count_examples
 from metrix._data.devices import Devices, mesh_of, spread
 from metrix._data.tasks import Task, task_batches
 from metrix._models import Model, Outputs
 from metrix._models.base import LABEL_KEYS
-from metrix._scoring.stopwatch import Stopwatch
-from metrix._util.trees import copied
 
 
 class Stream:
     """Readies batches for `models`, counts their examples, and gathers `notes` on them."""
 
-    def __init__(self, models: Sequence[Model], task: Task | None, devices: Devices | None) -> None:
+    def __init__(
+        self, models: Sequence[Model], task: Task | None, devices: Devices | None, pad: bool = True
+    ) -> None:
         self._models, self._task = models, task
-        self._mesh = mesh_of(devices, all(model.takes_devices for model in models))
+        mesh = mesh_of(devices, all(model.takes_devices for model in models))
+        self.spread = functools.partial(spread, mesh=mesh, pad=pad)
         self.num_examples = 0
         self.notes: dict[str, None] = {}
 
     def read(
-        self, batches: Iterable[BatchLike], clock: Stopwatch, max_examples: int | None, purpose: str
+        self,
+        batches: Iterable[BatchLike],
+        run: Callable[[Batch], Outputs],
+        max_examples: int | None,
+        purpose: str,
     ) -> Iterator[Batch]:
-        """Each batch that has examples. `clock`'s model may be run to see what is padding."""
-
-        def peek(batch: Batch) -> Outputs:
-            return clock.untimed(copied(spread(batch, self._mesh).inputs))
-
-        for batch in task_batches(batches, self._task, peek, self._models, max_examples):
-            if examples := int(kept_rows(batch).sum()):
+        """Each batch that has examples, not yet spread. It may `run` one to see what is padding."""
+        for batch in task_batches(
+            batches, self._task, lambda it: run(self.spread(it)), self._models, max_examples
+        ):
+            if examples := count_examples(batch):
                 self.num_examples += examples
                 self.notes |= dict.fromkeys(_overlooked(batch))
-                yield spread(batch, self._mesh)
+                yield batch
         if not self.num_examples:
             raise ValueError(f"there are no examples to {purpose}: {NO_EXAMPLES}")
 

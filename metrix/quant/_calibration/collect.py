@@ -5,22 +5,16 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from metrix._core.registry import MetricLike
-from metrix._data.batch import (
-    NO_EXAMPLES,
-    Batch,
-    BatchLike,
-    even_rows,
-    kept_rows,
-    num_rows,
-)
-from metrix._data.devices import Devices, mesh_of, spread
+from metrix._data.batch import Batch, BatchLike, even_rows, kept_rows, num_rows
+from metrix._data.devices import Devices
 from metrix._data.padding import position_mask
-from metrix._data.tasks import Task, task_batches, task_metrics
+from metrix._data.tasks import Task, task_metrics
 from metrix._models import ModelLike, Outputs
 from metrix._models.function import shapes_of
 from metrix._scoring.feeding import Scorer, check_read, default_metrics
 from metrix._scoring.layers import FirstExamples
 from metrix._scoring.logits import LogitCheck
+from metrix._scoring.stream import Stream
 from metrix._util.messages import warn
 from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
@@ -85,20 +79,19 @@ def collect_statistics(
     """
     metrics, check = task_metrics(metrics, task, from_logits), LogitCheck(from_logits)
     source, scorer = as_quantizable(model, provider), Scorer(metrics)
-    mesh = mesh_of(devices, source.model.takes_devices)
+    stream = Stream([source.model], task, devices, pad=False)
     examples = FirstExamples(EXAMPLES_TO_CHECK, VALUES_FOR_GPTQ)
     layers: tuple[Layer, ...] = ()
     totals: dict[str, Activations] = {}
-    num_examples, shapes = 0, None
+    shapes = None
 
     def peek(batch: Batch) -> Outputs:
-        return source.observe(spread(batch, mesh, pad=False).inputs, position_mask(batch))[0]
+        return source.observe(batch.inputs, position_mask(batch))[0]
 
-    for batch in _without_masked_rows(
-        task_batches(batches, task, peek, [source.model], max_examples)
-    ):
+    read = stream.read(batches, peek, max_examples, "collect statistics from")
+    for batch in _without_masked_rows(read):
         examples.offer(batch)
-        batch = spread(batch, mesh, pad=False)
+        batch = stream.spread(batch)
         outputs, seen = source.observe(batch.inputs, position_mask(batch))
         check.update(outputs, batch.mask, scorer.members)
         can_score = batch.labels is not None and (scorer.members or default_metrics(batch, outputs))
@@ -106,15 +99,13 @@ def collect_statistics(
             scorer.update(batch, outputs)
         check_read(batch, scorer.members)
         layers, totals = layers or source.layers(batch.inputs), added(totals, seen)
-        num_examples += int(kept_rows(batch).sum())
         shapes = larger_inputs(shapes, shapes_of(batch.inputs))
-    if not num_examples:
-        raise ValueError(f"there are no examples to collect statistics from: {NO_EXAMPLES}")
     check.finish()
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)
     record, scores = ModelRecord(layers, source.parameters(shapes), shapes), FloatScores.of(scorer)
-    return Statistics(Observations(record, distributions, num_examples, scores, examples.batches))
+    found = Observations(record, distributions, stream.num_examples, scores, examples.batches)
+    return Statistics(found)
 
 
 def _without_masked_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
