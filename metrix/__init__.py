@@ -89,7 +89,7 @@ else:
         """The parts that run models are half of the time of an import, so they wait until used."""
         if name not in __all__:
             raise AttributeError(f"module 'metrix' has no attribute {name!r}")
-        if name == "compare":  # It asks `quant` for a quantized file's errors by layer.
+        if name == "compare":  # Importing `quant` fills `layer_probes`; see _scoring/layers.py.
             _importlib.import_module("metrix.quant")
         if name in ("callbacks", "quant"):
             return _importlib.import_module(f"metrix.{name}")

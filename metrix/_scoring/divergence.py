@@ -30,7 +30,8 @@ class Divergence:
     def __init__(self, from_logits: bool | None, declared: bool | None) -> None:
         self._declared = declared if from_logits is None else from_logits
         self._baseline, self._candidate = ScoreKind(from_logits), ScoreKind()
-        # A key says of each model whether it gives probabilities, which are preferred to logits.
+        # Either model may give probabilities or logits, so all four pairings are measured. A key
+        # has True for each model that is read as probabilities, and earlier keys are preferred.
         keys = itertools.product((True, False), repeat=2)
         self._readings = {key: Interpretation(FoldedMean(DIVERGENCE), Quantiles()) for key in keys}
         self._waiting: list[dict[tuple[bool, ...], Floats]] = []

@@ -176,7 +176,7 @@ def fields(
     preds = _picked(option, output_names, named) if output_names else main_output(outputs)
     preds = outputs if _are_its_boxes(member, outputs) else preds
     extras = {"mask": _mask_for(labels, batch.mask), "weight": batch.weight, "group": batch.group}
-    if binding.key and not np.ndim(preds):  # A scalar takes only what `on` names.
+    if binding.key and not np.ndim(preds):  # One number has no rows to mask or weigh.
         extras = dict.fromkeys(extras)
     if batch.cluster is not None and isinstance(member, Metric) and binding.reads["cluster"]:
         rows = preds if labels is None or binding.of_values else labels
@@ -232,7 +232,7 @@ def _dicts_as_list(given: ArrayLike) -> ArrayLike:
 
 def names_of(member: EvalMetric) -> list[str]:
     """The names that the metric reports its values under, which an overridden `get` may choose."""
-    with warnings.catch_warnings(action="ignore"):  # The read that reports the values warns.
+    with warnings.catch_warnings(action="ignore"):  # Any warning is given when values are read.
         return [name for name, _ in member.get_name_value()]
 
 

@@ -67,7 +67,8 @@ class FoldedMetrics:
 
     def estimates(self) -> dict[str, Estimate]:
         """Each value by name, unless leaving out a fold changes its name or its shape."""
-        with warnings.catch_warnings(action="ignore"):  # The scorer's own read warns.
+        # Any warning is given once, when the scorer reads its values.
+        with warnings.catch_warnings(action="ignore"):
             found = {
                 id(member): folded._estimates(local=False)
                 for member, folded in zip(self._compiled, self._within.members, strict=True)
@@ -79,7 +80,7 @@ class FoldedMetrics:
     def _update_plain(self, batch: Batch, outputs: Outputs, rows: NDArray[np.intp]) -> None:
         parts = batch.labels, outputs, batch.mask, batch.weight, batch.group
         size, folds = len(batch.cluster), fold_of(batch.cluster[rows], self._count)
-        # If the outputs have no entry for each example, as one loss has not, the batch is one.
+        # Outputs without an entry for each example, such as a mean loss, go whole into one fold.
         is_whole = not all(x.ndim and len(x) % size == 0 for x in jax.tree.leaves(parts[:2]))
         folds = folds[:1].repeat(len(folds)) if is_whole else folds
         self._sizes += np.bincount(folds, minlength=self._count)

@@ -46,7 +46,7 @@ class FirstExamples:
             arrays = filter(is_array, jax.tree.leaves(parts))
             self.num_examples += len(rows)
             self._values_wanted -= sum(math.prod(it.shape) for it in arrays)
-            # Masked rows may hold anything. Real ones take their place, so that the shape stays.
+            # Masked rows may hold anything, so kept rows are repeated to fill the batch's shape.
             rows = np.resize(rows, num_rows(batch))
             self.batches.append(take_rows(Batch(*parts, mask=batch.mask), rows))
 
@@ -87,8 +87,9 @@ class LayerErrors(Protocol):
     def inputs(self) -> Mapping[str, InputHistogram]: ...
 
 
-# `metrix.quant` adds itself here, since a candidate that it wrote may arrive as a plain file. Each
-# is given the candidate, the baseline, a sample, the metrics and `from_logits`.
+# Finding a quantized ONNX file's errors by layer takes `metrix.quant`, which scoring can't import.
+# So `quant` adds its function here on import, and `metrix.compare` imports `quant` when first used.
+# A function gets the candidate, the baseline, a sample, the metrics and `from_logits`.
 layer_probes: list[
     Callable[[Model, Model, FirstExamples, Sequence[EvalMetric], bool | None], LayerErrors | None]
 ] = []

@@ -133,5 +133,5 @@ def inherited_value(metric: EvalMetric) -> float | None:
     view: Any = copy.deepcopy(metric)
     if issubclass(owner, Metric):
         vars(view)["finalize"] = functools.partial(owner.finalize, view)
-    with warnings.catch_warnings(action="ignore"):  # The metric's own read warns.
+    with warnings.catch_warnings(action="ignore"):  # Any warning is given when the metric is read.
         return float(np.mean(owner.get(view)[1]))

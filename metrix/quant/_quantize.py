@@ -136,7 +136,8 @@ def quantize_model(
 
     checks_first_call = checks.flag("check", check) and not kept and plan is None
     planned = Planned(source.with_scheme(scheme), planner)
-    with contextlib.suppress(InputsNeededError):  # What needs no batch is checked at once.
+    # Planning now raises errors early. A JAX model whose inputs are unknown waits for a call.
+    with contextlib.suppress(InputsNeededError):
         planned.build()
         if check and kept:
             sample = FirstExamples(EXAMPLES_TO_CHECK).fill(kept)

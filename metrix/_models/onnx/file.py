@@ -23,7 +23,7 @@ from metrix._util.files import replacing, write_atomically
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29
-DEFAULTS_IR_VERSION = 4  # Before it, every weight had to be listed among the inputs.
+DEFAULTS_IR_VERSION = 4  # Earlier versions list every weight among the inputs.
 
 
 @contextlib.contextmanager

@@ -136,7 +136,7 @@ class Leaderboard:
     def _columns(self) -> Iterator[Column]:
         first, reports = self._first, self.reports.values()
         for name, difference in differences(first).items():
-            if np.ndim(difference.delta):  # Each candidate's own report shows these.
+            if np.ndim(difference.delta):  # An array of values doesn't fit in a cell.
                 continue
             found = [differences(report)[name] for report in reports]
             if name in first.metrics:

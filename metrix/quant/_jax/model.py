@@ -81,7 +81,7 @@ class QuantizableFunction(Quantizable):
         return QuantizedFunction(self, self._weights, ranges, is_trial=True)
 
     def compiled(self) -> "QuantizedFunction":
-        # It has weights of its own, so that a quantized model doesn't keep them on the device.
+        # With a shared store, quantized models would keep these float weights on the device.
         return QuantizedFunction(self, WeightStore(Scheme()), {})
 
     def program(self, inputs: ModelInputs) -> Executable:

@@ -66,7 +66,7 @@ class PackedWeight:
         sums: each channel's sum of codes, which an integer product needs. Others hold None.
     """
 
-    # What is saved of it. The sums follow from the codes.
+    # These fields are saved. `sums` is worked out again from the codes.
     PARTS: ClassVar = ("codes", "scale", "zero_point")
 
     codes: AnyArray

@@ -19,7 +19,7 @@ from metrix.quant._layers import Layer
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv", "Gemm": "linear", "MatMul": "linear"}
 _OTHER_PRODUCTS = {"Attention", "Einsum", "FusedConv", "FusedGemm", "GRU", "LSTM", "RNN"}
 _QUANTIZED = re.compile(r"QLinear|[qQ]uantize|Integer|NBits|^Q[A-Z]")
-# Per-channel scales came with this operator set, and it with this version of the format.
+# Per-channel scales need this operator set, which needs this version of the format.
 _OPSET, _IR_VERSION = 13, 7
 
 

@@ -71,8 +71,8 @@ def quantize(graph: FloatGraph, scheme: Scheme, ranges: Ranges) -> ModelProto:
             dynamic.quantize(draft, products)
         else:
             qdq.quantize(draft, products, ranges, symmetric=scheme.symmetric)
-            # A report on the file quantizes each layer alone with these ranges, and never does so
-            # symmetrically.
+            # A report finds each layer's error by quantizing it alone with these ranges. It does
+            # that asymmetrically, so a symmetric model's file leaves them out.
             if not scheme.symmetric:
                 pairs = {name: list(map(float, pair)) for name, pair in ranges.items() if pair}
                 draft.model.metadata_props.add(key=RANGES_KEY, value=json.dumps(pairs))

@@ -57,11 +57,11 @@ def store_in_blocks(draft: Draft, layers: Collection[str], form: Format, block_s
         module.MatMulNBitsQuantizer(
             draft.model, algo_config=config, nodes_to_exclude=others
         ).process()
-    # It raises the operator set without converting the nodes, and its own need no newer one.
+    # The quantizer raises the operator set without converting the nodes, so that is undone.
     for each in draft.model.opset_import:
         each.version = opsets.get(each.domain, each.version)
     draft.model.ir_version = max(draft.model.ir_version, _IR_VERSION)
-    # It packs a weight again for each layer that reads it, under the same name.
+    # It also packs a weight again for each layer that reads it, under the same name.
     constants, seen = draft.model.graph.initializer, set()
     for index in reversed(range(len(constants))):
         if (name := constants[index].name) in seen:

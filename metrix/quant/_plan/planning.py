@@ -45,7 +45,8 @@ def make_recipe(
         choices = [_calibrated(it, found, method, smoothing.get(it.name)) for it in choices]
         others = {name: it for name, it in found.tensors.items() if name not in names}
         tensors = {name: choose_range(it, method) for name, it in others.items() if it.finite}
-    if not (smoothing or any(it.range for it in choices)):  # Then no other array matters.
+    # Only ranges and smoothing depend on the model's other arrays, such as its biases.
+    if not (smoothing or any(it.range for it in choices)):
         record = replace(record, parameters=())
     recipe = Recipe(record, tuple(choices), method, scheme, tensors, smoothing)
     return _apply_ignore(recipe, record.layers, ignore)

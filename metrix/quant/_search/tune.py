@@ -137,7 +137,7 @@ def tune(
     if drop(method, chosen) > budget:
         for index, name in enumerate(probe.names, 1):
             say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
-        # The last layer stays in int8 in any case.
+        # The least harmful layer is never returned to float, so that something is quantized.
         chosen = fewest(_ranked(probe.snr_db)[:-1], functools.partial(drop, method), budget)
     probe.in_float = chosen
 
