@@ -2,20 +2,47 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import ClassVar
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
 
 from metrix._util.trees import are_batches
-from metrix._util.typing import ArrayLike
+from metrix._util.typing import ArrayLike, HostArray
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
 
 # In place of its counts, a row that cannot be counted has one of these.
 BAD_REFERENCE, _NO_HYPOTHESIS = -1, -2
+# A batch is counted in parts of about this size, whose arrays fit the processor's cache.
+_CHARACTERS_AT_ONCE = 2**18
+
+
+class Corpus(NamedTuple):
+    """Each row's hypothesis, all rows' references end to end, and how many each row has."""
+
+    hypotheses: list[str]
+    references: list[str]
+    num_references: list[int]
+
+    def rows(self) -> Iterator[tuple[str, list[str]]]:
+        references = iter(self.references)
+        for hypothesis, count in zip(self.hypotheses, self.num_references, strict=True):
+            yield hypothesis, list(itertools.islice(references, count))
+
+    @property
+    def num_characters(self) -> int:
+        return sum(map(len, self.hypotheses)) + sum(map(len, self.references))
+
+    def parts(self, rows: int) -> Iterator["Corpus"]:
+        end = 0
+        for start in range(0, len(self.hypotheses), rows):
+            counts = self.num_references[start : start + rows]
+            first, end = end, end + sum(counts)
+            yield Corpus(self.hypotheses[start : start + rows], self.references[first:end], counts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +54,11 @@ class Texts(Inputs):
     @property
     @abc.abstractmethod
     def width(self) -> int:
-        """How many numbers `count` gives."""
+        """How many numbers `count` gives for a row."""
 
     @abc.abstractmethod
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        """The numbers of one row. None is negative, unless all are `BAD_REFERENCE`."""
+    def count(self, corpus: Corpus) -> ArrayLike:
+        """The numbers of one or more rows. None is negative, unless a row's are `BAD_REFERENCE`."""
 
     @property
     def encoder(self) -> Encoder:
@@ -40,21 +67,40 @@ class Texts(Inputs):
     def _encode(self, references: ArrayLike, hypotheses: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
         if are_batches(references) and are_batches(hypotheses):
             _check_lengths(references, hypotheses)
-            counts = [self._encode(*pair)[0] for pair in zip(references, hypotheses, strict=True)]
-            return counts, counts
+            batches = [self._encode(*pair)[0] for pair in zip(references, hypotheses, strict=True)]
+            return batches, batches
         references, hypotheses = (
             _listed("references", references),
             _listed("hypotheses", hypotheses),
         )
         _check_lengths(references, hypotheses)
-        table = np.array(list(map(self._row, references, hypotheses)), np.float32)
-        return (table.reshape(-1, self.width),) * 2
+        if set(map(type, references + hypotheses)) == {str}:
+            table = self._table(Corpus(hypotheses, references, [1] * len(hypotheses)))
+            return table, table
+        rows = list(map(self._references, references, hypotheses))
+        marks = np.array([_NO_HYPOTHESIS if each else BAD_REFERENCE for each in rows], np.float32)
+        table = marks[:, None].repeat(self.width, axis=1)
+        if whole := [
+            at for at, each in enumerate(rows) if each and isinstance(hypotheses[at], str)
+        ]:
+            found, wanted = [str(hypotheses[at]) for at in whole], [rows[at] for at in whole]
+            corpus = Corpus(found, list(itertools.chain(*wanted)), list(map(len, wanted)))
+            table[whole] = self._table(corpus)
+        return table, table
 
-    def _row(self, reference: object, hypothesis: object) -> Sequence[float]:
+    def _table(self, corpus: Corpus) -> HostArray:
+        rows, size = len(corpus.hypotheses), corpus.num_characters
+        if rows == 1 or size <= 2 * _CHARACTERS_AT_ONCE:
+            return np.asarray(self.count(corpus), np.float32)
+        parts = corpus.parts(max(rows * _CHARACTERS_AT_ONCE // size, 1))
+        return np.concatenate(list(map(self._table, parts)))
+
+    def _references(self, reference: object, hypothesis: object) -> list[str]:
+        """Checks a row, and gives those of its references that are not missing."""
         given = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
         references = [x for x in _listed("a row's references", given) if not _is_missing(x)]
         if not references or _is_missing(hypothesis):
-            return [_NO_HYPOTHESIS if references else BAD_REFERENCE] * self.width
+            return references
         for text in (*references, hypothesis):
             if not isinstance(text, str):
                 raise TypeError(
@@ -63,7 +109,7 @@ class Texts(Inputs):
                 )
         if len(references) > 1 and not self._takes_several_references:
             raise ValueError(f"an error rate takes one reference for each row; got {given!r:.60}")
-        return self.count(references, str(hypothesis))
+        return references
 
     def layout(self, arrays: Arrays) -> Layout:
         return Layout(arrays.preds.shape[:1], (1,), (1,))

@@ -1,11 +1,17 @@
+import string
+import sys
+
 import jiwer
 import numpy as np
 import pandas as pd
 import pytest
 import sacrebleu
+from hypothesis import example, given
+from hypothesis import strategies as st
 from rouge_score import rouge_scorer
 
 import metrix
+from metrix._metrics.text.tokens import Tokens, representatives
 from tests.metrics.feeding import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -24,6 +30,53 @@ def in_batches(metric, references, hypotheses):
     for start in range(0, len(references), 7):
         metric.update(references[start : start + 7], hypotheses[start : start + 7])
     return metric.get()[1]
+
+
+SPACES = [x for x in map(chr, range(sys.maxunicode + 1)) if x.isspace()]
+PIECES = st.one_of(
+    st.sampled_from([*"..,,--19a \n"]),
+    st.sampled_from([*string.punctuation, *SPACES, *"\0\x7f\ud800é٣à\u200b"]),
+    st.sampled_from(["<skipped>", "-\n", "&quot;", "&amp;", "&lt;", "&gt;", "lt;", "abcdefgh"]),
+    st.characters(),
+)
+NASTY_TEXTS = st.lists(st.lists(PIECES, max_size=20).map("".join), min_size=1, max_size=8)
+
+
+@pytest.mark.parametrize("as_13a", [False, True])
+@given(texts=NASTY_TEXTS)
+@example(texts=["a..5 1..5 a...5 1...5 .5 5. 1,5", "-1-2--3", "a".join(SPACES), "", "a a\0 \0a"])
+@example(texts=[f"{'a' * 8}{x * 8}{y * n}" for x in "ab" for y in "ab" for n in (0, 1, 8, 9)])
+def test_a_whole_batch_is_split_into_the_same_tokens(texts, as_13a):
+    tokenize = sacrebleu.BLEU().tokenizer if as_13a else str
+    texts = texts + [tokenize(text) for text in texts]  # Then the same tokens also stand alone.
+    words = [tokenize(text).split() for text in texts]
+    tokens = Tokens.of_words(texts, as_13a=as_13a)
+    assert tokens.lengths.tolist() == list(map(len, words))
+    flat = [word for each in words for word in each]
+    pairs = set(zip(tokens.ids.tolist(), flat, strict=True))
+    assert len(pairs) == len(set(flat)) == len(set(tokens.ids.tolist()))
+    assert list(map(len, tokens.as_strings())) == list(map(len, words))
+
+
+def test_equal_keys_and_no_others_share_a_representative(rng):
+    keys = rng.choice(rng.integers(2**63, size=20_000), 50_000)
+    places = representatives(keys)
+    assert np.array_equal(keys[places], keys)
+    assert len(np.unique(places)) == len(np.unique(keys))
+
+
+def test_a_batch_that_is_counted_in_parts(rng, monkeypatch):
+    monkeypatch.setattr("metrix.inputs._texts._CHARACTERS_AT_ONCE", 2**15)
+    *references, hypotheses = (sentences(rng, 50) * 20 for _ in range(3))
+    hypotheses = rng.permutation(hypotheses).tolist()
+    assert_close(
+        metrix.evaluate("wer", references[0], hypotheses), jiwer.wer(references[0], hypotheses)
+    )
+    references[1][::3] = [None] * 334
+    assert_close(
+        metrix.evaluate("bleu", list(zip(*references, strict=True)), hypotheses),
+        sacrebleu.corpus_bleu(hypotheses, references).score / 100,
+    )
 
 
 def test_error_rates_match_jiwer(rng):

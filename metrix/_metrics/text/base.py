@@ -1,16 +1,14 @@
-"""What the text metrics share: a sum of each row's counts, and n-grams."""
+"""What the text metrics share: a sum of each row's counts, and a check for unspaced scripts."""
 
-import collections
 import dataclasses
+import itertools
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from metrix._core.metric import Metric
 from metrix.accumulators import Average
 from metrix.inputs._causes import Cause
 from metrix.inputs._texts import TextRows, Texts
-
-Ngrams = collections.Counter[Hashable]
 
 # Scripts without spaces between words, each with how many characters make about one syllable:
 # Chinese characters; Japanese kana; and Thai, Lao, Tibetan, Burmese and Khmer.
@@ -19,6 +17,7 @@ _UNSPACED = {
     re.compile("[\u3041-\u30ff\uff66-\uff9f]"): 2,
     re.compile("[\u0e00-\u109f\u1780-\u17ff]"): 2.5,
 }
+_ANY_UNSPACED = re.compile(f"[{''.join(script.pattern[1:-1] for script in _UNSPACED)}]")
 _SYLLABLES_OF_A_PHRASE = 4
 
 
@@ -34,13 +33,16 @@ class Words(Texts):
     segmented: bool
     remedy: str
 
-    def are_phrases(self, words: Sequence[str]) -> bool:
-        """Whether a text is mostly in such a script, in pieces that are longer than words."""
-        if self.segmented or all(map(str.isascii, words)):
-            return False
-        sizes = [sum(len(s.findall(word)) / per for s, per in _UNSPACED.items()) for word in words]
-        unspaced = sum(size > 0 for size in sizes)
-        return sum(sizes) >= max(_SYLLABLES_OF_A_PHRASE * unspaced, len(words) - unspaced, 1)
+    def with_phrases(self, texts: Sequence[str], tokenize: Callable[[str], str] = str) -> list[int]:
+        """The places of texts that are mostly in such a script, in pieces longer than words."""
+        beyond_ascii = itertools.filterfalse(str.isascii, texts)
+        if self.segmented or not _ANY_UNSPACED.search("".join(beyond_ascii)):
+            return []
+        return [
+            place
+            for place, text in enumerate(texts)
+            if _ANY_UNSPACED.search(text) and _are_phrases(tokenize(text).split())
+        ]
 
     def explain(self, cause: Cause) -> str:
         if cause is not Cause.BAD_LABEL or self.segmented:
@@ -50,6 +52,12 @@ class Words(Texts):
             f"count as one word; {self.remedy}, or if spaces do part its words, pass "
             f"segmented=True. Or it had {super().explain(cause)}"
         )
+
+
+def _are_phrases(words: Sequence[str]) -> bool:
+    sizes = [sum(len(s.findall(word)) / per for s, per in _UNSPACED.items()) for word in words]
+    unspaced = sum(size > 0 for size in sizes)
+    return sum(sizes) >= max(_SYLLABLES_OF_A_PHRASE * unspaced, len(words) - unspaced, 1)
 
 
 class FromTextCounts(Metric):
@@ -65,15 +73,6 @@ class FromTextCounts(Metric):
 
     def summarize(self, rows: TextRows) -> Average:
         return Average.of(rows.counts, rows.weights)
-
-
-def ngrams(tokens: Sequence[str], order: int) -> Ngrams:
-    return collections.Counter(zip(*(tokens[start:] for start in range(order)), strict=False))
-
-
-def matches(a: Ngrams, b: Ngrams) -> int:
-    """How many n-grams both have. One that repeats counts as often as the rarer side has it."""
-    return sum(min(a[each], b[each]) for each in a.keys() & b.keys())
 
 
 def f_score(precision: float, recall: float, beta: float = 1) -> float:

@@ -4,22 +4,29 @@ import dataclasses
 import math
 import re
 import string
+import sys
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._metrics.text.base import FromTextCounts, Words
+from metrix._metrics.text.tokens import Tokens
 from metrix._util import checks
 from metrix._util.extras import require
-from metrix._util.typing import Value
+from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Average
-from metrix.inputs._texts import BAD_REFERENCE, Texts
+from metrix.inputs._texts import BAD_REFERENCE, Corpus, Texts
 
 Normalizer: TypeAlias = Callable[[str], str]
 Normalize: TypeAlias = Literal["basic", "squad"] | Normalizer | None
+Splitter: TypeAlias = Callable[[Sequence[str]], Sequence[Sequence[str]]]
 
+# For less text than this, array operations cost more than they save.
+_FEWEST_CHARACTERS = 30_000
 _NO_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -43,19 +50,34 @@ class _Edits(Words):
     """The edit distance, and the reference's length."""
 
     normalizer: Normalizer
-    split: Callable[[str], Sequence[str]]
+    split: Splitter
     distance: Callable[[Sequence[str], Sequence[str]], int]
     width = 2
     _takes_several_references = False
 
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        wanted = self.split(self.normalizer(references[0]))
-        if self.are_phrases(wanted):
-            return [BAD_REFERENCE] * self.width
-        return self.distance(wanted, self.split(self.normalizer(hypothesis))), len(wanted)
+    def count(self, corpus: Corpus) -> HostArray:
+        texts, rows = corpus.references + corpus.hypotheses, len(corpus.references)
+        texts = texts if self.normalizer is str else list(map(self.normalizer, texts))
+        pieces, table = self.split(texts), np.empty((rows, 2))
+        table[:, 0] = np.fromiter(map(self.distance, pieces[:rows], pieces[rows:]), int, rows)
+        table[:, 1] = np.fromiter(map(len, pieces), int, rows)
+        for row in self.with_phrases(texts[:rows]):
+            table[row] = BAD_REFERENCE
+        return table
 
 
-def _edits(normalize: Normalize, split: Callable[[str], Sequence[str]], segmented: bool) -> _Edits:
+def _words(texts: Sequence[str]) -> Sequence[Sequence[str]]:
+    # Unicode must have a character for each word.
+    if _FEWEST_CHARACTERS < sum(map(len, texts)) < sys.maxunicode:
+        return Tokens.of_words(texts).as_strings()
+    return list(map(str.split, texts))
+
+
+def _characters(texts: Sequence[str]) -> list[str]:
+    return list(map(str.strip, texts))
+
+
+def _edits(normalize: Normalize, split: Splitter, segmented: bool) -> _Edits:
     distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
     return _Edits(_normalizer(normalize), split, distance, segmented=segmented, remedy="use CER")
 
@@ -90,7 +112,7 @@ class WER(ErrorRate):
     __segmented: bool = setting(default=False, alias="segmented")
 
     def _configure(self) -> None:
-        self.inputs = _edits(self.__normalize, str.split, self.__segmented)
+        self.inputs = _edits(self.__normalize, _words, self.__segmented)
 
 
 @built_in("character_error_rate")
@@ -109,7 +131,7 @@ class CER(ErrorRate):
     __normalize: Normalize = setting(default=None, alias="normalize")
 
     def _configure(self) -> None:
-        self.inputs = _edits(self.__normalize, str.strip, segmented=True)
+        self.inputs = _edits(self.__normalize, _characters, segmented=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +139,9 @@ class _Equality(Texts):
     normalizer: Normalizer
     width = 1
 
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        return [self.normalizer(hypothesis) in map(self.normalizer, references)]
+    def count(self, corpus: Corpus) -> list[list[bool]]:
+        normalized = self.normalizer
+        return [[normalized(found) in map(normalized, wanted)] for found, wanted in corpus.rows()]
 
 
 @built_in()

@@ -4,17 +4,17 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
-from metrix._metrics.text.base import FromTextCounts, f_score, matches, ngrams
+from metrix._metrics.text.base import FromTextCounts, f_score
 from metrix._util import checks
 from metrix._util.extras import require
 from metrix._util.typing import Value
 from metrix.accumulators import Average
-from metrix.inputs._texts import Texts
+from metrix.inputs._texts import Corpus, Texts
 
 Sentences = list[list[str]]
 
@@ -49,7 +49,10 @@ class _RougeScores(Texts):
     def width(self) -> int:
         return len(self.variants)
 
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
+    def count(self, corpus: Corpus) -> list[list[float]]:
+        return list(itertools.starmap(self._best_scores, corpus.rows()))
+
+    def _best_scores(self, hypothesis: str, references: Sequence[str]) -> list[float]:
         tokenize = _tokenizer(self.stem)
         found, *wanted = (list(map(tokenize, x.split("\n"))) for x in (hypothesis, *references))
         best = (
@@ -77,11 +80,21 @@ def _scores(variant: str, reference: Sentences, hypothesis: Sentences) -> tuple[
             for line in reference
             for place in {place for other in others for place in _common_places(line, *other)}
         )
-        shared = matches(collections.Counter(covered), collections.Counter(found))
+        shared = _matches(covered, found)
     else:
-        shared = matches(ngrams(wanted, order), ngrams(found, order))
+        shared = _matches(_ngrams(wanted, order), _ngrams(found, order))
     precision, recall = (shared / max(len(each) - order + 1, 1) for each in (found, wanted))
     return f_score(precision, recall), precision, recall
+
+
+def _ngrams(tokens: Sequence[str], order: int) -> Iterable[Hashable]:
+    return zip(*(tokens[start:] for start in range(order)), strict=False)
+
+
+def _matches(ours: Iterable[Hashable], theirs: Iterable[Hashable]) -> int:
+    """How many items both have. One that repeats counts as often as the rarer side has it."""
+    a, b = collections.Counter(ours), collections.Counter(theirs)
+    return sum(min(a[each], b[each]) for each in a.keys() & b.keys())
 
 
 def _places_of_words(line: Sequence[str]) -> dict[str, int]:

@@ -2,23 +2,29 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-import operator
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
+
+import numpy as np
 
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
-from metrix._metrics.text.base import FromTextCounts, Ngrams, Words, f_score, matches, ngrams
+from metrix._metrics.text.base import FromTextCounts, Words, f_score
+from metrix._metrics.text.ngrams import num_ngrams, shared_ngrams
+from metrix._metrics.text.tokens import Tokens
 from metrix._util import checks
 from metrix._util.extras import require
-from metrix._util.typing import Value
+from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Average
-from metrix.inputs._texts import BAD_REFERENCE, Texts
+from metrix.inputs._texts import BAD_REFERENCE, Corpus, Texts
 
 _FOR_UNSPACED = 'pass tokenizer="zh" for Chinese or "char" for the others'
 _MAX_ORDER = 16
+# For less text than this, sacreBLEU's own 13a is quicker than array operations.
+_FEWEST_CHARACTERS = 600
 
 
 @functools.cache
@@ -42,22 +48,25 @@ class _BleuCounts(Words):
     def width(self) -> int:
         return 2 + 2 * self.max_order
 
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        found, *wanted = map(self._tokens, (hypothesis, *references))
-        if any(map(self.are_phrases, wanted)):
-            return [BAD_REFERENCE] * self.width
-        closest = min(map(len, wanted), key=lambda length: (abs(length - len(found)), length))
-        right = []
-        for order in range(1, self.max_order + 1):
-            allowed = functools.reduce(operator.or_, (ngrams(each, order) for each in wanted))
-            right.append(matches(ngrams(found, order), allowed))
-        totals = (max(len(found) - shift, 0) for shift in range(self.max_order))
-        return len(found), closest, *right, *totals
-
-    def _tokens(self, text: str) -> list[str]:
-        return _tokenizer(self.tokenizer)(
-            (text.lower() if self.lowercase else text).rstrip()
-        ).split()
+    def count(self, corpus: Corpus) -> HostArray:
+        rows, given = len(corpus.hypotheses), corpus.hypotheses + corpus.references
+        texts = list(map(str.rstrip, map(str.lower, given) if self.lowercase else given))
+        tokenize = _tokenizer(self.tokenizer)
+        if self.tokenizer == "13a" and corpus.num_characters > _FEWEST_CHARACTERS:
+            tokens = Tokens.of_words(texts, as_13a=True)
+        else:
+            tokens = Tokens.of_lists(tokenize(text).split() for text in texts)
+        found, wanted = tokens.lengths[:rows], tokens.lengths[rows:]
+        counts = np.array(corpus.num_references)
+        owners = np.arange(rows).repeat(counts)
+        closest = wanted[np.lexsort([wanted, abs(wanted - found[owners]), owners])]
+        table, orders = np.empty((rows, self.width)), self.max_order
+        table[:, 0], table[:, 1] = found, closest[counts.cumsum() - counts]
+        table[:, 2:-orders] = shared_ngrams(tokens, corpus.num_references, orders)
+        table[:, -orders:] = num_ngrams(found, orders)
+        for reference in self.with_phrases(texts[rows:], tokenize):
+            table[owners[reference]] = BAD_REFERENCE
+        return table
 
 
 @built_in()
@@ -116,16 +125,15 @@ class _ChrfCounts(Texts):
     def width(self) -> int:
         return 3 * (self.char_order + self.word_order)
 
-    def count(self, references: Sequence[str], hypothesis: str) -> Sequence[float]:
-        found = list(self._ngrams(hypothesis))
-
-        def against(reference: str) -> Sequence[float]:
-            counts: list[float] = []
-            for ours, theirs in zip(found, self._ngrams(reference), strict=True):
-                counts += ours.total() if theirs else 0, theirs.total(), matches(ours, theirs)
-            return counts
-
-        return max(map(against, references), key=self.score)
+    def count(self, corpus: Corpus) -> list[list[float]]:
+        pairs = [found for found, wanted in corpus.rows() for _ in wanted] + corpus.references
+        words = [(text.lower() if self.lowercase else text).split() for text in pairs]
+        table = _overlap(Tokens.of_characters(list(map("".join, words))), self.char_order)
+        if self.word_order:
+            parts = ([part for word in each for part in _without_mark(word)] for each in words)
+            table = np.hstack([table, _overlap(Tokens.of_lists(parts), self.word_order)])
+        counts = iter(table.tolist())
+        return [max(itertools.islice(counts, n), key=self.score) for n in corpus.num_references]
 
     def score(self, counts: Sequence[float]) -> float:
         orders = zip(counts[::3], counts[1::3], counts[2::3], strict=True)
@@ -135,12 +143,12 @@ class _ChrfCounts(Texts):
         )
         return f_score(precision, recall, self.beta)
 
-    def _ngrams(self, text: str) -> Iterator[Ngrams]:
-        words = (text.lower() if self.lowercase else text).split()
-        letters = "".join(words)
-        yield from (ngrams(letters, order + 1) for order in range(self.char_order))
-        for order in range(self.word_order):
-            yield ngrams([part for word in words for part in _without_mark(word)], order + 1)
+
+def _overlap(pairs: Tokens, max_order: int) -> HostArray:
+    """chrF's three counts of each order, for some hypotheses and then as many references."""
+    ours, theirs = num_ngrams(pairs.lengths, max_order).reshape(2, -1, max_order)
+    both = shared_ngrams(pairs, [1] * len(ours), max_order)
+    return np.stack([ours * (theirs > 0), theirs, both], axis=-1).reshape(len(ours), -1)
 
 
 def _without_mark(word: str) -> Sequence[str]:
