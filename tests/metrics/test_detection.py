@@ -3,6 +3,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import metrix
 from tests.metrics.coco import as_coco, scenes, twelve_figures
@@ -88,9 +90,28 @@ def test_ties_never_flatter():
     assert figures(truth, [[far, [*BOX, 1 + 1e-12, 0]]] * 2)[0] == 1
 
 
+@given(seed=st.integers(0, 2**32 - 1), classes=st.integers(1, 8))
+def test_the_host_and_a_device_match_boxes_alike(seed, classes):
+    """The boxes lie on a coarse grid, so scores and overlaps tie, and detections have a choice."""
+    rng = np.random.default_rng(seed)
+
+    def table(count, *columns):
+        boxes = rng.integers([0, 0, 3, 3], [2, 2, 7, 7], (3, count, 4)) * 8
+        others = (rng.choice(each, (3, count)) for each in columns)
+        return np.dstack([boxes, *others]).astype("f4")
+
+    labels = range(-1, classes)
+    batch = table(8, labels, [0, 0, 0, 1]), table(32, [-1, -0.0, 0, 0.5], labels)
+    on_host, on_device = (figures(*x, max_detections=11) for x in (batch, jax.device_put(batch)))
+    assert_close(on_host, on_device, 1e-12)
+
+
 def test_one_crowded_picture_among_others(rng):
     truth, found = scenes(rng, 3, classes=1, detections=600)
-    assert_close(figures(truth, found), twelve_figures(*as_coco(truth, found)), 1e-9)
+    wanted = twelve_figures(*as_coco(truth, found))
+    assert_close(figures(truth, found), wanted, 1e-9)
+    on_device = {key: jax.device_put(np.stack([x[key] for x in found])) for key in found[0]}
+    assert_close(figures(truth, on_device), wanted, 1e-9)
 
 
 def test_bad_input_is_named_and_nothing_is_lost():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from jax import Array
 
 from metrix._engine.convert import as_array
 from metrix._engine.placement import call
-from metrix._kernels import limbs
+from metrix._kernels import limbs, matching, order
 from metrix._kernels.matching import Boxes
+from metrix._metrics.detection import host_matching
 from metrix._util.typing import AnyArray, ArrayLike, HostArray
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
@@ -47,6 +49,8 @@ class _Side(NamedTuple):
 
 _TRUTH = _Side("the true boxes", ("labels", "iscrowd", "area"), {"iscrowd": 0, "area": np.nan})
 _FOUND = _Side("the detections", ("scores", "labels"), {})
+_IS_CROWD, _AREA = 5, 6
+_SCORE_COLUMNS = [4, *range(_FOUND.width, _FOUND.table_width)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +59,34 @@ class Detections(Inputs):
 
     box_format: str
     num_classes: int | None
+    max_detections: int
 
     @property
     def encoder(self) -> Encoder:
-        return _encode
+        return self._encode
+
+    def _encode(self, truth: ArrayLike, found: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+        truth, found = call(_batch, truth, _TRUTH), call(_batch, found, _FOUND)
+        return truth, self._matched_if_on_host(truth, found)
+
+    def _matched_if_on_host(self, truth: ArrayLike, found: ArrayLike) -> ArrayLike:
+        """The detections, which get further columns for their outcomes if NumPy can match them."""
+        if type(truth) is not type(found) or len(truth) != len(found):
+            return found
+        if isinstance(found, list):
+            return list(map(self._matched_if_on_host, truth, found))
+        num_pairs = truth.shape[1] * found.shape[1]
+        if not isinstance(found, np.ndarray) or num_pairs > host_matching.MAX_PAIRS:
+            return found
+        with np.errstate(all="ignore"):  # The row filter sets pictures with bad boxes aside.
+            outcomes = host_matching.match(
+                _boxes(truth, _TRUTH, self.box_format),
+                truth[..., _IS_CROWD] != 0,
+                _boxes(found, _FOUND, self.box_format),
+                found[..., _SCORE_COLUMNS],
+                self.max_detections,
+            )
+        return np.concatenate([found, outcomes], axis=-1)
 
     def layout(self, arrays: Arrays) -> Layout:
         truth, found = arrays.labels.shape[0], arrays.preds.shape[0]
@@ -90,32 +118,30 @@ class DetectionRows(Rows):
 
     @functools.cached_property
     def truth(self) -> Boxes:
-        table = self._batch.arrays.labels
-        boxes, area = self._boxes(table, _TRUTH), table[..., 6]
-        return boxes._replace(size=jnp.where(jnp.isnan(area), boxes.area, area))
+        return _boxes(self._batch.arrays.labels, _TRUTH, self._inputs.box_format)
 
     @property
     def is_crowd(self) -> Array:
-        return jnp.not_equal(self._batch.arrays.labels[..., 5], 0)
+        is_crowd: Array = self._batch.arrays.labels[..., _IS_CROWD] != 0
+        return is_crowd
 
     @functools.cached_property
     def found(self) -> Boxes:
-        return self._boxes(self._batch.arrays.preds, _FOUND)
+        return _boxes(self._batch.arrays.preds, _FOUND, self._inputs.box_format)
 
     @property
     def scores(self) -> tuple[Array, ...]:
         """Each score as a float32, and then the parts that break its ties."""
-        table = self._batch.arrays.preds
-        return table[..., 4], *jnp.unstack(table[..., _FOUND.width :], axis=-1)
+        return tuple(self._batch.arrays.preds[..., column] for column in _SCORE_COLUMNS)
 
-    def _boxes(self, table: Array, side: _Side) -> Boxes:
-        x, y, third, fourth = (table[..., column] for column in range(4))
-        width, height = (
-            (third - x, fourth - y) if self._inputs.box_format == "xyxy" else (third, fourth)
-        )
-        if self._inputs.box_format == "cxcywh":
-            x, y = x - width / 2, y - height / 2
-        return Boxes(x, y, width, height, table[..., side.class_column], width * height)
+    @property
+    def outcomes(self) -> tuple[Array, ...]:
+        """What `matching.match` gives, unless the encoder has worked that out already."""
+        table = self._batch.arrays.preds
+        if matched := range(_FOUND.table_width, table.shape[-1]):
+            return tuple(table[..., column] for column in matched)
+        keys, limit = tuple(map(order.key, self.scores)), self._inputs.max_detections
+        return matching.match(self.truth, self.is_crowd, self.found, keys, limit)
 
     def faults(self) -> dict[Cause, Array]:
         def any_box(boxes: Boxes, flags: Array) -> Array:
@@ -136,22 +162,54 @@ class DetectionRows(Rows):
         }
 
 
-def _encode(truth: ArrayLike, found: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-    return call(_batch, truth, _TRUTH), call(_batch, found, _FOUND)
+def _boxes(table: AnyArray, side: _Side, box_format: str) -> Boxes:
+    x, y, third, fourth = (table[..., column] for column in range(4))
+    width, height = (third - x, fourth - y) if box_format == "xyxy" else (third, fourth)
+    if box_format == "cxcywh":
+        x, y = x - width / 2, y - height / 2
+    size = width * height
+    if side is _TRUTH:
+        xp = limbs.namespace(table)
+        size = xp.where(xp.isnan(table[..., _AREA]), size, table[..., _AREA])
+    return Boxes(x, y, width, height, table[..., side.class_column], size)
 
 
 def _batch(given: ArrayLike, side: _Side) -> ArrayLike:
     """A table shaped `(pictures, boxes, columns)`, or for a list of batches, a list of them."""
     if not (isinstance(given, list | tuple) or getattr(given, "dtype", None) is np.dtype(object)):
         table = _table(given, side, 3)
-        return (
-            _padded(table, side) if isinstance(table, np.ndarray) or not table.shape[1] else table
-        )
+        _check_count(table.shape[1], side)
+        if table.shape[1] and not isinstance(table, np.ndarray):
+            return table
+        rows = np.asarray(table).reshape(-1, side.table_width)
+        return _padded(rows, [table.shape[1]] * len(table), side)
     first = next(iter(given), None)
     first = first.get("boxes") if isinstance(first, Mapping) else first
     if getattr(first, "ndim", 0) == 3 or getattr(first, "dtype", None) is np.dtype(object):
         return [_batch(each, side) for each in given]
-    return _padded([np.asarray(_table(picture, side, 2)) for picture in given], side)
+    if joined := _joined(given, side):
+        return _padded(_table(joined[0], side, 2), joined[1], side)
+    tables = [np.asarray(_table(picture, side, 2)) for picture in given]
+    rows = np.concatenate([np.empty((0, side.table_width), np.float32), *tables])
+    return _padded(rows, list(map(len, tables)), side)
+
+
+def _joined(pictures: Sequence[ArrayLike], side: _Side) -> tuple[ArrayLike, list[int]] | None:
+    """Dicts that are all alike as one, which is quicker to convert, and their counts of boxes."""
+    if not all(isinstance(each, Mapping) and "boxes" in each for each in pictures):
+        return None
+    joined, counts = {}, list[int]()
+    for key in ("boxes", *side.keys, "mask"):
+        given, name = [each[key] for each in pictures if key in each], f"{side.name}' {key!r}"
+        if not given:
+            continue
+        arrays = [x if type(x) is np.ndarray else np.asarray(as_array(x, name)) for x in given]
+        counts = counts or [x.size // 4 for x in arrays]
+        shapes = [(count, 4) if key == "boxes" else (count,) for count in counts]
+        if [x.shape for x in arrays] != shapes or len({x.dtype for x in arrays}) > 1:
+            return None
+        joined[key] = np.concatenate(arrays)
+    return (joined, counts) if {"boxes", *side.keys} <= {*joined, *side.defaults} else None
 
 
 def _table(given: ArrayLike, side: _Side, ndim: int) -> AnyArray:
@@ -163,10 +221,6 @@ def _table(given: ArrayLike, side: _Side, ndim: int) -> AnyArray:
         columns = [_shaped(given, side.name, ndim, widths)]
         missing = side.keys[columns[0].shape[-1] - 4 :]
         columns += [np.full((*columns[0].shape[:-1], 1), side.defaults[key]) for key in missing]
-    if (count := columns[0].shape[-2]) > MAX_BOXES:
-        raise ValueError(
-            f"{side.name} of a picture are {count:,}, and the limit is {MAX_BOXES:,}; keep the best"
-        )
     if side is _FOUND:
         columns += _rounded_off(columns[1] if columns[1:] else columns[0][..., 4:5])
     with np.errstate(over="ignore"):
@@ -195,10 +249,10 @@ def _named_columns(given: Mapping[str, ArrayLike], side: _Side, ndim: int) -> li
         if key not in given:
             return np.full(boxes.shape[:-1], side.defaults[key])
         values = as_array(given[key], f"{side.name}' {key!r}")
-        if values.shape != boxes.shape[:-1]:
+        if np.shape(values) != boxes.shape[:-1]:
             raise ValueError(
                 f"{side.name} have 'boxes' of shape {boxes.shape}, so {key!r} must have the shape "
-                f"{boxes.shape[:-1]}, not {values.shape}"
+                f"{boxes.shape[:-1]}, not {np.shape(values)}"
             )
         return values
 
@@ -222,11 +276,18 @@ def _shaped(given: ArrayLike, name: str, ndim: int, widths: Sequence[int]) -> An
     return array
 
 
-def _padded(pictures: Sequence[HostArray] | HostArray, side: _Side) -> HostArray:
+def _check_count(count: int, side: _Side) -> None:
+    if count > MAX_BOXES:
+        raise ValueError(
+            f"{side.name} of a picture are {count:,}, and the limit is {MAX_BOXES:,}; keep the best"
+        )
+
+
+def _padded(rows: HostArray, counts: Sequence[int], side: _Side) -> HostArray:
     """Padding to a power of two keeps the number of compiled programs small."""
-    most = max((len(each) for each in pictures), default=0)
+    _check_count(most := max(counts, default=0), side)
     slots = max(_FEWEST_SLOTS, 1 << (most - 1).bit_length())
-    table = np.full((len(pictures), slots, side.table_width), _NO_BOX, np.float32)
-    for row, picture in zip(table, pictures, strict=True):
-        row[: len(picture)] = picture
+    table = np.full((len(counts), slots, side.table_width), _NO_BOX, np.float32)
+    for padded, end, count in zip(table, itertools.accumulate(counts), counts, strict=True):
+        padded[:count] = rows[end - count : end]
     return table

@@ -9,14 +9,14 @@ from jax import Array
 from metrix._core.metric import Metric
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
-from metrix._kernels import matching, order
-from metrix._kernels.matching import SIZES, THRESHOLDS
+from metrix._kernels.matching import BITS, SIZES, THRESHOLDS
 from metrix._metrics.detection.boxes import (
     MAX_BOXES,
     SCORE_PARTS,
     DetectionRows,
     Detections,
 )
+from metrix._metrics.detection.ordering import best_first
 from metrix._statistics.support import Support
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.accumulators._kept import KeptRows
@@ -33,7 +33,7 @@ _LABEL, _SCORE, _RANK, _FLAGS = (
     1 + SCORE_PARTS,
     slice(2 + SCORE_PARTS, None),
 )
-_BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
+_ALWAYS_COUNTS = BITS[len(THRESHOLDS) :].sum()
 
 
 @built_in("coco")
@@ -70,7 +70,7 @@ class DetectionAP(Metric):
         max_detections: how many of a picture's best detections of each class count.
     """
 
-    inputs = Detections("xyxy", None)
+    inputs = Detections("xyxy", None, 100)
     default_name = "detection"
     higher_is_better = True
     value_range = (0, 1)
@@ -83,9 +83,7 @@ class DetectionAP(Metric):
 
     def summarize(self, rows: DetectionRows) -> object:
         truth, found, scores = rows.truth, rows.found, rows.scores
-        keys = tuple(map(order.key, scores))
-        rank, flags = matching.match(truth, rows.is_crowd, found, keys, self.max_detections)
-        packed = jnp.unstack(jnp.where(flags, _BITS[None, None, :, None], 0).sum(axis=2), axis=1)
+        rank, *packed = rows.outcomes
         unranked, counts = jnp.full_like(truth.label, -1), truth.has_size & ~rows.is_crowd[None]
 
         def table(*columns: Array) -> Array:
@@ -99,14 +97,22 @@ class DetectionAP(Metric):
 
     def finalize(self, state: KeptRows) -> dict[str, Value]:
         boxes, weights = state.read()
-        labels = np.unique(boxes[boxes[:, _RANK] < 0, _LABEL])
+        is_true = boxes[:, _RANK] < 0
+        labels, places = np.unique(boxes[is_true, _LABEL], return_inverse=True)
+        sizes = boxes[is_true, _FLAGS].T * weights[is_true]
+        wanted = np.array([np.bincount(places, each) for each in sizes], np.float64).T
         limits = 1, 10, self.max_detections
         precision = np.zeros((len(labels), len(SIZES), len(THRESHOLDS)))
         recall = np.zeros((len(labels), len(limits), len(SIZES), len(THRESHOLDS)))
-        ranking = np.lexsort([*-boxes[:, _SCORE].T[::-1], boxes[:, _LABEL]])
-        ends = (np.searchsorted(boxes[ranking, _LABEL], labels, side) for side in ("left", "right"))
-        for index, own in enumerate(ranking[start:stop] for start, stop in zip(*ends, strict=True)):
-            precision[index], recall[index] = _one_class(boxes[own], weights[own], limits)
+        rows = np.flatnonzero(~is_true)
+        classes, scores = boxes[:, _LABEL][rows], boxes[:, _SCORE]
+        order = best_first(classes, scores[:, 0][rows], lambda at: list(-scores[rows[at], 1:].T))
+        rows, classes = rows[order], classes[order]
+        ends = (classes.searchsorted(labels, side) for side in ("left", "right"))
+        for index, own in enumerate(rows[start:stop] for start, stop in zip(*ends, strict=True)):
+            precision[index], recall[index] = _one_class(
+                boxes.take(own, axis=0), weights[own], wanted[index, :, None], limits
+            )
 
         found = {"ap": precision[:, 0], "ap50": precision[:, 0, 0], "ap75": precision[:, 0, 5]}
         found |= {f"ap_{name}": precision[:, at] for at, name in enumerate(_SIZE_NAMES, 1)}
@@ -133,27 +139,37 @@ class DetectionAP(Metric):
         return found | {"/ap_by_class": Support.of_each(by_class)}
 
 
-def _one_class(boxes: HostArray, weights: Floats, limits: tuple[int, ...]) -> tuple[Floats, Floats]:
-    """The average precision, and the recall within each limit, for each size and threshold."""
-    is_true = boxes[:, _RANK] < 0
-    wanted = (weights[is_true] @ boxes[is_true, _FLAGS])[:, None]
-    boxes, weights = boxes[~is_true], weights[~is_true]
-    flags = boxes[:, _FLAGS].T.astype(np.int32)[:, None] & _BITS[:, None] != 0
-    hits, counts = np.split(flags, 2, axis=1)
+def _one_class(
+    boxes: HostArray, weights: Floats, wanted: Floats, limits: tuple[int, ...]
+) -> tuple[Floats, Floats]:
+    """The average precision, and the recall within each limit, for each size and threshold.
+
+    Args:
+        boxes: the detections, best first.
+        weights: theirs.
+        wanted: the weight of the true boxes of each size, as a column.
+        limits: how many of a picture's detections count.
+    """
+    columns = np.ascontiguousarray(boxes.T)
+    flags, scores = columns[_FLAGS].astype(np.int32), columns[_SCORE]
+    # Most detections fare alike at all thresholds, and are summed once for all of them.
+    is_miss = flags == _ALWAYS_COUNTS
+    varied = np.flatnonzero(np.any((flags != 0) & ~is_miss, axis=0))
+    is_miss[:, varied] = False
+    bits = flags.take(varied, axis=1)[:, None] & BITS[:, None] != 0
+    hits, counts = np.split(bits * weights[varied], 2, axis=1)
 
     # Only a hit can raise the precision, so the curve is read at the end of each tie that has one.
-    is_new = np.any(boxes[1:, _SCORE] != boxes[:-1, _SCORE], axis=1)
-    ends = np.flatnonzero(np.append(is_new, True))
-    at_hits = np.flatnonzero(hits.any(axis=(0, 1)))
-    points = np.unique(ends[np.searchsorted(ends, at_hits)])
-    hit_weights = hits[..., at_hits] * weights[at_hits]
-    found = hit_weights.cumsum(axis=2)[..., np.searchsorted(at_hits, points, "right") - 1]
-    precision = np.nan_to_num(found / (counts * weights).cumsum(axis=2)[..., points])
+    ends = np.flatnonzero(np.append(np.any(scores[:, 1:] != scores[:, :-1], axis=0), True))
+    own_ends = ends[ends.searchsorted(varied)]
+    last = np.flatnonzero(np.diff(own_ends, append=-1))
+    found, counted = (x.cumsum(axis=2).take(last, axis=2) for x in (hits, counts))
+    counted += (is_miss * weights).cumsum(axis=1)[:, None, own_ends[last]]
+    precision = np.zeros((*hits.shape[:2], len(last) + 1))
+    np.divide(found, counted, out=precision[..., :-1], where=found > 0)
     best_from_here = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
-    average = np.zeros(hits.shape[:2])
-    for case in np.ndindex(average.shape):
-        reached = np.searchsorted(found[case] / wanted[case[0]], _RECALLS)
-        average[case] = np.append(best_from_here[case], 0)[reached].mean()
+    reached = [[x.searchsorted(_RECALLS) for x in size] for size in found / wanted[..., None]]
+    average = np.take_along_axis(best_from_here, np.array(reached), axis=2).mean(axis=2)
 
-    recall = [hit_weights @ (boxes[at_hits, _RANK] < limit) / wanted for limit in limits]
-    return np.where(wanted > 0, average, np.nan), np.array(recall)
+    recall = hits @ (columns[_RANK, varied, None] < limits) / wanted[..., None]
+    return np.where(wanted > 0, average, np.nan), recall.transpose(2, 0, 1)
