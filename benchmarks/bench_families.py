@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import pydoc_data.topics
 import sys
 import time
 
@@ -17,10 +16,11 @@ import torch
 import torchmetrics.functional as tm
 
 import metrix
+from benchmarks.corpora import coco_scenes, sentences
 from benchmarks.harness import print_table, race
 from benchmarks.streams import streaming
 from benchmarks.tensors import as_tensors
-from tests.metrics.coco import as_coco, scenes, twelve_figures
+from tests.metrics.coco import as_coco, twelve_figures
 
 REPEATS = 4
 
@@ -136,14 +136,6 @@ def segmentation():
     }
 
 
-def sentences(count):
-    """Runs of 20 words from Python's manual, and copies in which a sixth of them are replaced."""
-    rng, words = np.random.default_rng(0), " ".join(pydoc_data.topics.topics.values()).split()
-    places = rng.integers(len(words) - 20, size=(count, 1)) + np.arange(20)
-    wrong = np.where(rng.random(places.shape) < 1 / 6, rng.permuted(places, axis=0), places)
-    return [[" ".join(words[at] for at in row) for row in each] for each in (places, wrong)]
-
-
 def text(name):
     references, hypotheses = sentences(10_000)
     fresh = iter(range(10**6))
@@ -162,13 +154,6 @@ def text(name):
         "bleu": {"sacreBLEU": unseen(lambda r, h: [sacrebleu.corpus_bleu(h, [r]).score / 100])},
     }
     return {"metrix": unseen(lambda r, h: [metrix.evaluate(name, r, h)])} | peers[name]
-
-
-def coco_scenes(count):
-    truth, found = scenes(
-        np.random.default_rng(0), count, classes=80, detections=100, most_boxes=16
-    )
-    return [(truth[at : at + 50], found[at : at + 50]) for at in range(0, count, 50)], truth, found
 
 
 def detection():
