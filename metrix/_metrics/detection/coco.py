@@ -156,20 +156,23 @@ def _one_class(
     is_miss = flags == _ALWAYS_COUNTS
     varied = np.flatnonzero(np.any((flags != 0) & ~is_miss, axis=0))
     is_miss[:, varied] = False
-    bits = flags.take(varied, axis=1)[:, None] & BITS[:, None] != 0
-    hits, counts = np.split(bits * weights[varied], 2, axis=1)
+    at_hits = np.flatnonzero(np.any(flags & ~_ALWAYS_COUNTS, axis=0))
+    hits, counts = (
+        (flags.take(at, axis=1)[:, None] & bits[:, None] != 0) * weights[at]
+        for at, bits in zip((at_hits, varied), BITS.reshape(2, -1), strict=True)
+    )
 
     # Only a hit can raise the precision, so the curve is read at the end of each tie that has one.
     ends = np.flatnonzero(np.append(np.any(scores[:, 1:] != scores[:, :-1], axis=0), True))
-    own_ends = ends[ends.searchsorted(varied)]
-    last = np.flatnonzero(np.diff(own_ends, append=-1))
-    found, counted = (x.cumsum(axis=2).take(last, axis=2) for x in (hits, counts))
-    counted += (is_miss * weights).cumsum(axis=1)[:, None, own_ends[last]]
-    precision = np.zeros((*hits.shape[:2], len(last) + 1))
+    points = ends[ends.searchsorted(at_hits)]
+    found = hits.cumsum(axis=2).take(at_hits.searchsorted(points, "right") - 1, axis=2)
+    counted = counts.cumsum(axis=2).take(varied.searchsorted(points, "right") - 1, axis=2)
+    counted += (is_miss * weights).cumsum(axis=1)[:, None, points]
+    precision = np.zeros((*hits.shape[:2], len(points) + 1))
     np.divide(found, counted, out=precision[..., :-1], where=found > 0)
     best_from_here = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
     reached = [[x.searchsorted(_RECALLS) for x in size] for size in found / wanted[..., None]]
     average = np.take_along_axis(best_from_here, np.array(reached), axis=2).mean(axis=2)
 
-    recall = hits @ (columns[_RANK, varied, None] < limits) / wanted[..., None]
+    recall = hits @ (columns[_RANK, at_hits, None] < limits) / wanted[..., None]
     return np.where(wanted > 0, average, np.nan), recall.transpose(2, 0, 1)

@@ -51,13 +51,11 @@ def _match_some(
     np.maximum.at(best, own, overlaps)
     rank = _ranks(found, slots, scores.reshape(len(best), -1), best)
 
-    # A detection prefers the box that it overlaps most, and of two such, the later.
-    pairs = ((overlaps >= CUTS[0]) & (rank[own] < limit)).nonzero()[0][::-1]
-    turns = (rank[own[pairs]] << 32) - overlaps[pairs].view(np.int32)
-    pairs = pairs[turns.argsort(kind="stable")]
-    own, true, levels = own[pairs], true[pairs], CUTS.searchsorted(overlaps[pairs], "right")
+    pairs = ((overlaps >= CUTS[0]) & (rank[own] < limit)).nonzero()[0]
+    pairs = pairs[(true[pairs] * limit + rank[own[pairs]]).argsort()]
+    own, true, overlaps = own[pairs], true[pairs], overlaps[pairs]
     wanted = (_WITHIN_SIZE @ truth.has_size * ~is_crowd)[true]
-    won = _won(own, true, levels, wanted, is_crowd[true])
+    won = _won(own, true, rank[own], overlaps, wanted, is_crowd[true])
     hits, matched = np.zeros((2, len(rank)), np.int64)
     np.bitwise_or.at(hits, own, won & wanted)
     np.bitwise_or.at(matched, own, won)
@@ -97,27 +95,35 @@ def _ranks(found: Boxes, slots: int, scores: HostArray, best: HostArray) -> Host
 
 
 def _won(
-    own: HostArray, true: HostArray, levels: HostArray, wanted: HostArray, is_crowd: HostArray
+    own: HostArray,
+    true: HostArray,
+    rank: HostArray,
+    overlaps: HostArray,
+    wanted: HostArray,
+    is_crowd: HostArray,
 ) -> HostArray:
-    """For pairs in the order of their turns, the cases in which the detection takes the box.
+    """For pairs in order of box and then rank, the cases in which the detection takes the box.
 
     Args:
         own: each pair's detection.
         true: its true box.
-        levels: how many thresholds its overlap reaches.
+        rank: the detection's rank.
+        overlaps: how much the two overlap.
         wanted: the cases in which the box counts.
         is_crowd: whether the box is a crowd, which stays free.
     """
     # A detection without a choice wins the thresholds that none before it has reached.
-    by_box, before = true.argsort(kind="stable"), np.zeros_like(levels)
-    floors = true * len(_UP_TO_LEVEL)
-    before[by_box[1:]] = np.maximum.accumulate((floors + levels)[by_box[:-1]])
+    levels, floors = CUTS.searchsorted(overlaps, "right"), true * len(_UP_TO_LEVEL)
+    before = np.zeros_like(levels)
+    before[1:] = np.maximum.accumulate((floors + levels)[:-1])
     reached = _UP_TO_LEVEL[levels]
     won: HostArray = reached & ~_UP_TO_LEVEL[np.maximum(before - floors, 0) * ~is_crowd]
 
     # The boxes among which some detection has a choice are handed out one by one.
     is_in_a_choice = np.bincount(true, np.bincount(own)[own] > 1) > 0
     pairs = is_in_a_choice[true].nonzero()[0]
+    # A detection prefers the box that it overlaps most, and of two such, the later.
+    pairs = pairs[np.lexsort([-true[pairs], -overlaps[pairs], rank[pairs]])]
     won[pairs] = 0
     taken, matched = collections.defaultdict[int, int](int), collections.defaultdict[int, int](int)
     # A detection takes an unwanted box only if it gets no other. No box is wanted and unwanted in
