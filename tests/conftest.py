@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from metrix._engine import numpy_route
+from tests import routes
+
 jax.config.update("jax_num_cpu_devices", 8)
 # Several workers share a GPU, where the references need float32 products and not TensorFloat's.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -32,6 +35,25 @@ settings.load_profile("metrix")
 def _freeze_what_earlier_modules_left():
     """JAX keeps millions of objects for its programs, which each collection would walk again."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _forget_what_numpy_has_cost():
+    """Otherwise a test's route would depend on the tests before it."""
+    numpy_route._spent_without.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Takes even the shortest stream to XLA."""
+    with routes.forced("xla"):
+        yield
+
+
+@pytest.fixture(params=["numpy", "xla"])
+def each_route(request):
+    with routes.forced(request.param):
+        yield request.param
 
 
 @pytest.fixture

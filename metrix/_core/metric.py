@@ -19,7 +19,7 @@ from metrix._engine import store
 from metrix._engine.dispatcher import Dispatcher, Explainer
 from metrix._engine.functional import PureState, StateFormat
 from metrix._engine.state import MetricSpec, Packed, State
-from metrix._engine.store import Holdings, Slot, StateStore
+from metrix._engine.store import WINDOW, Holdings, StateStore
 from metrix._kernels import limbs
 from metrix._statistics.support import Support
 from metrix._util import checks
@@ -32,8 +32,6 @@ from metrix.inputs._class_names import ClassNames
 from metrix.inputs._filter import RowFilter
 
 Named: TypeAlias = list[tuple[str, Any]]
-
-_WINDOW = Slot(closed=False, shared=False)
 
 
 class WrapperOptions(TypedDict, total=False):
@@ -212,6 +210,11 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
     @property
     def _shares_passes(self) -> bool:
         """Whether `summarize` returns its accumulators unread, so that their sums can wait."""
+        return arguments.is_built_in(self)
+
+    @property
+    def _runs_on_numpy(self) -> bool:
+        """Whether `summarize` takes NumPy arrays too. A user's is written for JAX."""
         return arguments.is_built_in(self)
 
     def _finalize_all(self, state: PyTree) -> dict[str, Value]:
@@ -407,7 +410,7 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
     def _holding(self, state: State | None) -> Self:
         """A copy whose window is this host state. A subclass's own `get` can then read it."""
         twin = super()._shallow_copy()
-        twin._store = StateStore(twin._metrix_lock, None if state is None else {_WINDOW: state})
+        twin._store = StateStore(twin._metrix_lock, None if state is None else {WINDOW: state})
         twin._store.spec = self._store.spec
         return twin
 

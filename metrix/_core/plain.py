@@ -59,7 +59,7 @@ def unmasked(
     rows = shapes[0][: len(squeezed(keep.shape)) or 1]
     if not (rows and fits_rows(keep.shape, rows) and shapes[-1][: len(rows)] == rows):
         raise ValueError(f"a mask of shape {keep.shape} is no leading part of each of {shapes}")
-    keep = broadcast_to_rows(keep, rows, np)
+    keep = broadcast_to_rows(keep, rows)
     return None if labels is None else labels[keep], preds[keep]
 
 

@@ -125,7 +125,7 @@ def even_rows(batch: Batch, rows: NDArray[np.intp], shares: int | None = None) -
     if is_real.all():
         return batch
     mask = None if batch.mask is None else on_host(batch.mask)
-    return dataclasses.replace(batch, mask=narrowed(mask, is_real, np))
+    return dataclasses.replace(batch, mask=narrowed(mask, is_real))
 
 
 def picked(array: ArrayLike, index: object) -> ArrayLike:

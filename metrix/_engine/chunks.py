@@ -46,7 +46,7 @@ def fold(step: Callable[[T, Arrays], T], start: T, batch: Arrays, layout: Layout
         chunk = jax.tree.map(cut, batch._replace(preds=None))._replace(preds=window)
         if length % size:  # The last chunk reaches back into the one before it.
             is_new = first + jnp.arange(size, dtype=index.dtype) >= index * size
-            chunk = chunk._replace(mask=narrowed(chunk.mask, is_new, jnp))
+            chunk = chunk._replace(mask=narrowed(chunk.mask, is_new))
         return step(carried, chunk)
 
     result: T = lax.fori_loop(0, -(-length // size), one, start)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, cast
@@ -11,6 +12,7 @@ import numpy as np
 
 from metrix._engine import clusters, convert, host_memory, programs, tensors
 from metrix._engine.host_route import HostCache, HostRoute, head_route
+from metrix._engine.numpy_route import NumpyRoute
 from metrix._engine.placement import Placement, in_one_place, undebugged
 from metrix._engine.programs import IN_ORDER, Positions, Reader
 from metrix._engine.state import Packed
@@ -194,29 +196,21 @@ class Dispatcher:
         with_rows = [jax.tree.leaves(x)[0] for x in batch if x is not None]
         if placement is None or all(isinstance(x, np.ndarray) for x in with_rows):
             return self._host_route(batch, placement)
+        is_near = placement.is_one_cpu and all(map(placement.holds, on_device))
+        if not is_near or any(map(is_head, batch)):
+            return self._device_route(batch, placement)
+        is_small = sum(x.nbytes for x in jax.tree.leaves(batch)) <= _MAX_BUFFERED_JAX_BYTES
+        if is_small and not is_listed and placement == Placement.default():
+            buffered = self._host_route(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
+            return _if_ready(batch, buffered, self._device_route(batch, placement))
         direct = self._device_route(batch, placement)
-        size = sum(x.nbytes for x in jax.tree.leaves(batch))
-        is_small = size <= _MAX_BUFFERED_JAX_BYTES and not any(map(is_head, batch))
-        is_near = placement.is_cpu and placement == Placement.default()
-        if is_listed or not (is_small and is_near and all(map(placement.holds, on_device))):
-            return direct
-        buffered = self._host_route(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), batch))
-        # NumPy first tries the buffer protocol, which fails slowly for types such as bfloat16.
-        converters = [
-            (place, np.asarray if x.dtype.kind != "V" else operator.methodcaller("__array__"))
-            for place, x in enumerate(batch)
-            if isinstance(x, jax.Array)
-        ]
+        on_numpy = NumpyRoute(self._stores, self._readers, batch, _signature(batch))
+        briefly, rows = _if_ready(batch, on_numpy.add, direct), math.prod(preds[0].shape[:1])
 
-        def buffered_if_ready(inputs: Sequence[AnyArray], changes: Transaction) -> None:
-            on_host = list(inputs)
-            for place, to_numpy in converters:
-                if not inputs[place].is_ready():
-                    return direct(inputs, changes)
-                on_host[place] = to_numpy(inputs[place])
-            return buffered(on_host, changes)
+        def either(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+            (briefly if on_numpy.affords(rows) else direct)(inputs, changes)
 
-        return buffered_if_ready
+        return either
 
     def _host_route(self, batch: Sequence[AnyArray], of_heads: Placement | None = None) -> Route:
         alike: dict[tuple[Positions, Layout], list[StateStore]] = {}
@@ -281,6 +275,26 @@ class Dispatcher:
                 "new one takes a compilation; pad the batches to a few lengths and pass mask= (see "
                 "metrix.pad_batch), or pass NumPy arrays, which need no more"
             )
+
+
+def _if_ready(batch: Sequence[AnyArray], on_host: Route, otherwise: Route) -> Route:
+    """JAX arrays on a CPU can be read as NumPy's without a copy, once they have been computed."""
+    # NumPy first tries the buffer protocol, which fails slowly for types such as bfloat16.
+    converters = [
+        (place, np.asarray if x.dtype.kind != "V" else operator.methodcaller("__array__"))
+        for place, x in enumerate(batch)
+        if isinstance(x, jax.Array)
+    ]
+
+    def route(inputs: Sequence[AnyArray], changes: Transaction) -> None:
+        arrays = list(inputs)
+        for place, to_numpy in converters:
+            if not inputs[place].is_ready():
+                return otherwise(inputs, changes)
+            arrays[place] = to_numpy(inputs[place])
+        return on_host(arrays, changes)
+
+    return route
 
 
 def _cluster_ids(cluster: ArrayLike, *_: ArrayLike) -> tuple[ArrayLike]:

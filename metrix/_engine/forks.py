@@ -10,6 +10,10 @@ import jax
 _has_lost_threads = False
 
 
+def has_lost_threads() -> bool:
+    return _has_lost_threads
+
+
 def check() -> None:
     if _has_lost_threads:
         raise RuntimeError(

@@ -4,7 +4,10 @@ JAX narrows 64-bit numbers, copies an array that isn't aligned, and reads an ali
 and later, when its owner may have overwritten it.
 """
 
+import collections
+import functools
 import math
+import weakref
 
 import jax
 import numpy as np
@@ -15,13 +18,39 @@ from metrix._util.typing import AnyArray, DType, HostArray, Shape
 
 ALIGNMENT = 64
 _MIN_ALIGNED_BYTES = 2**15
+_MAX_SPARES = 4
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> HostArray:
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return _aligned(np.empty(size + ALIGNMENT, np.uint8), size).view(dtype).reshape(shape)
+
+
+def recycled(shape: Shape, dtype: DType) -> HostArray:
+    """An aligned array of zeros or of old rows, whose memory is used again once nothing holds it.
+
+    Fresh memory has to be mapped and cleared, which takes longer than copying rows into it.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    spares = _spare_memory(shape, dtype)
+    try:
+        memory = spares.pop()
+    except IndexError:
+        memory = _aligned(np.zeros(size + ALIGNMENT, np.uint8), size)
+    # Every view of this array holds it, and so does JAX while it may still read one.
+    lent = np.frombuffer(memory.data, np.uint8)
+    weakref.finalize(lent, spares.append, memory)
+    return lent.view(dtype).reshape(shape)
+
+
+@functools.lru_cache(maxsize=8)
+def _spare_memory(shape: Shape, dtype: DType) -> collections.deque[HostArray]:
+    return collections.deque(maxlen=_MAX_SPARES)
+
+
+def _aligned(memory: HostArray, size: int) -> HostArray:
     start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return memory[start : start + size]
 
 
 def aligned_copy(array: HostArray, dtype: DType | None = None) -> HostArray:
@@ -35,7 +64,7 @@ def aligned_copy(array: HostArray, dtype: DType | None = None) -> HostArray:
 
 
 def packed(array: AnyArray) -> AnyArray:
-    """A contiguous host array in a form that JAX won't narrow; anything else as it is."""
+    """A host array in a form that JAX won't narrow; anything else as it is."""
     is_wide = isinstance(array, np.ndarray) and would_narrow(array.dtype)
     return wide.pack(array) if is_wide else array
 

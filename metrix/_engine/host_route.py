@@ -35,11 +35,11 @@ class HostCache:
         self._seen: dict[Hashable, set[Hashable]] = {}
 
     def buffer(self, stores: Sequence[StateStore], columns: Columns, mask: Shape) -> RowBuffer:
-        key = tuple(stores), Placement.default(), columns, mask
+        key = tuple(stores), jax.default_device.value, columns, mask
         if key not in self._buffers:
             if len(self._buffers) >= _MAX_BUFFERS:
                 self._buffers.clear()  # The stores keep hold of any that have rows.
-            self._buffers[key] = RowBuffer(*key)
+            self._buffers[key] = RowBuffer(stores, columns, mask)
         return self._buffers[key]
 
     def gets_own_program(self, what: Hashable, size: Hashable) -> bool:
@@ -79,7 +79,8 @@ class HostRoute:
         whole_axes = tuple(layout.rows[axis] for axis in layout.mask_axes)
         mask_shape = flat.preds.shape[1:] if layout.items else whole_axes
         self._buffer = cache.buffer(stores, columns, mask_shape)
-        self._is_small = self._rows <= self._buffer.capacity
+        fits = self._rows <= self._buffer.capacity
+        self._is_small = fits and flat.preds.nbytes < _MIN_IN_PLACE_BYTES
         self._places = [place for place, x in enumerate(flat) if x is not None]
         self.add: Callable[[Sequence[HostArray], Transaction], None] = self._flatten_and_add
         # The commonest batches are small and flat already, and go straight into the buffer.
@@ -91,6 +92,8 @@ class HostRoute:
         batch = self._flatten(self._reader.batch(inputs))
         if self._is_small:
             self._buffer.add(self._rows, self._places, batch, changes)
+        elif self._buffer.on_numpy.affords(self._rows):
+            self._buffer.on_numpy.add(batch, changes)
         else:
             self._reduce(batch, changes)
 
@@ -143,7 +146,7 @@ class HostRoute:
         if self._cache.gets_own_program(("rows", self._reader.positions), rows):
             yield rows
             return
-        sizes = [4 * self._buffer.capacity]
+        sizes = [self._buffer.capacity]
         while sizes[-1] * 4 <= rows:
             sizes.append(sizes[-1] * 4)
         for size in reversed(sizes):
@@ -179,11 +182,11 @@ def head_route(
 
 
 def _flattened(batch: Arrays, layout: Layout, is_grouped: bool) -> Arrays:
-    preds = flatten(batch.preds, layout.pred_axes, np)
-    labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes, np)
-    mask = None if batch.mask is None else layout.spread_mask(batch.mask, np)
+    preds = flatten(batch.preds, layout.pred_axes)
+    labels = None if layout.label_axes is None else flatten(batch.labels, layout.label_axes)
+    mask = None if batch.mask is None else layout.spread_mask(batch.mask)
     extras = batch.weight, batch.group if is_grouped else None, batch.cluster
-    return Arrays(labels, preds, mask, *(x if x is None else layout.spread(x, np) for x in extras))
+    return Arrays(labels, preds, mask, *(x if x is None else layout.spread(x) for x in extras))
 
 
 def _is_as_flat(given: HostArray | None, flat: HostArray | None) -> bool:

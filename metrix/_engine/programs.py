@@ -52,10 +52,8 @@ class Reader(NamedTuple):
         return Arrays(*(None if at is None else inputs[at] for at in self.positions))
 
 
-def _summarize(
-    readers: Sequence[Reader],
-    batches: Sequence[Arrays],
-    is_on_cpu: bool | None,
+def summarize(
+    readers: Sequence[Reader], batches: Sequence[Arrays], is_on_cpu: bool | None = None
 ) -> list[State]:
     """What each metric makes of its batch."""
     found = filter_rows([reader.row_filter for reader in readers], batches, is_on_cpu)
@@ -107,7 +105,7 @@ def _absorb(
             step = functools.partial(_absorb, [r._replace(is_flat=True) for r in own], is_on_cpu)
             results.update(zip(indices, heads.fold(step, held, given, layouts), strict=True))
             continue
-        for index, summary in zip(indices, _summarize(own, given, is_on_cpu), strict=True):
+        for index, summary in zip(indices, summarize(own, given, is_on_cpu), strict=True):
             spec, packed = readers[index].spec, states[index]
             is_deferred = spec.grows or (may_defer and _is_worth_deferring(spec, summary))
             results[index] = (
@@ -130,7 +128,7 @@ def accumulate(readers: tuple[Reader, ...]) -> Program:
         states, batches = state.split(specs, joined), _batches(readers, inputs)
         if any(map(is_head, inputs)):
             return state.join(_absorb(readers, None, states, batches))
-        return _merged(specs, states, joined.sums, _summarize(readers, batches, None))
+        return _merged(specs, states, joined.sums, summarize(readers, batches))
 
     def metrix_accumulate(joined: Packed, inputs: Sequence[AnyArray]) -> Packed:
         return partitioned_by_compiler(step, joined, inputs)

@@ -11,6 +11,7 @@ from jax import lax
 
 from metrix import accumulators
 from metrix._kernels import limbs
+from metrix._util.arrays import is_on_host
 from metrix._util.typing import AnyArray, PyTree
 from metrix.accumulators import Accumulator, Count
 from metrix.accumulators._base import is_accumulator, map_parts
@@ -78,6 +79,8 @@ class Definition(Protocol):
 
     @property
     def _shares_passes(self) -> bool: ...
+    @property
+    def _runs_on_numpy(self) -> bool: ...
     def empty(self) -> PyTree: ...
     def summarize(self, rows: Rows) -> PyTree: ...
 
@@ -207,7 +210,7 @@ def _is_small_sum(part: Accumulator) -> bool:
 
 def _stacked_limbs(sums: Sequence[Accumulator]) -> AnyArray:
     pieces = [leaf.ravel() for leaf in jax.tree.leaves(sums)]
-    if limbs.namespace(*pieces) is not np and sum(map(len, pieces)) <= _MAX_PIECES:
+    if not is_on_host(pieces) and sum(map(len, pieces)) <= _MAX_PIECES:
         # Most of these were just stacked from scalars. Cutting them up lets XLA drop those
         # concatenations, each of which would be a kernel to compile.
         pieces = [lax.slice(x, (i,), (i + 1,)) for x in pieces for i in range(len(x))]
@@ -237,7 +240,7 @@ def _unpack(
 
 
 def _concatenate(arrays: Sequence[AnyArray]) -> AnyArray:
-    if limbs.namespace(*arrays) is np:
+    if is_on_host(arrays):
         return np.concatenate(arrays) if arrays else None
     return lax.concatenate(arrays, 0)
 

@@ -87,6 +87,7 @@ class Slot(NamedTuple):
     age: int = 0
 
 
+WINDOW = Slot(closed=False, shared=False)
 Holdings: TypeAlias = dict[Slot, State]
 
 
@@ -212,6 +213,11 @@ class StateStore:
         self.num_examples = 0
         for states in self.on_device.values():
             changes.update({states.window: None, states.closed: None, states.summaries: ()})
+
+    def add_summary(self, summary: State, changes: Transaction) -> None:
+        """Merge what NumPy made of a batch into the window."""
+        held = {WINDOW: self.spec.empty} | changes[self.on_host]
+        changes[self.on_host] = merged_into(held, WINDOW, summary)
 
     def add(self, packed: Packed, changes: Transaction) -> None:
         """Merge a state into the window."""

@@ -1,9 +1,10 @@
 """Histogram bins that need no range: a float32's sign, exponent and leading mantissa bits."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
+
+from metrix._util.arrays import bitcast, xp
 
 
 def num_bins(mantissa_bits: int) -> int:
@@ -12,10 +13,10 @@ def num_bins(mantissa_bits: int) -> int:
 
 def float_bin(x: Array, mantissa_bits: int) -> Array:
     """The bin of each value. Bins rise with the value, and -0.0 falls with 0.0."""
-    bits = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+    bits = bitcast(x.astype(np.float32), np.int32)
     size = bits & 0x7FFFFFFF
     step = size >> (23 - mantissa_bits)
-    return jnp.where((bits < 0) & (size != 0), ~step, step) + num_bins(mantissa_bits) // 2
+    return xp.where((bits < 0) & (size != 0), ~step, step) + num_bins(mantissa_bits) // 2
 
 
 def float_bin_edges(mantissa_bits: int) -> NDArray[np.float64]:

@@ -6,14 +6,16 @@ A batch is summed in float64, but JAX would narrow a float64 state on its way in
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray
 
 LIMBS = 3
@@ -37,14 +39,8 @@ def in_float64(function: Callable[P, T]) -> Callable[P, T]:
     return scoped
 
 
-def namespace(*arrays: Any) -> Any:
-    """NumPy for host arrays, so that reading compiles nothing; otherwise `jax.numpy`."""
-    return np if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else jnp
-
-
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     # Ordering by size, unlike Knuth's form, leaves XLA no constants to reassociate.
-    xp = namespace(a, b)
     a_leads = abs(a) >= abs(b)
     total = a + b
     error = xp.where(a_leads, b, a) - (total - xp.where(a_leads, a, b))
@@ -59,14 +55,12 @@ def add(a: Array, b: Array) -> Array:
     low = (a[..., 2] + b[..., 2]) + (middle_error + carry_error)
     high, middle = _two_sum(high, middle)
     middle, low = _two_sum(middle, low)
-    total: Array = namespace(high).stack([high, middle, low], axis=-1)
-    return total
+    return xp.stack([high, middle, low], axis=-1)
 
 
 @in_float64
 def of(value: AnyArray, offset: AnyArray = None) -> AnyArray:
     """Floats, or integers on the host, as limbs. A small offset adds digits beyond a float64's."""
-    xp = np if np.isscalar(value) else namespace(value)
     rest = xp.asarray(value)
     if rest.dtype == np.float32:
         return xp.stack([rest, *[xp.zeros_like(rest)] * (LIMBS - 1)], axis=-1)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import limbs, order, reduce, sort_keys
+from metrix._kernels import order, reduce, sort_keys
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -21,7 +22,7 @@ _MAX_PAIRS_OF_MANY = 2**18
 
 
 class Boxes(NamedTuple):
-    """AnyArrays shaped `(pictures, boxes)`. A negative label marks padding.
+    """Arrays shaped `(pictures, boxes)`. A negative label marks padding.
 
     `size` decides whether an object is small or large. In COCO, that is the area of its outline.
     """
@@ -128,7 +129,6 @@ def _take_turns(
 
 def overlap(a: Boxes, b: Boxes, is_crowd: AnyArray) -> AnyArray:
     """A detection's IoU with a true box of its class; for a crowd, the share that is inside."""
-    xp = limbs.namespace(a.x)
 
     def shared(
         start_a: AnyArray, size_a: AnyArray, start_b: AnyArray, size_b: AnyArray

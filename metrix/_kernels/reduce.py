@@ -8,7 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from metrix._util.arrays import (
+    is_on_host,
+)
 from metrix._util.typing import PyTree
+
+_ON_HOST: dict[object, np.ufunc] = {lax.add: np.add, lax.max: np.maximum, lax.min: np.minimum}
 
 
 class Reduction(NamedTuple):
@@ -41,6 +46,11 @@ def fused(reductions: Sequence[Reduction], axis: int) -> list[PyTree]:
     of several operands with whatever computes them. So a lone one is given a cheap companion.
     """
     operands = [each.operand for each in reductions]
+    if is_on_host(operands):
+        return [
+            _ON_HOST[combine].reduce(operand, axis, operand.dtype, initial=identity)
+            for operand, combine, identity in reductions
+        ]
     if len(jax.tree.leaves(operands)) == 1:
         result, zeros = fused([*reductions, total(operands[0] == 0)], axis)
         return [jnp.where(zeros < 0, 0, result)]  # XLA would drop a companion that is not read.

@@ -11,6 +11,12 @@ from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.log_loss import with_log_loss
 from metrix._kernels.scores import Columns, Scores, Stats
 from metrix._kernels.window import load
+from metrix._util.arrays import (
+    bitcast,
+    is_on_host,
+    xp,
+)
+from metrix._util.typing import AnyArray
 
 
 def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
@@ -26,6 +32,8 @@ def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str
     def on(is_on_cpu: bool) -> Stats:
         return _find(dataclasses.replace(scores, is_on_cpu=is_on_cpu), labels, live, wanted)
 
+    if is_on_host(scores.source):
+        return _on_host(scores, labels, wanted)
     if isinstance(scores.source, wide.WordPairs):
         rounded = dataclasses.replace(scores, source=load(scores.source))
         stats = row_stats(rounded, labels, live, set(wanted) - {"rank", "argmax", "log_loss"})
@@ -43,12 +51,37 @@ def below_top(logits: wide.WordPairs, axis: int) -> Array:
     """Logits less the highest along an axis, which is taken off before they are rounded."""
     keys = sort_keys.of(logits)
     is_top = sort_keys.equal(keys, sort_keys.greatest(keys, axis))
-    words = [jnp.where(is_top, x, 0).max(axis, keepdims=True) for x in wide.words(logits)]
-    top = wide.WordPairs(jnp.stack(words, axis=-1), logits.dtype)
+    words = [xp.where(is_top, x, 0).max(axis, keepdims=True) for x in wide.words(logits)]
+    top = wide.WordPairs(xp.stack(words, axis=-1), logits.dtype)
     gap, rounded = wide.subtract(logits, top), load(logits)
     # A gap from an infinity is NaN. Logits that are NaN or minus infinity stay as they are.
-    gap = jnp.where(is_top, 0, jnp.where(jnp.isnan(gap), -np.inf, gap))
-    return jnp.where(jnp.isnan(rounded) | wide.equals(logits, -np.inf), rounded, gap)
+    gap = xp.where(is_top, 0, xp.where(xp.isnan(gap), -np.inf, gap))
+    return xp.where(xp.isnan(rounded) | wide.equals(logits, -np.inf), rounded, gap)
+
+
+def _on_host(scores: Scores, labels: AnyArray, wanted: Collection[str]) -> Stats:
+    """The same in NumPy, which compares numbers in the type that they were given in."""
+    x: AnyArray = scores.source
+    x = bitcast(x.words, x.dtype) if isinstance(x, wide.WordPairs) else wide.to_native(x)
+    x, labels = np.moveaxis(x, scores.axis, -1), labels[..., None]
+    ids, first = np.arange(scores.count, dtype=np.int32), x.argmax(-1, keepdims=True)
+    own, top = (np.take_along_axis(x, at, -1) for at in (labels, first))
+    is_class = True if scores.width is None else ids < np.asarray(scores.width)[:, None]
+    stats = {"nan": top[..., 0] != top[..., 0]}  # `argmax` finds the first NaN.
+    if "argmax" in wanted:
+        stats["argmax"] = first[..., 0].astype(np.int32)
+    if "rank" in wanted:
+        stats["rank"] = ((x > own) | ((x == own) & (ids < labels))).sum(-1, dtype=np.int32)
+    if "improbable" in wanted:
+        stats["improbable"] = (top[..., 0] > 1) | (x < 0).any(-1, where=is_class)
+    if "log_loss" in wanted:
+        gaps = np.where(x == top, 0, wide.subtract(x, top))
+        lead, odds = np.take_along_axis(gaps, labels, -1)[..., 0], np.exp(gaps, order="C")
+        np.put_along_axis(odds, labels, 0, -1)  # Without the label's term, a tiny loss is exact.
+        others = (odds if scores.width is None else odds * is_class).sum(-1)
+        loss = np.log1p(others + np.expm1(lead)) - lead
+        stats["log_loss"] = np.where(own[..., 0] == -np.inf, np.float32(np.inf), loss)
+    return stats
 
 
 def _order_of_packed(scores: wide.WordPairs, axis: int, labels: Array) -> Stats:

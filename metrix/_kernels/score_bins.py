@@ -8,12 +8,15 @@ the distance from each of those gets such a scale too. Checkpoints depend on eve
 import functools
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs, order, verbatim, wide
+from metrix._kernels import order, verbatim, wide
+from metrix._util.arrays import (
+    bitcast,
+    xp,
+)
 
 MIN_BITS, MAX_BITS = 2, 14
 
@@ -58,10 +61,10 @@ def witness(scores: wide.Numbers) -> Array:
     low, high = verbatim.words(scores)
     is_lost = (first == 0) & ~wide.equals(scores, 0)
     is_rounded = is_lost | (wide.is_finite(scores) & (wide.subtract(scores, first) != 0))
-    size = jnp.clip(abs(first), np.finfo(np.float32).tiny, np.finfo(np.float32).max)
-    digest = ((low ^ high * _MIXER) * _MIXER >> 16 | 1).astype(jnp.int32)
-    marked = lax.bitcast_convert_type(order.bits(size) ^ digest, jnp.float32)
-    return jnp.where(is_rounded, jnp.copysign(marked, first), first)
+    size = xp.clip(abs(first), np.finfo(np.float32).tiny, np.finfo(np.float32).max)
+    digest = ((low ^ high * _MIXER) * _MIXER >> 16 | 1).astype(np.int32)
+    marked = bitcast(order.bits(size) ^ digest, np.float32)
+    return xp.where(is_rounded, xp.copysign(marked, first), first)
 
 
 @functools.cache
@@ -72,7 +75,6 @@ def _ends(bits: int) -> tuple[int, int]:
 
 def _signed_bin(key: Any, bits: int) -> Any:
     """A sum of rising staircases over the floats' integer keys, so it has the steps of each."""
-    xp = limbs.namespace(key)
     size = xp.where(key < 0, ~key, key)  # So a negative bin, too, starts at a round number.
     fine = (xp.clip(size, _FINE_FROM, _FINE_TO) - _FINE_FROM) >> (23 - bits)
     steps = xp.sign(key) * (1 + (size >> (25 - bits)) + fine - (fine >> 2))

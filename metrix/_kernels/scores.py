@@ -12,6 +12,12 @@ from jax import Array, lax
 
 from metrix._kernels import order, reduce
 from metrix._kernels.window import Source, load
+from metrix._util.arrays import (
+    bitcast,
+    is_on_host,
+    picked,
+    xp,
+)
 from metrix._util.typing import AnyArray
 
 _MAX_SELECTED = 4  # Among so few classes, choosing beats a gather.
@@ -59,13 +65,12 @@ class Scores:
     def pick(self, classes: Array) -> Array:
         """Each row's score for one class."""
         x = load(self.source)
-        if self.count <= _MAX_SELECTED:
-            picked = lax.select_n(classes, *jnp.unstack(order.raw(x), axis=self.axis))
+        if self.count <= _MAX_SELECTED and not is_on_host(x):
+            own = lax.select_n(classes, *jnp.unstack(order.raw(x), axis=self.axis))
         else:
-            index = jnp.expand_dims(classes, self.axis)
-            picked = jnp.take_along_axis(order.raw(x), index, self.axis, mode="promise_in_bounds")
-            picked = picked.squeeze(self.axis)
-        return picked if picked.dtype == x.dtype else lax.bitcast_convert_type(picked, x.dtype)
+            index = xp.expand_dims(classes, self.axis)
+            own = picked(order.raw(x), index, self.axis).squeeze(self.axis)
+        return own if own.dtype == x.dtype else bitcast(own, x.dtype)
 
     @property
     def count(self) -> int:

@@ -5,9 +5,13 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from metrix._util.arrays import (
+    is_on_host,
+    xp,
+)
 
 WINDOW = 11
 _SIGMA, _K1, _K2 = 1.5, 0.01, 0.03
@@ -34,7 +38,7 @@ def dissimilarity(total: Array, offset: Array, gap: Array, data_range: float) ->
         An array shaped (pictures, lines of windows, windows of all channels in a line).
     """
     count, height, width, channels = total.shape
-    offset = jnp.tile(offset, (1, 1, width - WINDOW + 1, 1)).reshape(count, 1, -1)
+    offset = xp.tile(offset, (1, 1, width - WINDOW + 1, 1)).reshape(count, 1, -1)
     pictures = total.reshape(count, height, -1), gap.reshape(count, height, -1), offset
 
     def one(columns: Callable[[Array, Array], Moments], picture: tuple[Array, ...]) -> Array:
@@ -46,17 +50,21 @@ def dissimilarity(total: Array, offset: Array, gap: Array, data_range: float) ->
         return in_brightness + in_structure - in_brightness * in_structure
 
     # A CPU takes one picture at a time, which fits its cache.
+    if is_on_host(pictures):
+        return xp.stack([one(_down_columns, each) for each in zip(*pictures, strict=True)])
     on_cpu = functools.partial(lax.map, functools.partial(one, _columns_on_cpu))
     elsewhere = jax.vmap(functools.partial(one, _columns))
     lost: Array = lax.platform_dependent(pictures, cpu=on_cpu, default=elsewhere)
     return lost
 
 
+def _down_columns(total: Array, gap: Array) -> Moments:
+    return _moments(_shifts(total, 0)), _moments(_shifts(gap, 0))
+
+
 def _columns(total: Array, gap: Array) -> Moments:
     """The moments down each window's columns. The barrier keeps them from being found 11 times."""
-    moments: Moments = lax.optimization_barrier(
-        tuple(_moments(_shifts(x, 0)) for x in (total, gap))
-    )
+    moments: Moments = lax.optimization_barrier(_down_columns(total, gap))
     return moments
 
 
@@ -66,7 +74,7 @@ def _columns_on_cpu(total: Array, gap: Array) -> Moments:
     def unread(total: Array, gap: Array) -> Moments:
         return ((_shifts(total, 0)[0],) * 2,) * 2
 
-    moments: Moments = lax.cond(jnp.isnan(gap[0, 0]), unread, _columns, total, gap)
+    moments: Moments = lax.cond(xp.isnan(gap[0, 0]), unread, _columns, total, gap)
     return moments
 
 
@@ -86,7 +94,8 @@ def _moments(shifts: list[Array]) -> tuple[Array, Array]:
 
 def _shifts(x: Array, axis: int, step: int = 1) -> list[Array]:
     size = x.shape[axis] - (WINDOW - 1) * step
-    return [lax.slice_in_dim(x, tap * step, tap * step + size, axis=axis) for tap in range(WINDOW)]
+    cuts = (slice(tap * step, tap * step + size) for tap in range(WINDOW))
+    return [x[:, cut] if axis else x[cut] for cut in cuts]
 
 
 def _weighted(shifts: list[Array]) -> Array:

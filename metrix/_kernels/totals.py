@@ -3,14 +3,19 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from metrix._kernels import reduce
 from metrix._kernels.limbs import in_float64
+from metrix._util.arrays import (
+    is_on_host,
+    scattered,
+)
 from metrix._util.typing import Shape
 
 _FEW_ROWS = 8192
@@ -26,6 +31,21 @@ class Segments(NamedTuple):
 
     ids: Array
     size: int
+
+    def sum(self, x: Array) -> Array:
+        if is_on_host(x, self.ids):
+            return self._on_host(x, 0, "add")
+        return jax.ops.segment_sum(x, *self)
+
+    def max(self, keys: Array) -> Array:
+        """The greatest of each segment's integers, or without any, the least integer."""
+        if is_on_host(keys, self.ids):
+            return self._on_host(keys, np.iinfo(keys.dtype).min, "max")
+        return jax.ops.segment_max(keys, *self)
+
+    def _on_host(self, x: Array, start: int, how: Literal["add", "max"]) -> Array:
+        table = np.full((self.size, *x.shape[1:]), start, x.dtype)
+        return scattered(table, np.where(self.ids < 0, self.size, self.ids), x, how)
 
 
 @in_float64
@@ -43,12 +63,14 @@ def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array
         if segments is None:
             totals = _in_one_pass(list(alike.values()))
         else:
-            totals = [jax.ops.segment_sum(_widened(x), *segments) for x in alike.values()]
+            totals = [segments.sum(_widened(x)) for x in alike.values()]
         found.update(zip(alike, totals, strict=True))
     return [_as_float(found[id(term)], len(term)) for term in terms]
 
 
 def _in_one_pass(terms: list[Array]) -> list[Array]:
+    if is_on_host(terms):
+        return [x.sum(axis=0, dtype=np.float64) for x in terms]
     if len(terms[0]) == 1:  # Even this reduction would cost a launch on a GPU.
         return [x[0] for x in terms]
     if len(terms[0]) <= _FEW_ROWS and all(x.dtype == jnp.int32 for x in terms):

@@ -4,12 +4,12 @@ A row of numbers becomes a code for their type, then each one's low word, then e
 Checkpoints store these rows.
 """
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import order, wide
+from metrix._util.arrays import namespace, xp
 from metrix._util.typing import HostArray
 
 _FLOAT32, _FLOAT64, _INT64, _UINT64 = range(4)
@@ -32,14 +32,14 @@ def encode(x: wide.Numbers, origin: int | None = None) -> Array:
     else:
         code = _UINT64 if x.dtype.kind == "u" else _INT64
     code += {None: 0, 0: _FROM_ZERO, 1: _FROM_ONE}[origin]
-    return jnp.column_stack([jnp.full(x.shape[0], code, jnp.uint32), *words(x)])
+    return xp.column_stack([namespace(x).full(x.shape[0], code, np.uint32), *words(x)])
 
 
 def apart(table: Array) -> tuple[Array, Array, Array]:
     """The code, the low word and the high word that each number would have as a row of its own."""
-    low, high = jnp.hsplit(table[:, 1:], 2)
+    low, high = xp.hsplit(table[:, 1:], 2)
     is_first = np.arange(low.shape[1])[None] == 0
-    return jnp.where(is_first, table[:, :1], table[:, :1] % _FROM_ZERO), low, high
+    return xp.where(is_first, table[:, :1], table[:, :1] % _FROM_ZERO), low, high
 
 
 def words(x: wide.Numbers) -> tuple[Array, Array]:
@@ -47,8 +47,8 @@ def words(x: wide.Numbers) -> tuple[Array, Array]:
     if isinstance(x, wide.WordPairs) or x.dtype.itemsize == 8:
         return wide.words(x)
     if wide.is_float(x):
-        return order.bits(x).astype(jnp.uint32), jnp.zeros(x.shape, jnp.uint32)
-    return x.astype(jnp.uint32), -(x < 0).astype(jnp.uint32)
+        return order.bits(x).astype(np.uint32), xp.zeros_like(x, np.uint32)
+    return x.astype(np.uint32), -(x < 0).astype(np.uint32)
 
 
 def encode_on_host(values: HostArray) -> NDArray[np.uint32]:

@@ -24,6 +24,7 @@ class FunctionMean(MeanOf):
     """What `from_function` makes."""
 
     _is_built_in = True
+    _runs_on_numpy = False
     _may_cancel = True
     _not_in_state = ("value_range",)
 

@@ -4,14 +4,20 @@ import abc
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from metrix._core.metric import Metric
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import reduce
+from metrix._util.arrays import (
+    cond,
+    highest,
+    indices_along,
+    namespace,
+    xp,
+)
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs._queries import Queries, QueryRows
@@ -56,26 +62,25 @@ class MeanOverQueries(Metric):
         ahead, tied, relevant = (count[:, None] for count in counts)
 
         def at(place: Array) -> Array:
-            return jnp.where((relevant > 0) & (place <= (self.k or np.inf)), worth(place), 0)
+            return xp.where((relevant > 0) & (place <= (self.k or np.inf)), worth(place), 0)
 
         def over_all_orders() -> Array:
-            drawn = jnp.arange(rows.depth(self.k), dtype=jnp.float32)[None]
-            chance = relevant / jnp.maximum(tied - drawn, jnp.maximum(relevant, 1))
-            misses = jnp.pad(jnp.log1p(-chance[:, :-1]), [(0, 0), (1, 0)])
-            return jnp.sum(jnp.exp(misses.cumsum(axis=1)) * chance * at(ahead + drawn + 1), axis=1)
+            drawn = namespace(tied).arange(rows.depth(self.k), dtype=np.float32)[None]
+            chance = relevant / xp.maximum(tied - drawn, xp.maximum(relevant, 1))
+            misses = xp.pad(xp.log1p(-chance[:, :-1]), [(0, 0), (1, 0)])
+            return xp.sum(xp.exp(misses.cumsum(axis=1)) * chance * at(ahead + drawn + 1), axis=1)
 
-        is_open = jnp.any(tied > relevant)
-        value: Array = lax.cond(is_open, over_all_orders, lambda: at(ahead + 1)[:, 0])
-        return value
+        is_open = xp.any(tied > relevant)
+        return cond(is_open, over_all_orders, lambda: at(ahead + 1)[:, 0])
 
     def empty(self) -> Average:
         return Average.empty()
 
     def summarize(self, rows: QueryRows) -> Average:
         num_relevant = reduce.alone(reduce.total(self._is_relevant(rows.relevance)), 1)
-        values = self._per_query(rows, num_relevant.astype(jnp.float32))
+        values = self._per_query(rows, num_relevant.astype(np.float32))
         weights = rows.weights.where(num_relevant > 0) if self._empty == "skip" else rows.weights
-        return Average.of(jnp.where(num_relevant > 0, values, 0).astype("f4"), weights.inexact())
+        return Average.of(xp.where(num_relevant > 0, values, 0).astype("f4"), weights.inexact())
 
     def finalize(self, state: Average) -> Value:
         return state.value
@@ -101,13 +106,13 @@ class NDCG(MeanOverQueries):
     gain: Literal["linear", "exponential"] = setting(default="linear")
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        gains, best = rows.relevance, lax.top_k(rows.relevance, rows.depth(self.k))[0]
+        gains, best = rows.relevance, highest(rows.relevance, rows.depth(self.k))
         discount = (1 / np.log2(np.arange(best.shape[1]) + 2)).astype(np.float32)[None]
         if self.gain == "exponential":  # Both are scaled by the highest gain, which may overflow.
             top = best[:, :1]
-            gains, best = (jnp.exp2(x - top) * -jnp.expm1(-x * np.log(2)) for x in (gains, best))
+            gains, best = (xp.exp2(x - top) * -xp.expm1(-x * np.log(2)) for x in (gains, best))
         found = rows.places(self.k).mean(gains)
-        return jnp.sum(found * discount, axis=1) / jnp.sum(best * discount, axis=1)
+        return xp.sum(found * discount, axis=1) / xp.sum(best * discount, axis=1)
 
 
 @built_in("mean_reciprocal_rank")
@@ -123,7 +128,7 @@ class MRR(MeanOverQueries):
     default_name = "mrr"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        return self._at_first_hit(rows, jnp.reciprocal)
+        return self._at_first_hit(rows, xp.reciprocal)
 
 
 @built_in()
@@ -148,14 +153,14 @@ class MeanAveragePrecision(MeanOverQueries):
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
         start, size, total = rows.places(self.k)
-        relevant, place = total(self._is_relevant(rows.relevance)), jnp.arange(size.shape[1])[None]
+        relevant, place = total(self._is_relevant(rows.relevance)), indices_along(size, 1)
         hits = relevant / size
         # Ahead of a relevant item lie the hits of earlier ties, and a share of those of its own.
-        earlier = jnp.where(place == start, relevant, 0).cumsum(axis=1) - relevant
-        within = (place - start).astype("f4") * (relevant - 1) / jnp.maximum(size - 1, 1)
+        earlier = xp.where(place == start, relevant, 0).cumsum(axis=1) - relevant
+        within = (place - start).astype("f4") * (relevant - 1) / xp.maximum(size - 1, 1)
         precision = (earlier + within + 1) / (place + 1).astype("f4")
         most = self.k if self.k and self.denominator == "at_most_k" else np.inf
-        return jnp.sum(hits * precision, axis=1) / jnp.minimum(num_relevant, most)
+        return xp.sum(hits * precision, axis=1) / xp.minimum(num_relevant, most)
 
 
 @declared()
@@ -210,4 +215,4 @@ class HitRate(AtK):
     default_name = "hit_rate"
 
     def _per_query(self, rows: QueryRows, num_relevant: Array) -> Array:
-        return self._at_first_hit(rows, jnp.ones_like)
+        return self._at_first_hit(rows, xp.ones_like)

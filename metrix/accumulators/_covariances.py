@@ -2,9 +2,8 @@
 
 from typing import Self
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax import lax
 
 from metrix._kernels import limbs, wide
 from metrix.accumulators._base import Accumulator
@@ -29,8 +28,8 @@ class Covariances(Accumulator):
         moments = finish(Moments.of(vectors, weights))
         gaps = weights.kept(wide.subtract(vectors, limbs.value(moments.centre.limbs[None])))
         weighted = gaps if weights.weight is None else weights.kept(gaps * weights.weight[:, None])
-        products = jnp.matmul(weighted.T, gaps, precision=lax.Precision.HIGHEST)
-        return cls(moments, Sum(limbs.of(products)))
+        with jax.default_matmul_precision("highest"):
+            return cls(moments, Sum(limbs.of(weighted.T @ gaps)))
 
     @limbs.in_float64
     def merge(self, other: Self) -> Self:

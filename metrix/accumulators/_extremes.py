@@ -4,8 +4,11 @@ from typing import Self
 
 import numpy as np
 
-from metrix._kernels import limbs, order, wide
+from metrix._kernels import order, wide
 from metrix._kernels.wide import Numbers
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights
@@ -36,7 +39,6 @@ class Extremes(Accumulator, _knows_groups=True):
         return cls(order.from_key(~inverted_low), order.from_key(high))
 
     def merge(self, other: Self) -> Self:
-        xp = limbs.namespace(self.low, other.low)
         return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
 
     @property

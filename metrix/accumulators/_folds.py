@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray, PyTree
 from metrix.accumulators._base import Accumulator, merge
 from metrix.accumulators._sums import Count
@@ -21,7 +23,6 @@ def fold_of(clusters: AnyArray, count: int, seed: int = 0) -> AnyArray:
 
     The folds are random. Dealing in turn would give each fold the same mix of sorted data.
     """
-    xp = limbs.namespace(clusters)
     numbers = xp.where(clusters < 0, ~clusters, clusters).astype(np.uint32)
     folds = xp.where(
         numbers < DEALT_IN_ORDER,
@@ -55,7 +56,6 @@ class Folds(Accumulator):
     clock: AnyArray
 
     def merge(self, other: "Folds | Dealt") -> Self:
-        xp = limbs.namespace(self.has_clusters, other.has_clusters)
         has_clusters = xp.maximum(self.has_clusters, other.has_clusters)
         theirs, clock = (other.parts, other.weights), xp.maximum(self.clock, other.clock)
         if isinstance(other, Folds):

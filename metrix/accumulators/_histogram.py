@@ -5,9 +5,15 @@ import math
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, totals
+from metrix._util.arrays import (
+    is_on_host,
+    scattered,
+    xp,
+)
 from metrix._util.typing import HostArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Tally
@@ -36,22 +42,22 @@ class Histogram(Tally, _knows_groups=True, _adds=True):
         An index outside `range(bins)` is left out. The result is meant to be merged into a
         histogram; it may hold just the entries, and then builds its table when that is read.
         """
-        index = weights.kept(index.astype(jnp.int32), -1)
+        index = weights.kept(index.astype(np.int32), -1)
         inside = (index >= 0) & (index < bins)
         shape: tuple[int, ...] = (bins,)
         if (groups := weights.groups) is not None:
             index, shape = along_rows(groups.ids, index) * bins + index, (groups.size, bins)
         weight = weights.weight
         if weight is not None:
-            weight = jnp.where(inside, along_rows(weight, index), 0).ravel()
-        entries = _Entries(jnp.where(inside, index, math.prod(shape)).ravel(), weight, shape)
+            weight = xp.where(inside, along_rows(weight, index), 0).ravel()
+        entries = _Entries(xp.where(inside, index, math.prod(shape)).ravel(), weight, shape)
         if 0 < index.size < min(math.prod(shape) // _SPARSE_RATIO, _MAX_SPARSE_ENTRIES):
             return entries  # type: ignore[return-value]
         return cls(entries.limbs)
 
     def merge(self, other: "Histogram | _Entries") -> Self:
         if isinstance(other, _Entries):
-            return type(self)(other.added_to(jnp.asarray(self.limbs)))
+            return type(self)(other.added_to(self.limbs))
         return type(self)(limbs.add(self.limbs, other.limbs))
 
 
@@ -78,17 +84,22 @@ class _Entries(Accumulator):
         return Histogram(self.limbs)
 
     def _totals(self, segments: totals.Segments) -> Array:
-        term = jnp.ones_like(self.index) if self.weight is None else self.weight
-        return jnp.asarray(limbs.of(*totals.sums([term], segments)))
+        term = xp.ones_like(self.index) if self.weight is None else self.weight
+        return xp.asarray(limbs.of(*totals.sums([term], segments)))
 
     def added_to(self, table: Array) -> Array:
-        cells = table.reshape(-1, limbs.LIMBS)
+        if is_on_host(table, self.index):
+            cells, (touched, at) = table.reshape(-1, limbs.LIMBS), xp.unique_inverse(self.index)
+            added = self._totals(totals.Segments(at, len(touched)))
+            new = limbs.add(cells.take(touched, axis=0, mode="clip"), added)
+            return scattered(cells, touched, new, "set").reshape(table.shape)
+        cells = jnp.asarray(table).reshape(-1, limbs.LIMBS)
         old = cells.at[self.index].get(mode="clip")
         # Entries of one bin must be added up first. Each writes its number into the bin and reads
         # back the number that won. Making the numbers depend on `old` tells XLA that the bins
         # are read before they are written; otherwise it copies the table.
-        numbers = jnp.arange(len(old), dtype=jnp.float32) + (old.min(axis=1) > jnp.inf).astype("f4")
+        numbers = jnp.arange(len(old), dtype=np.float32) + (old.min(axis=1) > np.inf).astype("f4")
         cells = cells.at[self.index, 0].set(numbers, mode="drop")
-        winner = cells.at[self.index, 0].get(mode="fill", fill_value=len(old)).astype(jnp.int32)
+        winner = cells.at[self.index, 0].get(mode="fill", fill_value=len(old)).astype(np.int32)
         added = self._totals(totals.Segments(winner, len(old))).at[winner].get(mode="clip")
         return cells.at[self.index].set(limbs.add(old, added), mode="drop").reshape(table.shape)

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from numpy.typing import NDArray
 
+from metrix._util.arrays import (
+    bitcast,
+    xp,
+)
 from metrix._util.typing import Floats, PyTree
 from metrix.accumulators._base import Accumulator, is_accumulator
 from metrix.accumulators._folds import fold_of
@@ -21,8 +24,8 @@ MAX_GROUPS, MAX_FOLDS = 2 ** (_FOLD_SHIFT - 1), 1024
 
 
 def as_words(values: Array) -> Array:
-    is_words = values.dtype == jnp.uint32
-    return values if is_words else lax.bitcast_convert_type(values.astype("f4"), jnp.uint32)
+    is_words = values.dtype == np.uint32
+    return values if is_words else bitcast(values.astype("f4"), np.uint32)
 
 
 class KeptRows(Accumulator, _knows_groups=True):
@@ -51,17 +54,17 @@ class KeptRows(Accumulator, _knows_groups=True):
         """
 
         def column(per_row: Array) -> Array:
-            return jnp.broadcast_to(along_rows(per_row, values), (*values.shape[:-1], 1))
+            return xp.broadcast_to(along_rows(per_row, values), (*values.shape[:-1], 1))
 
-        weight = column(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
-        weight = weight if present is None else jnp.where(present[..., None], weight, 0)
-        group = jnp.zeros(len(values), "i4") if weights.groups is None else weights.groups.ids
-        tag, clusters = group.astype(jnp.uint32) << 1, None
+        weight = column(xp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
+        weight = weight if present is None else xp.where(present[..., None], weight, 0)
+        group = xp.zeros_like(weights.keep, "i4") if weights.groups is None else weights.groups.ids
+        tag, clusters = group.astype(np.uint32) << 1, None
         if weights.clusters is not None:
             ids, folds = weights.clusters
-            tag |= jnp.where(ids >= 0, folds + 1, 0).astype(jnp.uint32) << _FOLD_SHIFT
+            tag |= xp.where(ids >= 0, folds + 1, 0).astype(np.uint32) << _FOLD_SHIFT
             clusters = column(ids).ravel()
-        table = jnp.concatenate([as_words(values), as_words(weight), column(tag)], axis=-1)
+        table = xp.concatenate([as_words(values), as_words(weight), column(tag)], axis=-1)
         return _Batch(table.reshape(-1, table.shape[-1]), clusters)
 
     def merge(self, other: "KeptRows | _Batch") -> Self:

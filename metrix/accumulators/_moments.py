@@ -4,12 +4,16 @@ import functools
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, order, wide
 from metrix._kernels.wide import Numbers
+from metrix._util.arrays import (
+    indices_along,
+    namespace,
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio
@@ -52,7 +56,6 @@ class Moments(Accumulator, _knows_groups=True):
     @limbs.in_float64
     def merge(self, other: Self) -> Self:
         gap, is_heavier, share, pull = between(self, other)
-        xp = limbs.namespace(gap)
         # The heavier side moves least, so starting from it rounds least.
         start = xp.where(is_heavier[..., None], self.centre.limbs, other.centre.limbs)
         high, middle, low = xp.unstack(start.astype(np.float64), axis=-1)
@@ -142,7 +145,6 @@ def between(a: Moments, b: Moments) -> tuple[Array, Array, Array, Array]:
     """
     gap = limbs.difference(b.centre.limbs, a.centre.limbs)
     first, second = (along_rows(limbs.value(each.weight.limbs), gap) for each in (a, b))
-    xp = limbs.namespace(first, second)
     share = safe_divide(xp.minimum(first, second), first + second)
     return gap, first >= second, share, share * xp.maximum(first, second)
 
@@ -157,18 +159,18 @@ def _shifted(values: Numbers, weights: Weights) -> tuple[Numbers, Array]:
 
     Such a value lies near enough to the mean that sums of the gaps and their squares don't cancel.
     """
-    keys = jnp.arange(len(weights.keep), dtype=jnp.int32)
+    keys = indices_along(weights.keep, 0)
     if weights.weight is not None:
-        keys += order.key(weights.weight).astype(jnp.int64) << 32
-    row = jnp.maximum(weights.greatest(keys)[0], -1).astype(jnp.int32)
+        keys = keys + (order.key(weights.weight).astype(np.int64) << 32)
+    row = xp.maximum(weights.greatest(keys)[0], -1).astype(np.int32)
 
     def at_row(x: Array) -> Array:
         picked = (
-            jnp.take(x, row, axis=0, mode="clip")
+            xp.take(x, row, axis=0, mode="clip")
             if len(x)
-            else jnp.zeros(row.shape + x.shape[1:], x.dtype)
+            else namespace(x).zeros(row.shape + x.shape[1:], x.dtype)
         )
-        return jnp.where(along_rows(row >= 0, picked), picked, jnp.zeros_like(picked))
+        return xp.where(along_rows(row >= 0, picked), picked, xp.zeros_like(picked))
 
     origin = jax.tree.map(at_row, values)
     return origin, wide.difference(values, jax.tree.map(weights.per_row, origin))

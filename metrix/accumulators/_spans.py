@@ -2,11 +2,13 @@
 
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs
+from metrix._util.arrays import (
+    scattered,
+    xp,
+)
 from metrix._util.typing import AnyArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights, along_rows
@@ -31,10 +33,9 @@ class Spans(Accumulator, _knows_groups=True):
 
     def merge(self, other: "Spans | _BinnedValues") -> Self:
         if isinstance(other, Spans):
-            xp = limbs.namespace(self.low, other.low)
             return type(self)(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
-        low = jnp.ravel(self.low).at[other.index].min(other.values, mode="drop")
-        high = jnp.ravel(self.high).at[other.index].max(other.values, mode="drop")
+        low = scattered(self.low.ravel(), other.index, other.values, "min")
+        high = scattered(self.high.ravel(), other.index, other.values, "max")
         return type(self)(low.reshape(self.low.shape), high.reshape(self.high.shape))
 
 

@@ -2,12 +2,14 @@
 
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs
 from metrix._kernels.wide import Numbers
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats, HostArray, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights, along_rows
@@ -78,7 +80,7 @@ class Count(Tally, _knows_groups=True, _adds=True):
     @classmethod
     def of(cls, flags: Array, weights: Weights) -> Self:
         """Count the true `flags`, of shape `(rows, *shape)`."""
-        return weights.summed(lambda _, count: cls(limbs.of(count)), jnp.asarray(flags, bool))
+        return weights.summed(lambda _, count: cls(limbs.of(count)), xp.asarray(flags, bool))
 
 
 class Average(Accumulator, _knows_groups=True, _adds=True):

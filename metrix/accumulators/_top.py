@@ -6,12 +6,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs
+from metrix._kernels.totals import Segments
+from metrix._util.arrays import (
+    cond,
+    indices_along,
+    is_on_host,
+    namespace,
+    scattered,
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._kept import as_words
@@ -59,17 +66,17 @@ class TopRows(Accumulator, _knows_groups=True):
         def spread(per_row: Array) -> Array:
             repeats = max(len(keys) // max(len(per_row), 1), 1)
             width = max(len(per_row) // max(len(keys), 1), 1)
-            return jnp.repeat(per_row, repeats).reshape(len(keys), width)
+            return xp.repeat(per_row, repeats).reshape(len(keys), width)
 
-        weight = spread(jnp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
-        words = (*words, as_words(jnp.broadcast_to(weight, keys.shape)))
+        weight = spread(xp.where(weights.keep, 1 if weights.weight is None else weights.weight, 0))
+        words = (*words, as_words(xp.broadcast_to(weight, keys.shape)))
         group = None if weights.groups is None else spread(weights.groups.ids)
-        return _NewRows(words, jnp.where(weight != 0, keys, 0).astype(jnp.float32), group)
+        return _NewRows(words, xp.where(weight != 0, keys, 0).astype(np.float32), group)
 
     def merge(self, other: "TopRows | _NewRows") -> Self:
         if isinstance(other, _NewRows):
-            return cast(Self, other.added_to(jax.tree.map(jnp.asarray, self)))
-        xp, capacity = limbs.namespace(self.table, other.table), self.keys.shape[-1]
+            return cast(Self, other.added_to(jax.tree.map(namespace(self, other).asarray, self)))
+        capacity = self.keys.shape[-1]
         both = type(self)(
             xp.concatenate([self.table, other.table], axis=-2),
             xp.concatenate([self.keys, other.keys], axis=-1),
@@ -102,14 +109,14 @@ class TopRows(Accumulator, _knows_groups=True):
 
     def _sifted(self, floor: Array, capacity: int) -> Self:
         """The rows above a floor, at the start of a table of this capacity."""
-        xp, stays = limbs.namespace(self.keys, floor), self.keys > floor[..., None]
-        if xp is np:
+        stays = self.keys > floor[..., None]
+        if is_on_host(stays):
             source: AnyArray = np.argsort(~stays, axis=-1, kind="stable")[..., :capacity]
         else:
-            place = jnp.where(stays, stays.cumsum(axis=-1, dtype=jnp.int32) - 1, capacity)
-            ids = lax.broadcasted_iota(jnp.int32, place.shape, place.ndim - 1)
-            start = jnp.zeros_like(place[..., :capacity])
-            source = jnp.put_along_axis(start, place, ids, -1, inplace=False, mode="drop")
+            place = xp.where(stays, stays.cumsum(axis=-1, dtype=np.int32) - 1, capacity)
+            ids = indices_along(place, place.ndim - 1)
+            start = xp.zeros_like(place[..., :capacity])
+            source = xp.put_along_axis(start, place, ids, -1, inplace=False, mode="drop")
         filled = self._above(floor)
         is_taken = (
             xp.broadcast_to(np.arange(capacity, dtype="f4"), source.shape) < filled[..., None]
@@ -133,7 +140,7 @@ class _NewRows(Accumulator):
 
     def added_to(self, top: TopRows) -> TopRows:
         capacity = top.keys.shape[-1]
-        count = top.count + self._above(jnp.zeros_like(top.floor))
+        count = top.count + self._above(xp.zeros_like(top.floor))
         added = self._above(top.floor)
         is_full = top.filled + added > capacity
 
@@ -147,55 +154,52 @@ class _NewRows(Accumulator):
 
         top = _when(is_full.any(), make_room, dataclasses.replace(top, count=count))
         # XLA would move a loop's work on the batch out of it, so this one is a `cond`.
-        appended: TopRows = lax.cond(added.any(), self._appended, lambda top: top, top)
-        return appended
+        return cond(added.any(), lambda: self._appended(top), lambda: top)
 
     def _owner(self, per_column: Array) -> Array:
         """For each entry, the flat index of its group and column."""
-        columns = lax.broadcasted_iota(jnp.int32, self.keys.shape, 1)
+        columns = indices_along(self.keys, 1)
         return columns if self.group is None else self.group * per_column.shape[-1] + columns
 
     def _for_entries(self, per_column: Array) -> Array:
         if self.group is None:
             return per_column[None]
-        return per_column.ravel().at[self._owner(per_column)].get(mode="clip")
+        return per_column.ravel().take(self._owner(per_column), mode="clip")
 
     def _above(self, floor: Array) -> Array:
-        flags = (self.keys > self._for_entries(floor)).astype(jnp.int32)
+        flags = (self.keys > self._for_entries(floor)).astype(np.int32)
         if self.group is None:
-            return flags.sum(axis=0, dtype=jnp.int32).astype(jnp.float32)
-        sums = jax.ops.segment_sum(flags.ravel(), self._owner(floor).ravel(), floor.size)
-        return sums.reshape(floor.shape).astype(jnp.float32)
+            return flags.sum(axis=0, dtype=np.int32).astype(np.float32)
+        sums = Segments(self._owner(floor).ravel(), floor.size).sum(flags.ravel())
+        return sums.reshape(floor.shape).astype(np.float32)
 
     def _appended(self, top: TopRows) -> TopRows:
         stays, added = self.keys > self._for_entries(top.floor), self._above(top.floor)
-        start = top.filled.astype(jnp.int32)
+        start = top.filled.astype(np.int32)
         if self.group is None:
-            number = stays.cumsum(axis=0, dtype=jnp.int32)
+            number = stays.cumsum(axis=0, dtype=np.int32)
         else:  # Rows are numbered in the order of their groups, so earlier groups are taken off.
-            order = jnp.argsort(self.group, axis=0)
-            number = jnp.take_along_axis(stays, order, 0).cumsum(axis=0, dtype=jnp.int32)
-            number = jnp.take_along_axis(number, jnp.argsort(order, axis=0), 0)
-            start -= (added.cumsum(axis=0) - added).astype(jnp.int32)
+            order = xp.argsort(self.group, axis=0)
+            number = xp.take_along_axis(stays, order, 0).cumsum(axis=0, dtype=np.int32)
+            number = xp.take_along_axis(number, xp.argsort(order, axis=0), 0)
+            start -= (added.cumsum(axis=0) - added).astype(np.int32)
         place = self._owner(start) * top.keys.shape[-1] + self._for_entries(start) + number - 1
-        place = jnp.where(stays, place, top.keys.size)
-        rows = jnp.stack(self.words, axis=-1)
-        table = top.table.reshape(top.keys.size, -1).at[place].set(rows, mode="drop")
-        keys = top.keys.ravel().at[place].set(self.keys, mode="drop")
+        place = xp.where(stays, place, top.keys.size)
+        rows = xp.stack(self.words, axis=-1)
+        table = scattered(top.table.reshape(top.keys.size, -1), place, rows, "set")
+        keys = scattered(top.keys.ravel(), place, self.keys, "set")
         both = table.reshape(top.table.shape), keys.reshape(top.keys.shape)
         return TopRows(*both, top.filled + added, top.floor, top.count)
 
 
 def _raised(floor: Array, is_full: Array, above: Callable[[Array], Array], most: int) -> Array:
     """Where `is_full`, the lowest floor from this one up with at most `most` rows above it."""
-    xp = limbs.namespace(floor, is_full)
 
     def step(low: Array, stride: AnyArray) -> Array:
-        higher: Array = xp.where(is_full & (above(low + (stride - 1)) > most), low + stride, low)
-        return higher
+        return xp.where(is_full & (above(low + (stride - 1)) > most), low + stride, low)
 
     strides = np.float32(2) ** np.arange(_KEY_BITS, dtype=np.float32)[::-1]
-    if xp is np:
+    if is_on_host(floor, is_full):
         return functools.reduce(step, strides, floor)
     raised: Array = lax.scan(lambda *args: (step(*args), None), floor, strides)[0]
     return raised
@@ -203,8 +207,8 @@ def _raised(floor: Array, is_full: Array, above: Callable[[Array], Array], most:
 
 def _when(flag: Array, change: Callable[[T], T], state: T) -> T:
     """`change(state)` if the flag is set. Under `vmap`, `cond` would always do the work."""
-    if limbs.namespace(flag) is np:
+    if is_on_host(flag):
         return change(state) if flag else state
     # Inside `shard_map`, this makes the state vary as the flag does. XLA drops it.
-    state = jax.tree.map(lambda x: jnp.where(flag, x, x), state)
+    state = jax.tree.map(lambda x: xp.where(flag, x, x), state)
     return lax.while_loop(lambda x: x[0], lambda x: (~x[0], change(x[1])), (flag, state))[1]

@@ -7,9 +7,13 @@ from typing import Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, reduce, totals, wide
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import PyTree
 
 T = TypeVar("T")
@@ -70,7 +74,7 @@ class Weights:
 
     def times(self, factor: Array) -> Self:
         """These weights, each multiplied by a non-negative factor."""
-        factor = factor.astype(jnp.float32)
+        factor = factor.astype(np.float32)
         weight = factor if self.weight is None else self.weight * factor
         return dataclasses.replace(self, keep=self.keep & (factor != 0), weight=weight)
 
@@ -85,7 +89,7 @@ class Weights:
         keep = self.keep.reshape(-1, size)
 
         def first(x: Array) -> Array:
-            return jnp.take_along_axis(x.reshape(keep.shape), keep.argmax(1)[:, None], 1)[:, 0]
+            return xp.take_along_axis(x.reshape(keep.shape), keep.argmax(1)[:, None], 1)[:, 0]
 
         weight = None if self.weight is None else first(self.weight)
         groups = self.groups and self.groups._replace(ids=first(self.groups.ids))
@@ -103,16 +107,16 @@ class Weights:
                 f"an accumulator got values of shape {values.shape} for {len(self.keep)} rows; "
                 "the first axis must have one entry per row"
             )
-        return jnp.where(along_rows(self.keep, values), values, jnp.array(otherwise, values.dtype))
+        return xp.where(along_rows(self.keep, values), values, np.array(otherwise, values.dtype))
 
     @limbs.in_float64
     def summed(self, make: Callable[..., T], *values: wide.Numbers) -> T:
         """`make` of the total weight and of each weighted sum of values, all in float64."""
 
         def term(x: wide.Numbers) -> Array:
-            is_rough = x.dtype == jnp.float32 and (x.shape[:1] == (1,) or not self._is_exact)
+            is_rough = x.dtype == np.float32 and (x.shape[:1] == (1,) or not self._is_exact)
             if self.weight is None and (x.dtype == bool or is_rough):
-                return self.keep if x is self.keep else self.kept(jnp.asarray(x))
+                return self.keep if x is self.keep else self.kept(xp.asarray(x))
             exact = wide.float64(x)[0]
             return self.kept(
                 exact if self.weight is None else exact * along_rows(self.weight, exact)
@@ -126,13 +130,13 @@ class Weights:
         kept = [self.kept(x, jnp.iinfo(x.dtype).min) for x in keys]
         if self.groups is None:
             return reduce.fused(list(map(reduce.maximum, kept)), 0)
-        return [jax.ops.segment_max(x, *self.groups) for x in kept]
+        return list(map(self.groups.max, kept))
 
     def per_row(self, summary: Array) -> Array:
         """Hand each row its group's entry of a summary."""
         if self.groups is None:
             return summary[None]
-        return summary.at[self.groups.ids].get(mode="clip")
+        return xp.take(summary, self.groups.ids, axis=0, mode="clip")
 
 
 def along_rows(per_row: Array, values: Array) -> Array:
@@ -142,6 +146,4 @@ def along_rows(per_row: Array, values: Array) -> Array:
 
 def safe_divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or 0 where the denominator is."""
-    xp = limbs.namespace(numerator, denominator)
-    quotient: Array = xp.where(denominator == 0, xp.zeros_like(numerator), numerator / denominator)
-    return quotient
+    return xp.where(denominator == 0, xp.zeros_like(numerator), numerator / denominator)

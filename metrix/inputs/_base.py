@@ -6,10 +6,13 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import ClassVar, Self, TypeAlias, TypeVar, cast
 
-import jax.numpy as jnp
 from jax import Array
 
 from metrix._kernels import wide
+from metrix._util.arrays import (
+    namespace,
+    xp,
+)
 from metrix._util.typing import AnyArray, ArrayLike, Shape
 from metrix.accumulators import Weights
 from metrix.inputs._causes import Cause
@@ -25,6 +28,11 @@ class Inputs(abc.ABC):
 
     # A cause that is a fault only if all rows have it. Such rows are counted for it, but kept.
     cause_if_in_all: ClassVar[Cause | None] = None
+
+    @property
+    def cost_on_numpy(self) -> int:
+        """What NumPy takes for each predicted number, as a multiple of one class score."""
+        return 16
 
     @abc.abstractmethod
     def layout(self, arrays: Arrays) -> Layout:
@@ -96,11 +104,12 @@ class TracedBatch:
         return cast(T, self.cache[key])
 
 
-def unmasked(mask: AnyArray, layout: Layout) -> Array:
+def unmasked(mask: AnyArray, layout: Layout, like: AnyArray) -> Array:
     """For each row, or each of its items if it has those, whether the mask keeps it."""
     if isinstance(mask, wide.WordPairs):
         mask = ~wide.equals(mask, 0)
-    return jnp.ravel(layout.spread_mask(jnp.bool(True) if mask is None else mask.astype(bool), jnp))
+    mask = namespace(like).asarray(True if mask is None else mask, bool)
+    return xp.ravel(layout.spread_mask(mask))
 
 
 class Rows(abc.ABC):

@@ -9,11 +9,14 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._kernels import wide
+from metrix._util.arrays import (
+    searchsorted,
+    xp,
+)
 from metrix._util.trees import are_batches
 from metrix._util.typing import ArrayLike
 from metrix.inputs._layout import squeezed
@@ -52,9 +55,9 @@ def ids_among(names: ClassNames, given: wide.Numbers) -> Array:
     """The place of each number among names that are integers, or -1 if it is none of them."""
     order = np.argsort(names).astype(np.int32)
     known, whole = np.array(names, np.int32)[order], wide.nearest_int32(given)
-    at = jnp.minimum(jnp.searchsorted(known, whole, method="scan_unrolled"), len(known) - 1)
-    is_known = wide.subtract(given, jnp.asarray(known)[at]) == 0
-    return jnp.where(is_known, jnp.asarray(order)[at], -1)
+    at = xp.minimum(searchsorted(known, whole), len(known) - 1)
+    is_known = wide.subtract(given, xp.take(known, at)) == 0
+    return xp.where(is_known, xp.take(order, at), -1)
 
 
 def class_count(num_classes: int | None, class_names: object) -> int | None:

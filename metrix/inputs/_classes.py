@@ -7,15 +7,19 @@ import operator
 from typing import Self, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import order, sort_keys, wide
+from metrix._kernels import limbs, order, sort_keys, wide
 from metrix._kernels.row_stats import below_top, row_stats
 from metrix._kernels.scores import Scores
 from metrix._kernels.window import load
 from metrix._util import checks
+from metrix._util.arrays import (
+    indices_along,
+    namespace,
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause
@@ -225,9 +229,17 @@ class Classes(Inputs):
         return self.num_classes or 2**31
 
     @property
+    def _reads_whole_rows(self) -> bool:
+        return self.soft_labels or bool({"scores", "probabilities"} & set(self.uses))
+
+    @property
     def padded_axes(self) -> Shape:
-        is_open = self.num_classes is None and self.threshold is None and not self.soft_labels
-        return (1,) if is_open and not {"scores", "probabilities"} & set(self.uses) else ()
+        is_open = self.num_classes is None and self.threshold is None
+        return (1,) if is_open and not self._reads_whole_rows else ()
+
+    @property
+    def cost_on_numpy(self) -> int:
+        return super().cost_on_numpy if self._reads_whole_rows else 1
 
     def takes_probabilities(self, *, has_class_axis: bool) -> bool:
         """Whether scores must lie in [0, 1]."""
@@ -291,20 +303,20 @@ class ClassRows(Rows):
     @property
     def labels(self) -> Array:
         if self._inputs.soft_labels:
-            return wide.to_native(self._label_table).astype(jnp.float32)
+            return wide.to_native(self._label_table).astype(np.float32)
         return self._label_ids
 
     @property
     def column(self) -> Array:
         columns = self._inputs.num_classes if self._inputs.multilabel else 1
-        return jnp.arange(len(self._label_ids), dtype=jnp.int32) % (columns or 1)
+        return indices_along(self._label_ids, 0) % (columns or 1)
 
     @property
     def hit(self) -> Array:
         self._require("hit")
         if self.has_class_axis and self._inputs.threshold is None and "argmax" not in self._stats:
-            return jnp.equal(self._stats["rank"], 0)
-        return jnp.equal(self._predicted, self._label_ids)
+            return xp.equal(self._stats["rank"], 0)
+        return xp.equal(self._predicted, self._label_ids)
 
     @property
     def predicted(self) -> Array:
@@ -321,18 +333,18 @@ class ClassRows(Rows):
         self._require("label_log_probability")
         if self._inputs.from_logits:
             return -self._stats["log_loss"]
-        return jnp.log(self.label_score)
+        return xp.log(self.label_score)
 
     @property
     def confidence(self) -> Array:
         self._require("confidence")
         if not self.has_class_axis:
-            return jnp.maximum(self._probabilities, 1 - self._probabilities)
+            return xp.maximum(self._probabilities, 1 - self._probabilities)
         top = self._shaped(self._stats["argmax"])
         if not self._inputs.from_logits:
             return order.widen(self._kernel.pick(top)).ravel()
         live = self._shaped(self.weights.keep)
-        return jnp.exp(-row_stats(self._kernel, top, live, {"log_loss"})["log_loss"]).ravel()
+        return xp.exp(-row_stats(self._kernel, top, live, {"log_loss"})["log_loss"]).ravel()
 
     @property
     def scores(self) -> Array:
@@ -375,15 +387,16 @@ class ClassRows(Rows):
         if not self._inputs.from_logits:
             return cast(wide.Numbers, second)
         lead = wide.subtract(second, first)
-        return jnp.where(jnp.isnan(lead), 0, lead)  # Equal infinities are equally likely.
+        return xp.where(xp.isnan(lead), 0, lead)  # Equal infinities are equally likely.
 
     @property
     def _probabilities(self) -> Array:
         if not self._inputs.from_logits:
             return self._scores
         if not self.has_class_axis:
-            return jax.nn.sigmoid(self._scores)
-        return jax.nn.softmax(self.logits_below_top, axis=1)
+            return 1 / (1 + xp.exp(-self._scores))
+        odds = xp.exp(self.logits_below_top)
+        return odds / odds.sum(axis=1, keepdims=True)
 
     @property
     def logits_below_top(self) -> Array:
@@ -391,18 +404,23 @@ class ClassRows(Rows):
         exact = self.exact_scores
         logits = below_top(exact, 1) if isinstance(exact, wide.WordPairs) else self._scores
         top = logits.max(axis=1, keepdims=True)
-        return jnp.where(logits == top, 0, logits - top)
+        return xp.where(logits == top, 0, logits - top)
 
     @property
+    @limbs.in_float64
     def log_odds(self) -> Array:
-        """Each class's softmax probability on the logit scale, where high ones don't round to 1."""
+        """Each class's softmax probability on the logit scale, where high ones don't round to 1.
+
+        Equal rows must tie, though `exp` differs in its last bit between NumPy and devices. So
+        this is rounded from float64.
+        """
         logits = self.logits_below_top
         if logits.shape[1] == 2:
             return logits - logits[:, ::-1]
-        is_top = logits == 0
-        below_top = jnp.sum(jnp.where(is_top, 0, jnp.exp(logits)), axis=1, keepdims=True)
-        tops = jnp.sum(is_top, axis=1, keepdims=True, dtype=logits.dtype)
-        return logits - jnp.log(below_top + (tops - jnp.exp(logits)))
+        is_top, odds = logits == 0, xp.exp(logits.astype(np.float64))
+        below_top = xp.sum(xp.where(is_top, 0, odds), axis=1, keepdims=True)
+        tops = xp.sum(is_top, axis=1, keepdims=True, dtype=odds.dtype)
+        return (logits - xp.log(below_top + (tops - odds))).astype(logits.dtype)
 
     @property
     def _predicted(self) -> Array:
@@ -417,7 +435,7 @@ class ClassRows(Rows):
             bar: wide.Numbers = wide.pack(np.array(cut))
         else:
             score = order.widen(load(score))
-            bar = jnp.asarray(cut, score.dtype)
+            bar = namespace(score).asarray(cut, score.dtype)
         return sort_keys.above(sort_keys.of(score), sort_keys.of(bar)).astype("i4")
 
     @property
@@ -457,9 +475,10 @@ class ClassRows(Rows):
         if "hit" in wanted and "argmax" not in wanted:
             wanted.add("rank")
         masks = {id(mask): mask for _, _, mask in alike}.values()
-        live = functools.reduce(jnp.logical_or, (unmasked(mask, self._layout) for mask in masks))
+        kept = (unmasked(mask, self._layout, self._label_ids) for mask in masks)
+        live = functools.reduce(operator.or_, kept)
         if not any(reader.soft_labels for reader in readers):
-            live &= ~self._bad_label
+            live = live & ~self._bad_label
         stats = row_stats(self._kernel, self._shaped(self._label_ids), self._shaped(live), wanted)
         return {name: each.ravel() for name, each in stats.items()}
 
@@ -468,15 +487,15 @@ class ClassRows(Rows):
         arrays, layout = self._batch.arrays, self._layout
         ids = self._inputs.to_ids(self._label_table)
         if layout.label_axes and not layout.mask_axes:
-            is_one_hot = jnp.all((ids == 0) | (ids == 1), axis=1) & (ids.sum(axis=1) == 1)
-            classes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
-            ids = jnp.where(is_one_hot, jnp.sum(ids * classes, axis=1, dtype=jnp.int32), -1)
+            is_one_hot = xp.all((ids == 0) | (ids == 1), axis=1) & (ids.sum(axis=1) == 1)
+            classes = indices_along(ids, 1)
+            ids = xp.where(is_one_hot, xp.sum(ids * classes, axis=1, dtype=np.int32), -1)
         ids = ids.ravel()
         bad = ids < 0
         if self.has_class_axis:
             count = arrays.preds.shape[layout.pred_axes[0]]
             bad |= ids >= (count if self._width is None else self._width)
-        return jnp.where(bad, 0, ids), bad
+        return xp.where(bad, 0, ids), bad
 
     def has_label(self, label: float) -> tuple[Array, None]:
         if self._inputs.one_hot:
@@ -492,14 +511,14 @@ class ClassRows(Rows):
         last = min(count or inputs.class_limit, 2**31) - 1
         faults = {Cause.BAD_LABEL: self._bad_label | (self._label_ids > last)}
         if inputs.soft_labels:
-            faults[Cause.BAD_LABEL] = ~jnp.all((self.labels >= 0) & (self.labels <= 1), axis=1)
+            faults[Cause.BAD_LABEL] = ~xp.all((self.labels >= 0) & (self.labels <= 1), axis=1)
 
         if self.has_class_axis:
             nan, improbable = self._stats["nan"], self._stats.get("improbable")
         elif layout.scores:
-            nan, improbable = jnp.isnan(self._scores), (self._scores < 0) | (self._scores > 1)
+            nan, improbable = xp.isnan(self._scores), (self._scores < 0) | (self._scores > 1)
         else:
-            nan, improbable = jnp.isnan(wide.float32(self._given_ids)).ravel(), None
+            nan, improbable = xp.isnan(wide.float32(self._given_ids)).ravel(), None
             faults[Cause.BAD_CLASS_ID] = ~nan & ((self._predicted < 0) | (self._predicted > last))
         if improbable is not None and inputs.takes_probabilities(
             has_class_axis=self.has_class_axis

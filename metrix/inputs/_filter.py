@@ -6,11 +6,13 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, wide
+from metrix._util.arrays import (
+    xp,
+)
 from metrix.accumulators import Count, Weights
 from metrix.accumulators._weights import Pending
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked
@@ -75,11 +77,11 @@ class RowFilter:
     def apply(self, batch: TracedBatch, layout: Layout) -> tuple[Rows, Pending]:
         arrays = batch.arrays
         rows = batch.once((self.inputs, layout), lambda: self.inputs.rows(batch, layout))
-        keep, weight, group = unmasked(arrays.mask, layout), None, None
+        keep, weight, group = unmasked(arrays.mask, layout, arrays.preds), None, None
         is_partly_ignored = None
         if self.ignore_label is not None:
             is_ignored, is_partly_ignored = rows.has_label(self.ignore_label)
-            keep &= ~is_ignored
+            keep = keep & ~is_ignored
         if layout.items:
             rows = rows.with_items(keep.reshape(-1, *layout.items))
             keep = rows.present.any(axis=1)
@@ -90,12 +92,12 @@ class RowFilter:
         if self.num_groups is not None:
             names, given = self.group_names or (), arrays.group
             ids = ids_among(names, given) if are_numbers(names) else wide.to_ids(given)
-            group = layout.spread(ids, jnp).ravel()
+            group = layout.spread(ids).ravel()
             faults = {Cause.BAD_GROUP: (group < 0) | (group >= self.num_groups)} | faults
         if arrays.weight is not None:
-            weight = layout.spread(wide.float32(arrays.weight), jnp).ravel()
-            keep &= weight != 0
-            faults = {Cause.BAD_WEIGHT: ~((weight > 0) & jnp.isfinite(weight))} | faults
+            weight = layout.spread(wide.float32(arrays.weight)).ravel()
+            keep = keep & (weight != 0)
+            faults = {Cause.BAD_WEIGHT: ~((weight > 0) & xp.isfinite(weight))} | faults
 
         # A row with several faults is counted for the first.
         set_aside = {}
@@ -106,7 +108,7 @@ class RowFilter:
         if group is not None:
             rows.group = group
         if self.reads_clusters:
-            rows.cluster = layout.spread(arrays.cluster, jnp).ravel()
+            rows.cluster = layout.spread(arrays.cluster).ravel()
         return rows, Pending(functools.partial(_tally, set_aside), [keep, *set_aside.values()])
 
 
@@ -132,4 +134,4 @@ def _tally(causes: Iterable[Cause], good: Array, *bad: Array) -> Count:
     counts: dict[Cause | None, Array] = dict(zip(causes, map(limbs.of, bad), strict=True))
     zero = np.zeros(limbs.LIMBS, np.float32)
     each = [limbs.of(good), *(counts.get(cause, zero) for cause in (*Cause, None))]
-    return Count(jnp.concatenate(each).reshape(TALLY_SIZE, limbs.LIMBS))
+    return Count(xp.concatenate(each).reshape(TALLY_SIZE, limbs.LIMBS))

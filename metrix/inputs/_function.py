@@ -102,4 +102,4 @@ class MappedRows(Rows):
         rows = self._layout.rows
         axes = _other_axes(flags.shape, rows) or tuple(range(len(rows), flags.ndim))
         flags = combine(flags, axis=axes)
-        return jnp.ravel(self._layout.spread(flags, jnp))
+        return jnp.ravel(self._layout.spread(flags))

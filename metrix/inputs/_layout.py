@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
 
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray, Shape
 
 
@@ -59,20 +61,20 @@ class Layout:
         """Whether the first axis of the labels and of the predictions counts rows."""
         return 0 not in (*self.pred_axes, *(self.label_axes or ()))
 
-    def spread(self, x: AnyArray, xp: ModuleType) -> AnyArray:
+    def spread(self, x: AnyArray) -> AnyArray:
         """A mask, weights or group ids, with one entry for each row."""
 
         def one(leaf: AnyArray) -> AnyArray:
             words = leaf.shape[len(x.shape) :]
-            return flatten(broadcast_to_rows(leaf, self.rows, xp, words), self.mask_axes, xp, words)
+            return flatten(broadcast_to_rows(leaf, self.rows, words), self.mask_axes, words)
 
         return jax.tree.map(one, x)
 
-    def spread_mask(self, mask: AnyArray, xp: ModuleType) -> AnyArray:
+    def spread_mask(self, mask: AnyArray) -> AnyArray:
         """A mask, with one entry for each row or for each of its items."""
         if not self.items:
-            return self.spread(mask, xp)
-        return broadcast_to_rows(mask, self.rows + self.items, xp).reshape(-1, *self.items)
+            return self.spread(mask)
+        return broadcast_to_rows(mask, self.rows + self.items).reshape(-1, *self.items)
 
 
 def fits_rows(shape: Shape, rows: Shape) -> bool:
@@ -91,20 +93,20 @@ def check_fits_rows(name: str, shape: Shape, rows: Shape) -> None:
         )
 
 
-def broadcast_to_rows(x: AnyArray, rows: Shape, xp: ModuleType, words: Shape = ()) -> AnyArray:
+def broadcast_to_rows(x: AnyArray, rows: Shape, words: Shape = ()) -> AnyArray:
     """A mask that fits the rows, in their shape. A packed array keeps its last axis of `words`."""
     leading = squeezed(x.shape[: x.ndim - len(words)])
     aligned = x.reshape(leading + (1,) * (len(rows) - len(leading)) + words)
     return xp.broadcast_to(aligned, rows + words)
 
 
-def narrowed(mask: AnyArray, kept: AnyArray, xp: ModuleType) -> AnyArray:
+def narrowed(mask: AnyArray, kept: AnyArray) -> AnyArray:
     """A mask, which may be None, less the rows that `kept` leaves out along the first axis."""
-    mask = xp.atleast_1d(xp.asarray(True if mask is None else mask)).astype(bool)
+    mask = xp.atleast_1d(True if mask is None else mask).astype(bool)
     return mask & kept.reshape(-1, *[1] * (mask.ndim - 1))
 
 
-def flatten(x: AnyArray, axes: Shape, xp: ModuleType, words: Shape = ()) -> AnyArray:
+def flatten(x: AnyArray, axes: Shape, words: Shape = ()) -> AnyArray:
     """`x` with shape `(rows, *sizes along axes, *words)`."""
     shape = x.shape[: x.ndim - len(words)]
     moved = xp.moveaxis(x, axes, range(len(shape) - len(axes), len(shape))) if axes else x
@@ -112,8 +114,8 @@ def flatten(x: AnyArray, axes: Shape, xp: ModuleType, words: Shape = ()) -> AnyA
 
 
 def by_row(x: AnyArray, axes: Shape) -> AnyArray:
-    """`flatten` for a traced array, packed or not."""
-    return jax.tree.map(lambda leaf: flatten(leaf, axes, jax.numpy, leaf.shape[len(x.shape) :]), x)
+    """`flatten` for an array that is packed or not."""
+    return jax.tree.map(lambda leaf: flatten(leaf, axes, leaf.shape[len(x.shape) :]), x)
 
 
 def without(shape: Shape, axes: Shape) -> Shape:

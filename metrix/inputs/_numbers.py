@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._kernels import wide
 from metrix._util import checks
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
@@ -119,16 +121,14 @@ def _elementwise(labels: Shape, preds: Shape) -> Layout:
 
 
 def any_in_row(flags: Array) -> Array:
-    return jnp.any(flags, axis=tuple(range(1, flags.ndim)))
+    return xp.any(flags, axis=tuple(range(1, flags.ndim)))
 
 
 def _too_large(given: wide.Numbers) -> dict[Cause, Array]:
     """The rows with a finite number that would count as infinite. Only a float64 can be one."""
     if given.dtype != np.float64:
         return {}
-    return {
-        Cause.BAD_PREDICTION: any_in_row(wide.is_finite(given) & jnp.isinf(wide.float32(given)))
-    }
+    return {Cause.BAD_PREDICTION: any_in_row(wide.is_finite(given) & xp.isinf(wide.float32(given)))}
 
 
 class ValueRows(Rows):
@@ -158,7 +158,7 @@ class ValueRows(Rows):
 
     def faults(self) -> dict[Cause, Array]:
         too_large = {} if self._is_verbatim else _too_large(self.exact_values)
-        return too_large | {Cause.NAN_PREDICTION: jnp.isnan(self.values)}
+        return too_large | {Cause.NAN_PREDICTION: xp.isnan(self.values)}
 
 
 class PairRows(Rows):
@@ -206,5 +206,5 @@ class PairRows(Rows):
         return {
             Cause.NON_FINITE_LABEL: any_in_row(~wide.is_finite(labels)),
             **({} if self._is_verbatim else _too_large(self.exact_preds)),
-            Cause.NAN_PREDICTION: any_in_row(jnp.isnan(self.preds)),
+            Cause.NAN_PREDICTION: any_in_row(xp.isnan(self.preds)),
         }

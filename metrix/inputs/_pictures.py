@@ -3,11 +3,16 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from metrix._kernels import order, reduce, wide
 from metrix._util import checks
+from metrix._util.arrays import (
+    indices_along,
+    namespace,
+    xp,
+)
 from metrix._util.typing import Shape
 from metrix.accumulators._weights import along_rows
 from metrix.inputs._base import Inputs, TracedBatch
@@ -107,43 +112,43 @@ class PictureRows(PairRows):
         """
         count: Array | float = float(math.prod(values.shape[1:]))
         if (sizes := self._batch.arrays.width) is not None:
-            values = jnp.where(self._is_inside(values, margin), values, 0)
+            values = xp.where(self._is_inside(values, margin), values, 0)
             channels = count / math.prod(values.shape[axis] for axis in self._inputs.pixel_axes)
-            count = (sizes - margin).astype(jnp.float32).prod(axis=1) * channels
+            count = (sizes - margin).astype(np.float32).prod(axis=1) * channels
         line = values.shape[-1] if values.shape[-1] > _MAX_CHANNELS else math.prod(values.shape[2:])
         sums = reduce.alone(reduce.total(values.reshape(len(values), -1, line)), 2)
-        return jnp.divide(sums.sum(axis=1), count)
+        return xp.divide(sums.sum(axis=1), count)
 
     def _is_inside(self, values: Array, margin: int = 0) -> Array:
         sizes = self._batch.arrays.width
         if sizes is None:
-            return jnp.ones((), bool)
+            return namespace(values).ones((), bool)
         down, across = (
-            lax.broadcasted_iota(jnp.int32, values.shape, axis) + margin < along_rows(size, values)
+            indices_along(values, axis) + margin < along_rows(size, values)
             for axis, size in zip(self._inputs.pixel_axes, sizes.T, strict=True)
         )
-        return jnp.logical_and(down, across)
+        return xp.logical_and(down, across)
 
     def faults(self) -> dict[Cause, Array]:
         (low, high), (least, most) = map(self._bounds, (self.labels, self.preds))
         are_floats = [wide.is_float(x) for x in (self.exact_labels, self.exact_preds)]
         data_range, spread = (
             self._inputs.data_range,
-            jnp.maximum(high, most) - jnp.minimum(low, least),
+            xp.maximum(high, most) - xp.minimum(low, least),
         )
         limit = (_OTHER_SCALE if are_floats[1] else _OVERSHOOT) * data_range
         faults = super().faults() | {Cause.BAD_LABEL: high - low > _OVERSHOOT * data_range}
-        is_too_wide = (spread > limit) & jnp.isfinite(spread)
+        is_too_wide = (spread > limit) & xp.isfinite(spread)
         faults[Cause.BAD_PREDICTION] = is_too_wide | faults.get(Cause.BAD_PREDICTION, False)
         if are_floats[0] and data_range >= _RANGE_OF_BYTES:
-            peak = jnp.maximum(high, -low)
-            peak = jnp.where(peak > 0, peak, spread)  # A black original is on any scale.
+            peak = xp.maximum(high, -low)
+            peak = xp.where(peak > 0, peak, spread)  # A black original is on any scale.
             faults[Cause.TOO_DIM] = (peak > 0) & (peak <= _OVERSHOOT)
         return faults
 
     def _bounds(self, pictures: Array) -> tuple[Array, Array]:
         """Each picture's least and greatest value."""
         keys, is_inside = order.key(pictures), self._is_inside(pictures)
-        both = (jnp.where(is_inside, x, -(2**31)).reshape(len(x), -1) for x in (~keys, keys))
+        both = (xp.where(is_inside, x, -(2**31)).reshape(len(x), -1) for x in (~keys, keys))
         inverted_low, high = reduce.fused(list(map(reduce.maximum, both)), 1)
         return order.from_key(~inverted_low), order.from_key(high)

@@ -5,13 +5,19 @@ import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from metrix._kernels import order, reduce, sort_keys, wide
+from metrix._kernels.totals import Segments
 from metrix._kernels.window import load
+from metrix._util.arrays import (
+    indices_along,
+    is_on_host,
+    picked,
+    running_max,
+    xp,
+)
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
@@ -87,7 +93,7 @@ class QueryRows(Rows):
     def relevance(self) -> Array:
         """Each item's relevance, which is 0 if it is left out."""
         given = wide.float32(by_row(self._batch.arrays.labels, self._layout.pred_axes))
-        return jnp.where(self.present, given, 0)
+        return xp.where(self.present, given, 0)
 
     def depth(self, k: int | None) -> int:
         """How many of the first `k` places can hold an item."""
@@ -96,27 +102,28 @@ class QueryRows(Rows):
 
     def places(self, k: int | None) -> Places:
         index = self._first_items(self.depth(k))
-        place, keys = lax.broadcasted_iota(jnp.int32, index.shape, 1), self._keys
+        place, keys = indices_along(index, 1), self._keys
         top = sort_keys.at(keys, index, 1)
-        before = tuple(jnp.roll(key, 1, axis=1) for key in top)
+        before = tuple(xp.roll(key, 1, axis=1) for key in top)
         goes_on = sort_keys.equal(top, before) & self._shares_ties
-        start, last = lax.cummax(jnp.where(goes_on, 0, place), 1), tuple(x[:, -1:] for x in top)
+        start, last = running_max(xp.where(goes_on, 0, place), 1), tuple(x[:, -1:] for x in top)
 
         def total(per_item: Array) -> Array:
-            per_item = jnp.where(self._is_retrieved, per_item.astype(jnp.float32), 0)
-            sums = jnp.take_along_axis(per_item, index, 1, mode="promise_in_bounds")
+            per_item = xp.where(self._is_retrieved, per_item.astype(np.float32), 0)
+            sums = picked(per_item, index, 1)
             if not self._shares_ties:
                 return sums
-            sums = jax.vmap(lambda x, at: jax.ops.segment_sum(x, at, len(x))[at])(sums, start)
+            ties = indices_along(start, 0) * start.shape[1] + start
+            sums = Segments(ties.ravel(), ties.size).sum(sums.ravel())[ties]
             if index.shape == per_item.shape:
                 return sums
             # The tie for the last place may reach beyond it.
             whole = reduce.alone(
-                reduce.total(jnp.where(sort_keys.equal(keys, last), per_item, 0)), 1
+                reduce.total(xp.where(sort_keys.equal(keys, last), per_item, 0)), 1
             )
-            return jnp.where(sort_keys.equal(top, last), whole[:, None], sums)
+            return xp.where(sort_keys.equal(top, last), whole[:, None], sums)
 
-        return Places(start, jnp.maximum(total(self._is_retrieved), 1), total)
+        return Places(start, xp.maximum(total(self._is_retrieved), 1), total)
 
     def first_relevant(self, is_relevant: Array) -> tuple[Array, Array, Array]:
         """How many items are ahead of the best relevant one, how many tie with it, itself
@@ -124,7 +131,7 @@ class QueryRows(Rows):
         """
         keys, is_relevant = self._keys, is_relevant & self._is_retrieved
         if not self._shares_ties:
-            keys = (*keys, -lax.broadcasted_iota(jnp.int32, is_relevant.shape, 1))
+            keys = (*keys, -indices_along(is_relevant, 1))
         best = sort_keys.greatest(sort_keys.only(keys, is_relevant), 1)
         is_tied = sort_keys.equal(keys, best) & self._is_retrieved
         flags = sort_keys.above(keys, best), is_tied, is_tied & is_relevant
@@ -132,6 +139,8 @@ class QueryRows(Rows):
         return ahead.astype("f4"), tied.astype("f4"), relevant.astype("f4")
 
     def _first_items(self, count: int) -> Array:
+        if is_on_host(self._keys):
+            return xp.lexsort([~key for key in reversed(self._keys)])[:, :count]
         if not self._is_rounded:
             return lax.top_k(self._scores, count)[1]
         # Sorting by all digits is slow, and is needed only where rounding has made ties. A few
@@ -141,7 +150,7 @@ class QueryRows(Rows):
         keys, top = self._keys, sort_keys.at(self._keys, index, 1)
 
         def are_tied_by_rounding(a: sort_keys.Keys, b: sort_keys.Keys) -> Array:
-            return jnp.any((a[0] == b[0]) & ~sort_keys.equal(a, b), axis=1)
+            return xp.any((a[0] == b[0]) & ~sort_keys.equal(a, b), axis=1)
 
         def by_sorting(keys: sort_keys.Keys, ids: Array) -> Array:
             return lax.sort((*(~key for key in keys), ids), num_keys=len(keys) + 1)[-1][:, :count]
@@ -150,11 +159,11 @@ class QueryRows(Rows):
         has_ties = are_tied_by_rounding(ahead, behind).any()
         reach_beyond = are_tied_by_rounding(keys, last) & (top[0][:, count - 1] == top[0][:, -1])
         first: Array = lax.switch(
-            jnp.where(reach_beyond.any(), 2, has_ties.astype(jnp.int32)),
+            xp.where(reach_beyond.any(), 2, has_ties.astype(np.int32)),
             [
                 lambda: index[:, :count],
                 lambda: by_sorting(top, index),
-                lambda: by_sorting(keys, lax.broadcasted_iota(jnp.int32, keys[0].shape, 1)),
+                lambda: by_sorting(keys, indices_along(keys[0], 1)),
             ],
         )
         return first
@@ -170,7 +179,7 @@ class QueryRows(Rows):
     def _is_retrieved(self) -> Array:
         is_retrieved, width = self.present, self._batch.arrays.width
         if width is not None:
-            is_retrieved &= lax.broadcasted_iota(jnp.int32, is_retrieved.shape, 1) < width
+            is_retrieved = is_retrieved & (indices_along(is_retrieved, 1) < width)
         return is_retrieved & ~wide.equals(self._given, -np.inf)
 
     @functools.cached_property
@@ -178,9 +187,9 @@ class QueryRows(Rows):
         """The scores as floats, for `top_k`. Only those that were not retrieved are -inf."""
         scores = order.widen(load(self._given))
         if self._is_rounded:
-            scores = jnp.maximum(scores, np.finfo(scores.dtype).min)
-        scores = jnp.where(order.key(scores) == 0, 0, scores)  # `top_k` puts 0 ahead of -0.
-        return jnp.where(self._is_retrieved, scores, -np.inf)
+            scores = xp.maximum(scores, np.finfo(scores.dtype).min)
+        scores = xp.where(order.key(scores) == 0, 0, scores)  # `top_k` puts 0 ahead of -0.
+        return xp.where(self._is_retrieved, scores, -np.inf)
 
     @property
     def _is_rounded(self) -> bool:
@@ -196,7 +205,7 @@ class QueryRows(Rows):
         return order.key(self._scores), *sort_keys.only(exact, self._is_retrieved)
 
     def faults(self) -> dict[Cause, Array]:
-        is_bad = ~((self.relevance >= 0) & (self.relevance < jnp.inf))
-        flags = [reduce.total(each) for each in (is_bad, jnp.isnan(self._scores))]
+        is_bad = ~((self.relevance >= 0) & (self.relevance < np.inf))
+        flags = [reduce.total(each) for each in (is_bad, xp.isnan(self._scores))]
         bad_labels, nans = reduce.fused(flags, 1)
         return {Cause.BAD_LABEL: bad_labels > 0, Cause.NAN_PREDICTION: nans > 0}

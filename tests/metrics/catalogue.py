@@ -90,6 +90,21 @@ FAMILIES = {
     "detection": lambda: metrix.DetectionAP(box_format="xyxy", num_classes=2),
 }
 EVERY = CLASSIFICATION | OTHERS | FAMILIES
+# Metrics that take the same batches are checked as one composite, which shares the compiling.
+TOGETHER = [
+    "recall + f1 + fbeta + balanced accuracy + confusion matrix + report",
+    "perplexity + calibration error",
+    "cross-entropy + brier score",
+    "jaccard + specificity + dice",
+    "binary accuracy + hamming loss",
+    "mse + rmse + mape + smape + pinball",
+    "binary cross-entropy + msle",
+    "r2 + wape",
+    "loss + sum + min + max",
+    "ndcg + mrr + map + precision at k + recall at k + hit rate",
+    "wer + cer + bleu + chrf + rouge + exact match",
+]
+GROUPS = TOGETHER + [name for name in EVERY if name not in " + ".join(TOGETHER).split(" + ")]
 
 
 def example_for(metric):

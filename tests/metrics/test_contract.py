@@ -7,27 +7,12 @@ import pytest
 import metrix
 from metrix._core import registry
 from metrix.testing import check_metric
-from tests.metrics.catalogue import EVERY
+from tests.metrics.catalogue import EVERY, GROUPS
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 # One reads inputs by name, and the other's window depends on the batches by design.
 WITH_OWN_TESTS = {metrix.Collection, metrix.Rolling}
-# Metrics that take the same batches are checked as one composite, which shares the compiling.
-TOGETHER = [
-    "recall + f1 + fbeta + balanced accuracy + confusion matrix + report",
-    "perplexity + calibration error",
-    "cross-entropy + brier score",
-    "jaccard + specificity + dice",
-    "binary accuracy + hamming loss",
-    "mse + rmse + mape + smape + pinball",
-    "binary cross-entropy + msle",
-    "r2 + wape",
-    "loss + sum + min + max",
-    "ndcg + mrr + map + precision at k + recall at k + hit rate",
-    "wer + cer + bleu + chrf + rouge + exact match",
-]
-ALONE = [name for name in EVERY if name not in " + ".join(TOGETHER).split(" + ")]
 
 
 def test_every_registered_metric_is_covered():
@@ -35,7 +20,7 @@ def test_every_registered_metric_is_covered():
     assert built_in - {type(make()) for make in EVERY.values()} - WITH_OWN_TESTS == set()
 
 
-@pytest.mark.parametrize("names", [*TOGETHER, *ALONE])
+@pytest.mark.parametrize("names", GROUPS)
 def test_contract(names):
     metrics = [EVERY[name]() for name in names.split(" + ")]
     check_metric(metrics if metrics[1:] else metrics[0], max_examples=4)

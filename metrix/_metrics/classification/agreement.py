@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
 
 from metrix._core.registry import built_in
@@ -15,6 +14,9 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Floats, PyTree, Shape, Totals, Value
 from metrix.accumulators import Histogram, Sum
 from metrix.inputs import Classes
@@ -151,8 +153,8 @@ class CohenKappa(BeyondChance):
         return {"outcomes": super().empty(), "disagreement": Sum.empty()}
 
     def summarize(self, rows: ClassRows) -> Totals:
-        gap = jnp.abs(rows.predicted - rows.labels).astype(jnp.float32)
-        cost = {None: jnp.sign(gap), "linear": gap, "quadratic": gap**2}[self.weights]
+        gap = xp.abs(rows.predicted - rows.labels).astype(np.float32)
+        cost = {None: xp.sign(gap), "linear": gap, "quadratic": gap**2}[self.weights]
         return {"outcomes": super().summarize(rows), "disagreement": Sum.of(cost, rows.weights)}
 
     def finalize(self, state: Totals) -> Value:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,6 +10,11 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import (
+    indices_along,
+    searchsorted,
+    xp,
+)
 from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes
@@ -61,9 +65,9 @@ class CalibrationError(Metric, ScoreSettings):
             if rows.has_class_axis
             else (rows._probabilities, rows.labels == 1)
         )
-        claim = claim.astype(jnp.float32)
+        claim = claim.astype(np.float32)
         edges = (np.arange(1, self.num_bins) / self.num_bins).astype(np.float32)
-        index = jnp.searchsorted(edges, claim, method="scan_unrolled")
+        index = searchsorted(edges, claim)
         weights = rows.weights
         each = {"rows": weights, "claimed": weights.times(claim), "true": weights.where(is_true)}
         return {name: Histogram.of(index, w, self.num_bins) for name, w in each.items()}
@@ -106,6 +110,6 @@ class BrierScore(MeanOf, ScoreSettings):
         probabilities = rows.probabilities
         if probabilities.ndim == 1:
             return (probabilities - rows.labels.astype(probabilities.dtype)) ** 2
-        classes = jnp.arange(probabilities.shape[1], dtype=jnp.int32)[None]
-        gaps = jnp.where(classes == rows.labels[:, None], 1 - probabilities, probabilities)
-        return jnp.sum(gaps**2, axis=1) * (0.5 if classes.size == 2 else 1)
+        classes = indices_along(probabilities, 1)
+        gaps = xp.where(classes == rows.labels[:, None], 1 - probabilities, probabilities)
+        return xp.sum(gaps**2, axis=1) * (0.5 if classes.shape[1] == 2 else 1)

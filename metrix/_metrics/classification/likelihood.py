@@ -3,8 +3,6 @@
 import dataclasses
 import math
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +10,9 @@ from metrix._core.registry import built_in
 from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes
@@ -62,14 +63,15 @@ class CrossEntropy(MeanOf, ScoreSettings, _Eps):
             return self._soft_loss(rows)
         if self.inputs.from_logits:
             return -rows.label_log_probability
-        return -jnp.log(rows.label_score + self.eps)
+        return -xp.log(rows.label_score + self.eps)
 
     def _soft_loss(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:
-            logs = jax.nn.log_softmax(rows.logits_below_top, axis=1)
+            logits = rows.logits_below_top
+            logs = logits - xp.log(xp.exp(logits).sum(axis=1, keepdims=True))
         else:
-            logs = jnp.log(rows.probabilities + self.eps)
-        return -jnp.sum(jnp.where(rows.labels > 0, rows.labels * logs.astype("f4"), 0), axis=1)
+            logs = xp.log(rows.probabilities + self.eps)
+        return -xp.sum(xp.where(rows.labels > 0, rows.labels * logs.astype("f4"), 0), axis=1)
 
 
 @built_in("nll_loss")
@@ -120,7 +122,7 @@ class Perplexity(MeanOf, ScoreSettings, _IgnoredLabel):
     def _per_row(self, rows: ClassRows) -> Array:
         if self.inputs.from_logits:
             return -rows.label_log_probability
-        return -jnp.log(jnp.maximum(rows.label_score, 1e-10))
+        return -xp.log(xp.maximum(rows.label_score, 1e-10))
 
     def finalize(self, state: Average) -> Value:
         return np.exp(state.value)

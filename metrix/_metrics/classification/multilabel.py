@@ -2,7 +2,7 @@
 
 import math
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from metrix._core.metric import Metric
@@ -10,6 +10,9 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import wide
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes, ClassRows, PairRows
@@ -101,7 +104,7 @@ class BinaryCrossEntropy(MeanOf):
     def _configure(self) -> None:
         self.inputs = BoundedPairs(
             label_bounds=(0, 1),
-            pred_bounds=(-jnp.inf, jnp.inf) if self.from_logits else (0, 1),
+            pred_bounds=(-np.inf, np.inf) if self.from_logits else (0, 1),
             bad_label="a label outside [0, 1]; leave padding out with a mask or ignore_label=",
             bad_prediction=Cause.BAD_PROBABILITY.explanation,
         )
@@ -109,14 +112,14 @@ class BinaryCrossEntropy(MeanOf):
     def _per_row(self, rows: PairRows) -> Array:
         labels, preds = rows.labels, rows.preds
         if self.from_logits:
-            if_yes, if_no = jnp.logaddexp(0, -preds), jnp.logaddexp(0, preds)
+            if_yes, if_no = xp.logaddexp(0, -preds), xp.logaddexp(0, preds)
         else:
-            rest = wide.subtract(jnp.ones_like(preds), rows.exact_preds)
+            rest = wide.subtract(xp.ones_like(preds), rows.exact_preds)
             if_yes, if_no = self._loss(preds, rest), self._loss(rest, preds)
-        return jnp.where(labels > 0, labels * if_yes, 0) + jnp.where(
+        return xp.where(labels > 0, labels * if_yes, 0) + xp.where(
             labels < 1, (1 - labels) * if_no, 0
         )
 
     def _loss(self, probability: Array, rest: Array) -> Array:
         """Near 1, a probability's logarithm is found from its distance to 1, which is finer."""
-        return -jnp.where(rest < 0.5, jnp.log1p(-rest), jnp.log(jnp.maximum(probability, self.eps)))
+        return -xp.where(rest < 0.5, xp.log1p(-rest), xp.log(xp.maximum(probability, self.eps)))

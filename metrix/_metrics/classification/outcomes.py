@@ -3,12 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from metrix._core.metric import Metric
 from metrix._core.settings import declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Floats, HostArray, PyTree, Value
 from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes
@@ -68,16 +70,16 @@ class FromOutcomes(Metric, ScoreSettings):
     def summarize(self, rows: ClassRows) -> PyTree:
         size, labels, predicted = self.inputs.class_limit, rows.labels, rows.predicted
         if self.inputs.multilabel:
-            outcome = jnp.where(labels == 1, 1 - predicted, 2)
-            index = jnp.where(labels + predicted == 0, -1, outcome * size + rows.column)
+            outcome = xp.where(labels == 1, 1 - predicted, 2)
+            index = xp.where(labels + predicted == 0, -1, outcome * size + rows.column)
         else:
             is_hit = predicted == labels
-            of_label = jnp.where(is_hit, labels, size + labels)
-            of_predicted = jnp.where(is_hit, -1, 2 * size + predicted)
+            of_label = xp.where(is_hit, labels, size + labels)
+            of_predicted = xp.where(is_hit, -1, 2 * size + predicted)
             if len(labels) >= max(size, _MANY_ROWS):  # Interleaving so many takes longer on a CPU.
                 counts = (Histogram.of(x, rows.weights, 3 * size) for x in (of_label, of_predicted))
                 return merge(*counts)
-            index = jnp.stack([of_label, of_predicted], axis=1)
+            index = xp.stack([of_label, of_predicted], axis=1)
         return Histogram.of(index, rows.weights, 3 * size)
 
 

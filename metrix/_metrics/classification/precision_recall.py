@@ -4,7 +4,6 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +17,9 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
 from metrix.accumulators import Average, Histogram
 from metrix.accumulators._weights import safe_divide
@@ -81,7 +83,7 @@ class ClassScore(FromOutcomes):
 
         def count(flags: Array) -> AnyArray:
             by_example = (flags & rows.weights.keep).reshape(-1, size)
-            return by_example[:, self._chosen].sum(axis=1, dtype=jnp.float32)
+            return by_example[:, self._chosen].sum(axis=1, dtype=np.float32)
 
         cases = [(is_label, is_predicted), (is_label, ~is_predicted)]
         cases += [(~is_label, is_predicted), (~is_label, ~is_predicted)]
@@ -257,7 +259,7 @@ class Specificity(ClassScore):
     def summarize(self, rows: ClassRows) -> PyTree:
         if not self._counts_rejections:
             return super().summarize(rows)
-        index = jnp.where(rows.labels + rows.predicted == 0, rows.column, -1)
+        index = xp.where(rows.labels + rows.predicted == 0, rows.column, -1)
         rejections = Histogram.of(index, rows.weights, self.inputs.class_limit)
         return {"outcomes": super().summarize(rows), "rejections": rejections}
 

@@ -5,7 +5,6 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from metrix._core.metric import Metric
@@ -26,6 +25,10 @@ from metrix._metrics.classification.ranked import (
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._statistics.support import Support
 from metrix._util import checks
+from metrix._util.arrays import (
+    indices_along,
+    xp,
+)
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
 from metrix.accumulators._kept import KeptRows, as_words
@@ -122,22 +125,22 @@ class Ranking(Metric, ScoreSettings):
         (scores, origin), weights = self._scores(rows), rows.weights
         words, size = verbatim.encode(scores, origin), self._columns * self._bins
         if self.exact:
-            words = jnp.column_stack([as_words(rows.labels), as_words(rows.column), words])
+            words = xp.column_stack([as_words(rows.labels), as_words(rows.column), words])
             return {"rows": KeptRows.of(words, weights)}
         is_positive, column, rounded = rows.labels == 1, rows.column, order.widen(load(scores))
         if len(scores.shape) == 2:
-            column = jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
+            column = indices_along(rounded, 1)
             is_positive = rows.labels[:, None] == column
         if origin is not None:
-            rounded = jnp.where(column == 0, origin - rounded, rounded)
+            rounded = xp.where(column == 0, origin - rounded, rounded)
         bins = score_bins.score_bin(rounded, self.resolution)
-        keys = (bins + 1 if self._keeps_top else jnp.ones_like(bins)).reshape(-1, self._columns)
+        keys = (bins + 1 if self._keeps_top else xp.ones_like(bins)).reshape(-1, self._columns)
         entries = [
             x.astype("u4").reshape(keys.shape) for x in (is_positive, *verbatim.apart(words))
         ]
         bins += column % self._columns * self._bins
         return {
-            "weights": Histogram.of(bins * 2 + is_positive.astype(jnp.int32), weights, size * 2),
+            "weights": Histogram.of(bins * 2 + is_positive.astype(np.int32), weights, size * 2),
             "spans": Spans.of(bins, score_bins.witness(scores), weights, size),
             "top": TopRows.of(entries, keys, weights),
         }
@@ -152,7 +155,7 @@ class Ranking(Metric, ScoreSettings):
             return rows.score_of_class_1, None
         if rows.has_class_axis:
             return rows.log_odds if self.inputs.from_logits else rows.exact_scores, None
-        twice = jax.tree.map(lambda x: jnp.stack([x, x], 1), rows.exact_scores)
+        twice = jax.tree.map(lambda x: xp.stack([x, x], 1), rows.exact_scores)
         return twice, 0 if self.inputs.from_logits else 1
 
     def _ranked(self, state: Totals) -> list[Ranked]:

@@ -6,15 +6,16 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
 
 from metrix._engine.convert import as_array
 from metrix._engine.placement import call
-from metrix._kernels import limbs, matching, order
+from metrix._kernels import matching, order
 from metrix._kernels.matching import Boxes
 from metrix._metrics.detection import host_matching
+from metrix._util.arrays import is_on_host, xp
 from metrix._util.typing import AnyArray, ArrayLike, HostArray
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause
@@ -51,6 +52,7 @@ _TRUTH = _Side("the true boxes", ("labels", "iscrowd", "area"), {"iscrowd": 0, "
 _FOUND = _Side("the detections", ("scores", "labels"), {})
 _IS_CROWD, _AREA = 5, 6
 _SCORE_COLUMNS = [4, *range(_FOUND.width, _FOUND.table_width)]
+_compiled_match = jax.jit(matching.match, static_argnums=4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,22 +143,25 @@ class DetectionRows(Rows):
         if matched := range(_FOUND.table_width, table.shape[-1]):
             return tuple(table[..., column] for column in matched)
         keys, limit = tuple(map(order.key, self.scores)), self._inputs.max_detections
-        return matching.match(self.truth, self.is_crowd, self.found, keys, limit)
+        boxes = self.truth, self.is_crowd, self.found, keys
+        if is_on_host(table):  # These pictures have too many pairs of boxes for NumPy.
+            return tuple(map(np.asarray, call(_compiled_match, *boxes, limit)))
+        return matching.match(*boxes, limit)
 
     def faults(self) -> dict[Cause, Array]:
         def any_box(boxes: Boxes, flags: Array) -> Array:
-            return jnp.any((boxes.label != _NO_BOX) & flags, axis=1)
+            return xp.any((boxes.label != _NO_BOX) & flags, axis=1)
 
         def is_bad(boxes: Boxes) -> Array:
             is_class = (boxes.label >= 0) & (boxes.label < (self._inputs.num_classes or 2**24))
-            has_size = (jnp.minimum(boxes.width, boxes.height) >= 0) & (boxes.size >= 0)
-            is_finite = jnp.isfinite(boxes.x + boxes.y + boxes.area)
+            has_size = (xp.minimum(boxes.width, boxes.height) >= 0) & (boxes.size >= 0)
+            is_finite = xp.isfinite(boxes.x + boxes.y + boxes.area)
             return any_box(boxes, ~(is_class & (boxes.label % 1 == 0) & has_size & is_finite))
 
         return {
             Cause.BAD_LABEL: is_bad(self.truth),
             Cause.NAN_PREDICTION: any_box(
-                self.found, jnp.isnan(self._batch.arrays.preds).any(axis=2)
+                self.found, xp.isnan(self._batch.arrays.preds).any(axis=2)
             ),
             Cause.BAD_PREDICTION: is_bad(self.found),
         }
@@ -169,7 +174,6 @@ def _boxes(table: AnyArray, side: _Side, box_format: str) -> Boxes:
         x, y = x - width / 2, y - height / 2
     size = width * height
     if side is _TRUTH:
-        xp = limbs.namespace(table)
         size = xp.where(xp.isnan(table[..., _AREA]), size, table[..., _AREA])
     return Boxes(x, y, width, height, table[..., side.class_column], size)
 
@@ -225,12 +229,11 @@ def _table(given: ArrayLike, side: _Side, ndim: int) -> AnyArray:
         columns += _rounded_off(columns[1] if columns[1:] else columns[0][..., 4:5])
     with np.errstate(over="ignore"):
         columns = [x.astype(np.float32) for x in columns]
-    return limbs.namespace(*columns).concatenate(columns, axis=-1)
+    return xp.concatenate(columns, axis=-1)
 
 
 def _rounded_off(scores: AnyArray) -> list[AnyArray]:
     """How many float64 lie between each score and its float32, as three digits in base 2**21."""
-    xp = limbs.namespace(scores)
     if scores.dtype.itemsize < 8:
         return [xp.zeros_like(scores)] * (SCORE_PARTS - 1)
     with np.errstate(over="ignore"):
@@ -259,7 +262,7 @@ def _named_columns(given: Mapping[str, ArrayLike], side: _Side, ndim: int) -> li
     columns = {key: column(key) for key in side.keys}
     if "mask" in given:
         mask, labels = column("mask"), columns["labels"].astype(np.float32)
-        columns["labels"] = limbs.namespace(mask, labels).where(mask != 0, labels, _NO_BOX)
+        columns["labels"] = xp.where(mask != 0, labels, _NO_BOX)
     return [boxes, *(each[..., None] for each in columns.values())]
 
 

@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -18,6 +17,7 @@ from metrix._metrics.detection.boxes import (
 )
 from metrix._metrics.detection.ordering import best_first
 from metrix._statistics.support import Support
+from metrix._util.arrays import xp
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.accumulators._kept import KeptRows
 
@@ -84,15 +84,15 @@ class DetectionAP(Metric):
     def summarize(self, rows: DetectionRows) -> object:
         truth, found, scores = rows.truth, rows.found, rows.scores
         rank, *packed = rows.outcomes
-        unranked, counts = jnp.full_like(truth.label, -1), truth.has_size & ~rows.is_crowd[None]
+        unranked, counts = xp.full_like(truth.label, -1), truth.has_size & ~rows.is_crowd[None]
 
         def table(*columns: Array) -> Array:
-            return jnp.stack([each.astype(jnp.float32) for each in columns], axis=-1)
+            return xp.stack([each.astype(np.float32) for each in columns], axis=-1)
 
         detections = table(
-            jnp.where(rank < self.max_detections, found.label, -1), *scores, rank, *packed
+            xp.where(rank < self.max_detections, found.label, -1), *scores, rank, *packed
         )
-        boxes = jnp.concatenate([detections, table(truth.label, *[unranked] * _RANK, *counts)], 1)
+        boxes = xp.concatenate([detections, table(truth.label, *[unranked] * _RANK, *counts)], 1)
         return KeptRows.of(boxes, rows.weights, present=boxes[..., _LABEL] >= 0)
 
     def finalize(self, state: KeptRows) -> dict[str, Value]:

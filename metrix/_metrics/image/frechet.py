@@ -12,7 +12,8 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._engine.convert import as_array, is_array_list
 from metrix._engine.placement import partitioned_by_compiler
-from metrix._kernels import limbs, wide
+from metrix._kernels import wide
+from metrix._util.arrays import namespace
 from metrix._util.typing import AnyArray, ArrayLike, Floats, Totals, Value
 from metrix.accumulators._covariances import Covariances
 from metrix.accumulators._moments import too_light
@@ -57,7 +58,7 @@ class Features(Pairs):
 
 
 def _marked(features: AnyArray, rows: int) -> AnyArray:
-    xp = limbs.namespace(features)
+    xp = namespace(features)
 
     def mark(given: AnyArray) -> AnyArray:
         marked = xp.pad(given, [(0, 0), (0, 1)], constant_values=1)

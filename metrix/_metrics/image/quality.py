@@ -1,13 +1,15 @@
 """How close each picture is to its original, as a mean over the pictures."""
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import ssim, wide
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import (
+    xp,
+)
 from metrix.inputs._pictures import PictureRows, Pictures
 
 
@@ -36,7 +38,7 @@ class PSNR(PictureQuality):
     """
 
     def _per_row(self, rows: PictureRows) -> Array:
-        return -10 * jnp.log10(rows.mean((rows.errors / self.data_range) ** 2))
+        return -10 * xp.log10(rows.mean((rows.errors / self.data_range) ** 2))
 
 
 @built_in()
@@ -69,8 +71,8 @@ class SSIM(PictureQuality):
 
         both = [jax.tree.map(as_planes, x) for x in (rows.exact_labels, rows.exact_preds)]
         corners = jax.tree.map(lambda x: x[:, :1, :1], both)
-        total = jnp.add(*map(wide.subtract, both, corners))
-        offset = jnp.add(*map(wide.float32, corners))
+        total = xp.add(*map(wide.subtract, both, corners))
+        offset = xp.add(*map(wide.float32, corners))
         lost = ssim.dissimilarity(total, offset, as_planes(rows.errors), self.data_range)
         margin, shape = ssim.WINDOW - 1, list(size)
         for axis in self.inputs.pixel_axes:

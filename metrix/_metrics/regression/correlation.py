@@ -1,6 +1,5 @@
 """Whether labels and predictions move together."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -10,6 +9,7 @@ from metrix._core.settings import NAMES, declared, setting
 from metrix._kernels import verbatim
 from metrix._metrics.classification import averaging
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import xp
 from metrix._util.typing import Floats, Value
 from metrix.accumulators import Comoments
 from metrix.accumulators._kept import KeptRows
@@ -80,7 +80,7 @@ class SpearmanCorrelation(Metric):
 
     def summarize(self, rows: PairRows) -> object:
         words = [verbatim.encode(rows.exact_labels), verbatim.encode(rows.exact_preds)]
-        return KeptRows.of(jnp.hstack(words), rows.weights)
+        return KeptRows.of(xp.hstack(words), rows.weights)
 
     def finalize(self, state: KeptRows) -> Value:
         values, weights = state.read()
@@ -122,10 +122,10 @@ class CosineSimilarity(MeanOf):
 
     def _per_row(self, rows: PairRows) -> Array:
         a, b = _scaled_to_one(rows.labels), _scaled_to_one(rows.preds)
-        lengths = jnp.sqrt(jnp.sum(a * a, axis=1) * jnp.sum(b * b, axis=1))
-        return jnp.where(lengths == 0, 0, jnp.sum(a * b, axis=1) / lengths)
+        lengths = xp.sqrt(xp.sum(a * a, axis=1) * xp.sum(b * b, axis=1))
+        return xp.where(lengths == 0, 0, xp.sum(a * b, axis=1) / lengths)
 
 
 def _scaled_to_one(vectors: Array) -> Array:
     """Vectors whose squares can neither overflow nor vanish."""
-    return vectors / jnp.clip(abs(vectors).max(axis=1, keepdims=True), 2.0**-126, 2.0**126)
+    return vectors / xp.clip(abs(vectors).max(axis=1, keepdims=True), 2.0**-126, 2.0**126)

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._core.registry import built_in
 from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.mean_of import MeanOf
+from metrix._util.arrays import (
+    xp,
+)
 from metrix._util.typing import Shape, Value
 from metrix.accumulators import Average
 from metrix.inputs import Pairs
@@ -94,7 +96,7 @@ class MAPE(MeanError):
     """
 
     def _per_row(self, rows: PairRows) -> Array:
-        return abs(rows.errors) / jnp.maximum(abs(rows.labels), 2.0**-52)
+        return abs(rows.errors) / xp.maximum(abs(rows.labels), 2.0**-52)
 
 
 @built_in()
@@ -113,7 +115,7 @@ class SMAPE(MeanError):
 
     def _per_row(self, rows: PairRows) -> Array:
         size = abs(rows.labels) / 2 + abs(rows.preds) / 2
-        return jnp.where(size == 0, 0, jnp.where(jnp.isinf(size), 2, abs(rows.errors) / size))
+        return xp.where(size == 0, 0, xp.where(xp.isinf(size), 2, abs(rows.errors) / size))
 
 
 @built_in("wmape")
@@ -131,7 +133,7 @@ class WAPE(MeanError):
         return Average.empty((2, *self._shape))
 
     def _per_row(self, rows: PairRows) -> Array:
-        return jnp.stack([abs(rows.errors), abs(rows.labels)], axis=1)
+        return xp.stack([abs(rows.errors), abs(rows.labels)], axis=1)
 
     def finalize(self, state: Average) -> Value:
         errors, sizes = state.value
@@ -157,7 +159,7 @@ class MSLE(MeanError):
 
     def _per_row(self, rows: PairRows) -> Array:
         # As a ratio, the error keeps its digits however large the two numbers are.
-        return jnp.log1p(abs(rows.errors) / (1 + jnp.minimum(rows.labels, rows.preds))) ** 2
+        return xp.log1p(abs(rows.errors) / (1 + xp.minimum(rows.labels, rows.preds))) ** 2
 
 
 @built_in("quantile_loss")
@@ -184,4 +186,4 @@ class PinballLoss(MeanError):
         super()._configure()
 
     def _per_row(self, rows: PairRows) -> Array:
-        return rows.errors * jnp.where(rows.errors < 0, -self.q, 1 - self.q).astype(jnp.float32)
+        return rows.errors * xp.where(rows.errors < 0, -self.q, 1 - self.q).astype(np.float32)

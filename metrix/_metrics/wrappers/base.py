@@ -86,6 +86,11 @@ class Wrapper(Metric):
         return False
 
     @property
+    def _runs_on_numpy(self) -> bool:
+        is_mapped = self._inner._num_groups  # Parts of parts are summarized by `lax.map`.
+        return super()._runs_on_numpy and self._inner._runs_on_numpy and not is_mapped
+
+    @property
     def _innermost(self) -> Metric:
         return self._inner._innermost
 

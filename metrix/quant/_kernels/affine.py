@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import limbs, rounding
+from metrix._kernels import rounding
+from metrix._util.arrays import namespace
 from metrix.quant._kernels.formats import Format, Values
 
 _SATURATED = 2.0**17  # This many steps from zero, every code of up to 16 bits has saturated.
@@ -43,7 +44,7 @@ def dequantize(q: Array, scale: Array, zero_point: Array) -> Array:
 
 def repeat_blocks(blocks: Values, block_size: int, axis: int, length: int) -> Values:
     """Each block's entry for each of the `length` positions along `axis`."""
-    repeated: Values = limbs.namespace(blocks).repeat(blocks, min(block_size, length), axis)
+    repeated: Values = namespace(blocks).repeat(blocks, min(block_size, length), axis)
     return repeated[(slice(None),) * axis + (slice(length),)]
 
 

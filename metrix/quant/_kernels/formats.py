@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs
+from metrix._util.arrays import namespace
 
 # Host arrays give host results, and JAX arrays give JAX ones.
 Values = TypeVar("Values", NDArray[Any], Array)
@@ -64,7 +64,7 @@ class Format(abc.ABC):
         """
         if self.bits >= 8:
             return codes.astype(self.dtype)
-        xp, shifts = limbs.namespace(codes), self._shifts
+        xp, shifts = namespace(codes), self._shifts
         flat = codes.ravel().astype(np.int8).view(np.uint8) & np.uint8(2**self.bits - 1)
         grouped = xp.pad(flat, (0, -flat.size % len(shifts))).reshape(-1, len(shifts))
         packed: Values = xp.sum(grouped << shifts[None], axis=1, dtype=np.uint8)
@@ -92,7 +92,7 @@ class IntegerFormat(Format):
         return int(info.min), int(info.max)
 
     def round(self, steps: Values, zero_point: Any = 0) -> Values:
-        xp = limbs.namespace(steps)
+        xp = namespace(steps)
         codes: Values = xp.clip(xp.rint(steps) + zero_point, *self.limits)
         return codes
 
@@ -105,7 +105,7 @@ class FloatFormat(Format):
 
     def round(self, steps: Values, zero_point: Any = 0) -> Values:
         # A cast won't do: XLA may round twice, by way of float16, or drop a cast that is undone.
-        xp, info = limbs.namespace(steps), jnp.finfo(self.dtype)
+        xp, info = namespace(steps), jnp.finfo(self.dtype)
         steps = xp.clip(steps, *self.limits)
         power_of_two = (steps.view(np.int32) & _EXPONENT_BITS).view(np.float32)
         spacing = xp.maximum(power_of_two, float(info.smallest_normal)) * float(info.eps)

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._kernels import limbs, reduce
+from metrix._kernels import reduce
+from metrix._util.arrays import namespace
 from metrix.quant._kernels import affine
 from metrix.quant._kernels.formats import Format
 from metrix.quant._kernels.integer_dot import multiply
@@ -49,7 +50,7 @@ class InputQuantizer:
 
     def grid_over(self, low: Any, high: Any) -> Grid:
         """The grid over `[low, high]`, widened to hold zero. Host bounds give a host grid."""
-        xp, (first, last) = limbs.namespace(low, high), self.format.limits
+        xp, (first, last) = namespace(low, high), self.format.limits
         low, high = xp.minimum(low, 0), xp.maximum(high, 0)
         if self.symmetric or not self.format.is_integer:
             scale = xp.maximum(xp.maximum(-low, high) / last, SMALLEST_SCALE)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs
+from metrix._util.arrays import is_on_host, namespace
 from metrix._util.typing import AnyArray, HostArray
 from metrix.quant._kernels import affine
 from metrix.quant._kernels.formats import Format
@@ -29,7 +29,7 @@ class WeightGrid(NamedTuple):
     @classmethod
     def spanning(cls, matrices: Matrices, format: Format, block_size: int) -> Self:
         """The grid on which each block of `(groups, terms, channels)` fits."""
-        xp, (groups, terms, channels) = limbs.namespace(matrices), matrices.shape
+        xp, (groups, terms, channels) = namespace(matrices), matrices.shape
         if padding := -terms % block_size:
             matrices = xp.pad(matrices, ((0, 0), (0, padding), (0, 0)))
         blocks = matrices.reshape(groups, -1, block_size, channels)
@@ -80,7 +80,7 @@ class PackedWeight:
     @classmethod
     def nearest(cls, matrices: Matrices, format: Format, block_size: int) -> Self:
         """Round each weight to the nearest code. Host and traced matrices give the same codes."""
-        matrices = limbs.namespace(matrices).asarray(matrices, np.float32)
+        matrices = namespace(matrices).asarray(matrices, np.float32)
         grid = WeightGrid.spanning(matrices, format, block_size)
         scale, zero_point = grid.for_each_term(block_size, matrices.shape[1])
         return cls.of(format.round(_divide(matrices, scale), zero_point), grid, format, block_size)
@@ -158,4 +158,4 @@ class PackedWeight:
 
 
 def _divide(x: AnyArray, scale: AnyArray) -> AnyArray:
-    return x / scale if limbs.namespace(x, scale) is np else affine.divide(x, scale)
+    return x / scale if is_on_host(x, scale) else affine.divide(x, scale)
