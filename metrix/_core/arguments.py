@@ -4,7 +4,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 
@@ -18,13 +18,16 @@ NOT_SETTINGS |= {"_collection_key", "_extra_keys"}
 _signature = functools.cache(inspect.signature)
 
 
-@runtime_checkable
 class Configured(Protocol):
     """A metric, as far as this module needs to know one."""
 
     def _state_arguments(self) -> dict[str, object]: ...
     def _settings(self) -> dict[str, object]: ...
     def _fixed_attributes(self) -> dict[str, object]: ...
+
+
+def _is_metric(value: object) -> TypeGuard[Configured]:
+    return hasattr(type(value), "_state_arguments")
 
 
 def recorded(init: Callable[..., None]) -> Callable[..., None]:
@@ -85,7 +88,7 @@ def describe(value: object) -> str:
 
     Checkpoints store it. Defaults are left out, so that a new argument doesn't change it.
     """
-    if isinstance(value, Configured) and not isinstance(value, type):
+    if _is_metric(value):
         defaults, given = _defaults(type(value)), sorted(value._state_arguments().items())
         texts = {name: describe(each) for name, each in given if name not in NOT_SETTINGS}
         listed = ", ".join(f"{k}={v}" for k, v in texts.items() if v != defaults.get(k, "None"))
@@ -116,7 +119,7 @@ def _code_in(value: object) -> Iterator[str]:
 
     A metric's functions count as they were when it was made, since using them may change them.
     """
-    if isinstance(value, Configured) and not isinstance(value, type):
+    if _is_metric(value):
         for name, each in value._fixed_attributes().items():
             yield f" with {name}={describe(each)}"
         yield vars(value).get("_metrix_code", "")
@@ -140,7 +143,7 @@ def _defaults(cls: type) -> dict[str, str]:
 
 def key(value: object) -> Hashable:
     """Equal only for metrics whose settings are all equal, so that they can share programs."""
-    if isinstance(value, Configured) and not isinstance(value, type):
+    if _is_metric(value):
         settings = code.class_attributes(type(value)) | value._settings()
         names = sorted(settings.keys() - NOT_SETTINGS - {"_arguments", "_global"})
         return type(value), *((name, key(settings[name])) for name in names)

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import jax
+
 from metrix._core import arguments, plain, subclassing
 from metrix._core.base import EvalMetric, leaves
 from metrix._core.composite import CompositeEvalMetric
@@ -50,6 +52,8 @@ def evaluate(
     fresh = create(metric, **kwargs).clone()
     fresh = fresh if is_head(preds) else fresh._exact()
     fresh._check_read(group, None)
+    # The value is about to be awaited anyway, and NumPy can read a finished array on a CPU.
+    jax.block_until_ready([x for x in (labels, preds, mask, weight, group) if isinstance(x, jax.Array)])
     plain.prepare(fresh, labels, preds, mask, weight, group)()
     values = dict(fresh.get_name_value())
     is_single = len(values) == 1 and not isinstance(fresh, CompositeEvalMetric)

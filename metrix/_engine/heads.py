@@ -46,9 +46,7 @@ def fold(
             if name == "labels" and x is not None:
                 columns[id(x), name, layout] = by_row(x, layout.label_axes or ())
             elif name == "mask" or x is not None:  # The padding is masked by its zeros.
-                columns[id(x), name, layout] = layout.spread(
-                    jnp.bool(True) if x is None else x, jnp
-                )
+                columns[id(x), name, layout] = layout.spread(jnp.bool(True) if x is None else x)
 
     def one(carried: T, block: tuple[Array, list[AnyArray]]) -> tuple[T, None]:
         logits, cut = head._logits(block[0]), dict(zip(columns, block[1], strict=True))

@@ -143,7 +143,7 @@ class GrowingStates(DeviceStates):
     def merge_summaries(self, changes: Transaction) -> None:
         for summary in changes[self.summaries]:
             held = {self._slot: self._spec.empty} | changes[self._on_host]
-            changes[self._on_host] = merged_into(held, self._slot, on_host(summary))
+            changes[self._on_host] = merged_into(held, self._slot, on_host(summary, copy=None))
         changes[self.summaries] = ()
 
 
@@ -300,13 +300,13 @@ def read(stores: Sequence[StateStore], *, local: bool) -> list[State]:
     ]
 
 
-def on_host(state: T) -> T:
-    def copy(leaf: AnyArray) -> AnyArray:
+def on_host(state: T, *, copy: bool | None = True) -> T:
+    def fetched(leaf: AnyArray) -> AnyArray:
         is_whole = getattr(leaf, "is_fully_replicated", True)
-        return np.array(leaf if is_whole else Placement.of(leaf).put(leaf))
+        return np.array(leaf if is_whole else Placement.of(leaf).put(leaf), copy=copy)
 
     with jax.transfer_guard_device_to_host("allow"):
-        on_host: T = jax.tree.map(copy, state)
+        on_host: T = jax.tree.map(fetched, state)
     return on_host
 
 

@@ -82,6 +82,10 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_for_host(value: ArrayLike) -> bool:
+    return is_tensor(value) and value.device.type not in _PLATFORMS
+
+
 def on_host(tensor: Tensor) -> HostArray:
     torch, tensor = sys.modules["torch"], _dense(tensor)
     if tensor.is_floating_point() and tensor.itemsize < 4:

@@ -13,9 +13,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray
 
 LIMBS = 3

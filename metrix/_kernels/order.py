@@ -5,10 +5,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels.wide import is_float
-from metrix._util.arrays import (
-    bitcast,
-    xp,
-)
+from metrix._util.arrays import bitcast, xp
 
 
 def raw(x: Array) -> Array:

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._util.arrays import (
-    is_on_host,
-)
+from metrix._util.arrays import is_on_host
 from metrix._util.typing import PyTree
 
 _ON_HOST: dict[object, np.ufunc] = {lax.add: np.add, lax.max: np.maximum, lax.min: np.minimum}

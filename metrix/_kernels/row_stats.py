@@ -11,11 +11,7 @@ from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.log_loss import with_log_loss
 from metrix._kernels.scores import Columns, Scores, Stats
 from metrix._kernels.window import load
-from metrix._util.arrays import (
-    bitcast,
-    is_on_host,
-    xp,
-)
+from metrix._util.arrays import bitcast, is_on_host, picked, xp
 from metrix._util.typing import AnyArray
 
 
@@ -65,7 +61,7 @@ def _on_host(scores: Scores, labels: AnyArray, wanted: Collection[str]) -> Stats
     x = bitcast(x.words, x.dtype) if isinstance(x, wide.WordPairs) else wide.to_native(x)
     x, labels = np.moveaxis(x, scores.axis, -1), labels[..., None]
     ids, first = np.arange(scores.count, dtype=np.int32), x.argmax(-1, keepdims=True)
-    own, top = (np.take_along_axis(x, at, -1) for at in (labels, first))
+    own, top = (picked(x, at, -1) for at in (labels, first))
     is_class = True if scores.width is None else ids < np.asarray(scores.width)[:, None]
     stats = {"nan": top[..., 0] != top[..., 0]}  # `argmax` finds the first NaN.
     if "argmax" in wanted:

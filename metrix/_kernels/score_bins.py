@@ -13,10 +13,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from metrix._kernels import order, verbatim, wide
-from metrix._util.arrays import (
-    bitcast,
-    xp,
-)
+from metrix._util.arrays import bitcast, xp
 
 MIN_BITS, MAX_BITS = 2, 14
 

@@ -12,12 +12,7 @@ from jax import Array, lax
 
 from metrix._kernels import order, reduce
 from metrix._kernels.window import Source, load
-from metrix._util.arrays import (
-    bitcast,
-    is_on_host,
-    picked,
-    xp,
-)
+from metrix._util.arrays import bitcast, is_on_host, picked, xp
 from metrix._util.typing import AnyArray
 
 _MAX_SELECTED = 4  # Among so few classes, choosing beats a gather.

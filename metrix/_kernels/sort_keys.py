@@ -6,10 +6,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import order, reduce, wide
-from metrix._util.arrays import (
-    picked,
-    xp,
-)
+from metrix._util.arrays import picked, xp
 
 # The first array decides, and the second breaks its ties. Only packed numbers need a second.
 Keys: TypeAlias = tuple[Array, ...]

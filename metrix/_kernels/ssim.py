@@ -8,10 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from metrix._util.arrays import (
-    is_on_host,
-    xp,
-)
+from metrix._util.arrays import is_on_host, xp
 
 WINDOW = 11
 _SIGMA, _K1, _K2 = 1.5, 0.01, 0.03

@@ -12,10 +12,7 @@ from jax import Array, lax
 
 from metrix._kernels import reduce
 from metrix._kernels.limbs import in_float64
-from metrix._util.arrays import (
-    is_on_host,
-    scattered,
-)
+from metrix._util.arrays import is_on_host, scattered
 from metrix._util.typing import Shape
 
 _FEW_ROWS = 8192

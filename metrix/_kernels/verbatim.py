@@ -66,6 +66,8 @@ def decode(table: HostArray) -> HostArray:
     codes, (low, high) = table[:, :1].view(np.uint32), np.hsplit(table[:, 1:].view(np.uint32), 2)
     if not codes.any():
         return low.view(np.float32).astype(np.float64)
+    if np.all(codes == _FLOAT64):
+        return np.stack([low, high], axis=-1).view(np.float64)[..., 0]
     origins, codes = np.divmod(codes, _FROM_ZERO)
     bits = high.astype(np.uint64) << 32 | low
     upper = np.where(codes == _INT64, high.view(np.int32), high) * 2.0**32

@@ -11,11 +11,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from metrix._kernels.limbs import in_float64
-from metrix._util.arrays import (
-    bitcast,
-    is_on_host,
-    xp,
-)
+from metrix._util.arrays import bitcast, is_on_host, xp
 
 
 @jax.tree_util.register_dataclass

@@ -11,13 +11,7 @@ from metrix._core.metric import Metric
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import reduce
-from metrix._util.arrays import (
-    cond,
-    highest,
-    indices_along,
-    namespace,
-    xp,
-)
+from metrix._util.arrays import cond, highest, indices_along, namespace, xp
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs._queries import Queries, QueryRows

@@ -6,9 +6,7 @@ import numpy as np
 
 from metrix._kernels import order, wide
 from metrix._kernels.wide import Numbers
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights

@@ -6,9 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, PyTree
 from metrix.accumulators._base import Accumulator, merge
 from metrix.accumulators._sums import Count

@@ -9,11 +9,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, totals
-from metrix._util.arrays import (
-    is_on_host,
-    scattered,
-    xp,
-)
+from metrix._util.arrays import is_on_host, scattered, xp
 from metrix._util.typing import HostArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Tally

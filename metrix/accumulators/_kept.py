@@ -8,10 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from metrix._util.arrays import (
-    bitcast,
-    xp,
-)
+from metrix._util.arrays import bitcast, xp
 from metrix._util.typing import Floats, PyTree
 from metrix.accumulators._base import Accumulator, is_accumulator
 from metrix.accumulators._folds import fold_of
@@ -70,6 +67,8 @@ class KeptRows(Accumulator, _knows_groups=True):
     def merge(self, other: "KeptRows | _Batch") -> Self:
         blocks = list(self.blocks)
         for block in other.blocks:
+            if len(block) and len(blocks[-1]) == 1 and not blocks[-1][0, _WEIGHT]:
+                blocks.pop()  # Joining the empty state's row to a large block would copy that.
             blocks.append(block)
             while len(blocks) > 1 and len(blocks[-2]) <= 2 * len(blocks[-1]):
                 blocks[-2:] = [np.concatenate(blocks[-2:])]
@@ -77,9 +76,9 @@ class KeptRows(Accumulator, _knows_groups=True):
 
     def read(self) -> tuple[NDArray[np.float32], Floats]:
         """The values, of shape `(rows, width)`, and the weights."""
-        table = self._table.view(np.float32)
-        counts = table[:, _WEIGHT] > 0
-        return table[counts, :_WEIGHT], table[counts, _WEIGHT].astype(np.float64)
+        table = _with_weight(self._table).view(np.float32)
+        table.flags.writeable = False  # It may be the state's own memory.
+        return table[:, :_WEIGHT], table[:, _WEIGHT].astype(np.float64)
 
     def left_out(self, count: int, seed: int) -> tuple[Floats, Iterator[Self]]:
         """The weight of each of `count` folds, and the rows less each fold that has any."""
@@ -118,14 +117,20 @@ class _Batch(Accumulator):
 
     @property
     def blocks(self) -> tuple[NDArray[np.uint32]]:
-        rows = np.flatnonzero(self.table[:, _WEIGHT])
-        block = self.table[rows]
+        block = _with_weight(self.table)
         if self.clusters is not None:
-            block[:, _TAG] |= np.diff(self.clusters[rows].astype(np.int64), prepend=2**31) != 0
+            block, clusters = block.copy(), self.clusters[self.table[:, _WEIGHT] != 0]
+            block[:, _TAG] |= np.diff(clusters.astype(np.int64), prepend=2**31) != 0
         return (block,)
 
     def merge(self, other: Any) -> Any:
         return other.merge(self)
+
+
+def _with_weight(table: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The rows that count. If all do, they are not copied."""
+    counts = table[:, _WEIGHT] != 0
+    return table if counts.all() else table.compress(counts, axis=0)
 
 
 def kept_in(state: PyTree) -> KeptRows | None:

@@ -9,11 +9,7 @@ from jax import Array
 
 from metrix._kernels import limbs, order, wide
 from metrix._kernels.wide import Numbers
-from metrix._util.arrays import (
-    indices_along,
-    namespace,
-    xp,
-)
+from metrix._util.arrays import indices_along, namespace, xp
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio

@@ -5,10 +5,7 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 
-from metrix._util.arrays import (
-    scattered,
-    xp,
-)
+from metrix._util.arrays import scattered, xp
 from metrix._util.typing import AnyArray
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights, along_rows

@@ -7,9 +7,7 @@ from jax import Array
 
 from metrix._kernels import limbs
 from metrix._kernels.wide import Numbers
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, Floats, HostArray, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._weights import Weights, along_rows

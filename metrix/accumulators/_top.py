@@ -11,14 +11,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from metrix._kernels.totals import Segments
-from metrix._util.arrays import (
-    cond,
-    indices_along,
-    is_on_host,
-    namespace,
-    scattered,
-    xp,
-)
+from metrix._util.arrays import cond, indices_along, is_on_host, namespace, scattered, xp
 from metrix._util.typing import AnyArray, Floats
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._kept import as_words

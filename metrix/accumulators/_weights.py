@@ -11,9 +11,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, reduce, totals, wide
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import PyTree
 
 T = TypeVar("T")

@@ -9,10 +9,7 @@ from typing import ClassVar, Self, TypeAlias, TypeVar, cast
 from jax import Array
 
 from metrix._kernels import wide
-from metrix._util.arrays import (
-    namespace,
-    xp,
-)
+from metrix._util.arrays import namespace, xp
 from metrix._util.typing import AnyArray, ArrayLike, Shape
 from metrix.accumulators import Weights
 from metrix.inputs._causes import Cause

@@ -13,10 +13,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import wide
-from metrix._util.arrays import (
-    searchsorted,
-    xp,
-)
+from metrix._util.arrays import searchsorted, xp
 from metrix._util.trees import are_batches
 from metrix._util.typing import ArrayLike
 from metrix.inputs._layout import squeezed

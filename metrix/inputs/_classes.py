@@ -15,11 +15,7 @@ from metrix._kernels.row_stats import below_top, row_stats
 from metrix._kernels.scores import Scores
 from metrix._kernels.window import load
 from metrix._util import checks
-from metrix._util.arrays import (
-    indices_along,
-    namespace,
-    xp,
-)
+from metrix._util.arrays import indices_along, namespace, xp
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.inputs._base import Encoder, Inputs, Rows, TracedBatch, unmasked
 from metrix.inputs._causes import Cause

@@ -10,9 +10,7 @@ import numpy as np
 from jax import Array
 
 from metrix._kernels import limbs, wide
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix.accumulators import Count, Weights
 from metrix.accumulators._weights import Pending
 from metrix.inputs._base import Inputs, Rows, TracedBatch, unmasked

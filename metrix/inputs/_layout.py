@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, Shape
 
 

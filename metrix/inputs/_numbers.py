@@ -8,9 +8,7 @@ from jax import Array
 
 from metrix._kernels import wide
 from metrix._util import checks
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause

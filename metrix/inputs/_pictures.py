@@ -8,11 +8,7 @@ from jax import Array
 
 from metrix._kernels import order, reduce, wide
 from metrix._util import checks
-from metrix._util.arrays import (
-    indices_along,
-    namespace,
-    xp,
-)
+from metrix._util.arrays import indices_along, xp
 from metrix._util.typing import Shape
 from metrix.accumulators._weights import along_rows
 from metrix.inputs._base import Inputs, TracedBatch
@@ -122,7 +118,7 @@ class PictureRows(PairRows):
     def _is_inside(self, values: Array, margin: int = 0) -> Array:
         sizes = self._batch.arrays.width
         if sizes is None:
-            return namespace(values).ones((), bool)
+            return xp.ones_like(values, bool, shape=())
         down, across = (
             indices_along(values, axis) + margin < along_rows(size, values)
             for axis, size in zip(self._inputs.pixel_axes, sizes.T, strict=True)

@@ -11,13 +11,7 @@ from jax import Array, lax
 from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.totals import Segments
 from metrix._kernels.window import load
-from metrix._util.arrays import (
-    indices_along,
-    is_on_host,
-    picked,
-    running_max,
-    xp,
-)
+from metrix._util.arrays import indices_along, is_on_host, picked, running_max, xp
 from metrix._util.typing import Shape
 from metrix.inputs._base import Inputs, Rows, TracedBatch
 from metrix.inputs._causes import Cause

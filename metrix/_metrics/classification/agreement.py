@@ -14,9 +14,7 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import Floats, PyTree, Shape, Totals, Value
 from metrix.accumulators import Histogram, Sum
 from metrix.inputs import Classes

@@ -10,11 +10,7 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
-from metrix._util.arrays import (
-    indices_along,
-    searchsorted,
-    xp,
-)
+from metrix._util.arrays import indices_along, searchsorted, xp
 from metrix._util.typing import HostArray, Value
 from metrix.accumulators import Histogram
 from metrix.inputs import Classes

@@ -10,9 +10,7 @@ from metrix._core.registry import built_in
 from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes

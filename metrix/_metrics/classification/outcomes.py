@@ -8,9 +8,7 @@ import numpy as np
 from metrix._core.metric import Metric
 from metrix._core.settings import declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import Floats, HostArray, PyTree, Value
 from metrix.accumulators import Histogram, merge
 from metrix.inputs import Classes

@@ -17,9 +17,7 @@ from metrix._metrics.classification.outcomes import (
     ratio_or_zero,
 )
 from metrix._statistics.support import Support
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, Floats, HostArray, PyTree, Value
 from metrix.accumulators import Average, Histogram
 from metrix.accumulators._weights import safe_divide

@@ -44,11 +44,22 @@ def from_rows(table: HostArray, weights: Floats, count: int) -> list[Ranked]:
 
 
 def by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Ranked:
-    different, place = np.unique(-scores, return_inverse=True)
-    positives, negatives = (
-        np.bincount(place, weights * x).astype(np.float64) for x in (is_positive, ~is_positive)
-    )
-    return Ranked(-different.real, positives, negatives, np.ones(len(different)), 0 * positives)
+    if np.all(weights == weights[:1]):
+        # NumPy sorts values several times as fast as it orders them, and merges two runs at once.
+        runs = [np.sort(scores.compress(flags)) for flags in (~is_positive, is_positive)]
+        scores = np.concatenate(runs)
+        order = scores.argsort(kind="stable")[::-1]
+        is_positive = order >= len(runs[0])
+    else:
+        order = scores.argsort()[::-1]
+        is_positive, weights = is_positive[order], weights[order]
+    scores, positives, negatives = scores[order], weights * is_positive, weights * ~is_positive
+    if (is_tied := scores[1:] == scores[:-1]).any():
+        starts = np.append(True, ~is_tied)
+        place, scores = starts.cumsum() - 1, scores[starts]
+        positives, negatives = np.bincount(place, positives), np.bincount(place, negatives)
+    steps, beside = (np.broadcast_to(x, scores.shape) for x in (1.0, 0.0))
+    return Ranked(scores.real, positives, negatives, steps, beside)
 
 
 def from_histogram(

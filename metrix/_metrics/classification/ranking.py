@@ -25,10 +25,7 @@ from metrix._metrics.classification.ranked import (
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._statistics.support import Support
 from metrix._util import checks
-from metrix._util.arrays import (
-    indices_along,
-    xp,
-)
+from metrix._util.arrays import indices_along, xp
 from metrix._util.typing import Floats, Totals, Value
 from metrix.accumulators import Histogram
 from metrix.accumulators._kept import KeptRows, as_words

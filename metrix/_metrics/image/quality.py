@@ -7,9 +7,7 @@ from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import ssim, wide
 from metrix._metrics.mean_of import MeanOf
-from metrix._util.arrays import (
-    xp,
-)
+from metrix._util.arrays import xp
 from metrix.inputs._pictures import PictureRows, Pictures
 
 
