@@ -1,4 +1,4 @@
-"""BLEU, WER and COCO's figures beside the fastest library for each, all three written in Rust.
+"""BLEU, WER, COCO's figures and exact AUROC beside the fastest library for each, all in Rust.
 
 Words after the command pick races by their titles: `python -m benchmarks.bench_specialists WER`.
 """
@@ -10,6 +10,7 @@ import sys
 import bleuscore
 import hotcoco
 import numpy as np
+import scors
 import werx
 
 import metrix
@@ -60,10 +61,21 @@ def detection():
     }
 
 
+def auroc():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=1_000_000, dtype=np.uint8)
+    scores = rng.standard_normal(len(labels), np.float32) + labels
+    return {
+        "metrix": lambda: metrix.evaluate("auroc", labels, scores),
+        "scors": lambda: scors.roc_auc(labels, scores),
+    }
+
+
 WORK = {
     "BLEU: 10,000 sentences": bleu,
     "WER: 10,000 sentences": wer,
     "COCO's figures: 5,000 pictures of 100 detections": detection,
+    "exact AUROC: a million rows": auroc,
 }
 
 

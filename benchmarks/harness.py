@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from metrix._engine import numpy_route
+
+# These are the times of long streams, so they start where NumPy has handed over to XLA.
+numpy_route.BUDGET = 0
+
 
 class Timing(NamedTuple):
     seconds: float

@@ -43,8 +43,8 @@ def _forget_what_numpy_has_cost():
     numpy_route._spent_without.cache_clear()
 
 
-@pytest.fixture(scope="module")
-def compiled():
+@pytest.fixture
+def xla_route():
     """Takes even the shortest stream to XLA."""
     with routes.forced("xla"):
         yield

@@ -52,9 +52,10 @@ def evaluate(
     fresh = create(metric, **kwargs).clone()
     fresh = fresh if is_head(preds) else fresh._exact()
     fresh._check_read(group, None)
+    batch = labels, preds, mask, weight, group
     # The value is about to be awaited anyway, and NumPy can read a finished array on a CPU.
-    jax.block_until_ready([x for x in (labels, preds, mask, weight, group) if isinstance(x, jax.Array)])
-    plain.prepare(fresh, labels, preds, mask, weight, group)()
+    jax.block_until_ready([x for x in batch if isinstance(x, jax.Array)])
+    plain.prepare(fresh, *batch)()
     values = dict(fresh.get_name_value())
     is_single = len(values) == 1 and not isinstance(fresh, CompositeEvalMetric)
     return values.popitem()[1] if is_single else values

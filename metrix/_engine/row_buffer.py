@@ -109,4 +109,7 @@ class RowBuffer(Cell[tuple[Sequence[HostArray], int]]):
         return Arrays(**{"labels": None, "mask": mask, **packed})
 
     def _allocate(self) -> list[HostArray]:
-        return [host_memory.recycled((self.capacity, *s), t) for _, s, t in self._columns]
+        arrays = [host_memory.recycled((self.capacity, *s), t) for _, s, t in self._columns]
+        for array in () if self.on_numpy.is_possible else arrays:
+            array.fill(0)  # A user's code may read masked rows, and must not find old ones there.
+        return arrays

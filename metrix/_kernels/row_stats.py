@@ -63,7 +63,7 @@ def _on_host(scores: Scores, labels: AnyArray, wanted: Collection[str]) -> Stats
     ids, first = np.arange(scores.count, dtype=np.int32), x.argmax(-1, keepdims=True)
     own, top = (picked(x, at, -1) for at in (labels, first))
     is_class = True if scores.width is None else ids < np.asarray(scores.width)[:, None]
-    stats = {"nan": top[..., 0] != top[..., 0]}  # `argmax` finds the first NaN.
+    stats: Stats = {"nan": top[..., 0] != top[..., 0]}  # `argmax` finds the first NaN.
     if "argmax" in wanted:
         stats["argmax"] = first[..., 0].astype(np.int32)
     if "rank" in wanted:

@@ -75,6 +75,7 @@ def test_windows_and_the_epoch(steps, place):
     assert metrics["perplexity"].get_global()[1] == metrics.result()["perplexity"]
 
 
+@pytest.mark.usefixtures("xla_route")
 def test_one_program_serves_all_members(compilations):
     metrics = metrix.Collection(size=metrix.Max(), error=metrix.MAE().on(labels="size"))
     metrics.update(**jax.device_put(dict.fromkeys(["size", "preds"], np.ones(9001, "f4"))))
@@ -230,6 +231,7 @@ def test_score_and_compare(steps):
     assert 0 < difference.interval[0] < difference.delta < difference.interval[1]
 
 
+@pytest.mark.usefixtures("xla_route")
 def test_changing_lengths_are_pointed_out_once(monkeypatch):
     monkeypatch.setattr("metrix._engine.dispatcher._MANY_SHAPES", 3)
     metric = metrix.Max()

@@ -14,7 +14,7 @@ import pytest
 import metrix
 from metrix._engine import programs
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "xla_route")
 
 SOURCE = str(Path(metrix.__file__).parent)
 

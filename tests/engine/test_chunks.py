@@ -10,7 +10,7 @@ from metrix._engine import chunks, programs
 from metrix._engine.placement import Placement
 from metrix.inputs._layout import Arrays
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "xla_route")
 
 CPU = jax.devices("cpu")[0]
 MANY = chunks.MIN_ROWS

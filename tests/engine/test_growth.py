@@ -13,7 +13,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import metrix
 from tests.metrics.feeding import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "xla_route")
 
 
 @pytest.mark.parametrize("axis", [-1, 1])
@@ -68,18 +68,21 @@ def test_padding_a_batch_on_an_explicit_mesh():
 
 
 def _report_use(pipe):
+    answers = [metrix.evaluate("mae", [1], [3])]
     try:
-        pipe.send(metrix.evaluate("mae", [1], [3]))
+        metrix.evaluate(metrix.from_function(lambda labels, preds: preds), [1], [3])
     except RuntimeError as error:
-        pipe.send(str(error))
+        answers.append(str(error))
+    pipe.send(answers)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_raises_where_it_would_hang():
+def test_a_forked_process_keeps_to_numpy_and_raises_where_it_would_hang():
     assert metrix.evaluate("mse", [1], [3]) == 4
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=_report_use, args=[theirs])
     child.start()
-    answer = ours.recv() if ours.poll(60) else "it hangs"
+    value, error = ours.recv() if ours.poll(60) else (None, "it hangs")
     child.kill()
-    assert 'start workers by "spawn"' in answer
+    assert value == 2
+    assert 'start workers by "spawn"' in error

@@ -11,7 +11,7 @@ import torch
 import metrix
 from tests.metrics.feeding import value
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "each_route")
 
 
 @pytest.fixture(params=["host", "pure"])

@@ -13,7 +13,7 @@ import pytest
 import metrix
 from metrix._engine import host_memory
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "xla_route")
 
 
 @partial(jax.jit, static_argnums=0)

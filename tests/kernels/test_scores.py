@@ -16,6 +16,8 @@ from metrix._kernels.row_stats import row_stats
 from metrix._kernels.scores import Scores
 from metrix.inputs._layout import Arrays
 
+pytestmark = pytest.mark.usefixtures("each_route")
+
 TYPES = ["float32", "bfloat16", "float16", "int8", "int32"]
 
 

@@ -1,4 +1,4 @@
-"""NumPy and XLA give the same values, for every metric."""
+"""NumPy and XLA give the same values, for every metric. XLA has the options that users get."""
 
 import os
 
@@ -11,8 +11,6 @@ import metrix
 from metrix.testing import batches_for, masks, weights
 from tests import routes
 from tests.metrics.catalogue import EVERY, GROUPS
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 WITH_USERS_CODE = {"from_function", "custom", "composite"}
 BUILT_IN = [names for names in GROUPS if names not in WITH_USERS_CODE]

@@ -6,6 +6,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import metrix
 from tests.metrics.feeding import assert_close, named
 
+pytestmark = pytest.mark.usefixtures("each_route")
+
 GAUSSIAN = {"gaussian_weights": True, "use_sample_covariance": False, "sigma": 1.5}
 
 

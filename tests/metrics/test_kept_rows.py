@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 import metrix
 from tests.metrics.feeding import assert_close, named, value
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "each_route")
 
 
 def spearman(x, y):
@@ -124,4 +124,4 @@ def test_rows_lie_in_few_blocks_and_left_out_ones_take_no_room():
         metric.update(None, values, mask=values < 10)
     blocks = metric._read(local=True).totals["rows"].blocks
     assert len(blocks) <= 8
-    assert sum(map(len, blocks)) == 1001
+    assert sum(map(len, blocks)) == 1000

@@ -10,6 +10,8 @@ from sklearn import metrics as sk
 import metrix
 from tests.metrics.feeding import assert_close, named, value
 
+pytestmark = pytest.mark.usefixtures("each_route")
+
 
 @pytest.mark.parametrize(("dtype", "offset"), [("f4", 0), ("f8", 1e9)])
 def test_regression_matches_scikit_learn(rng, dtype, offset):

@@ -11,7 +11,7 @@ import metrix
 from metrix._kernels import score_bins
 from tests.metrics.feeding import assert_close, named, value
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "each_route")
 
 SHAPES = {
     "logits": lambda z: z,

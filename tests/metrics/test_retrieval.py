@@ -10,7 +10,7 @@ from sklearn.metrics import ndcg_score
 import metrix
 from tests.metrics.feeding import assert_close, named, value
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = pytest.mark.usefixtures("quick_compiles", "each_route")
 
 
 def by_trec_name(**options):

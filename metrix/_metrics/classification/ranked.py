@@ -57,7 +57,7 @@ def by_score(scores: HostArray, is_positive: HostArray, weights: Floats) -> Rank
     if (is_tied := scores[1:] == scores[:-1]).any():
         starts = np.append(True, ~is_tied)
         place, scores = starts.cumsum() - 1, scores[starts]
-        positives, negatives = np.bincount(place, positives), np.bincount(place, negatives)
+        positives, negatives = (np.bincount(place, x).astype("f8") for x in (positives, negatives))
     steps, beside = (np.broadcast_to(x, scores.shape) for x in (1.0, 0.0))
     return Ranked(scores.real, positives, negatives, steps, beside)
 

@@ -145,7 +145,7 @@ class DetectionRows(Rows):
         keys, limit = tuple(map(order.key, self.scores)), self._inputs.max_detections
         boxes = self.truth, self.is_crowd, self.found, keys
         if is_on_host(table):  # These pictures have too many pairs of boxes for NumPy.
-            return tuple(map(np.asarray, call(_compiled_match, *boxes, limit)))
+            return tuple(jax.device_get(call(_compiled_match, *boxes, limit)))
         return matching.match(*boxes, limit)
 
     def faults(self) -> dict[Cause, Array]:
