@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import reduce
+from metrix._kernels import reduce, shards
 from metrix._kernels.exponential import SATURATED, saturating_exp
 from metrix._kernels.scores import Columns, Jobs, Scores, Stats
 from metrix._util.typing import AnyArray
@@ -34,7 +34,8 @@ def _from_the_label(scores: Scores, jobs: Jobs, labels: Array, own: Array, live:
     stats = scores.sweep(with_odds, is_costly=True)
     odds = stats.pop("odds")
     is_unsettled = live & ~((odds < SATURATED) & jnp.isfinite(own))
-    unsettled = reduce.alone(reduce.total(is_unsettled.ravel()), 0)
+    flags = [is_unsettled.ravel().astype(np.int32)]
+    (unsettled,) = shards.summed(lambda x: reduce.fused([reduce.total(*x)], 0), flags)
     return stats | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}
 
 

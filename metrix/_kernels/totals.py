@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import reduce
+from metrix._kernels import reduce, shards
 from metrix._kernels.limbs import in_float64
 from metrix._util.arrays import is_on_host, scattered
 from metrix._util.typing import Shape
 
 _FEW_ROWS = 8192
+# So few counts cross between devices in float64, and share a message with the other sums.
+_FEW_SEGMENTS = 4096
 # A CPU adds up one float sum along a block in eight lanes, so no float32 partial sum has more than
 # 16 terms. That keeps it within 1e-6 at the very worst.
 _BLOCK = (128,)
@@ -58,11 +60,21 @@ def sums(terms: Sequence[Array], segments: Segments | None = None) -> list[Array
     found: dict[int, Array] = {}
     for alike in by_shape.values():
         if segments is None:
-            totals = _in_one_pass(list(alike.values()))
+            totals = shards.summed(_in_one_pass, list(alike.values()))
         else:
-            totals = [segments.sum(_widened(x)) for x in alike.values()]
+            totals = [_by_segment(x, segments) for x in alike.values()]
         found.update(zip(alike, totals, strict=True))
     return [_as_float(found[id(term)], len(term)) for term in terms]
+
+
+def _by_segment(term: Array, segments: Segments) -> Array:
+    if (
+        term.dtype == jnp.int32
+        and segments.size <= _FEW_SEGMENTS
+        and shards.count(segments.ids) > 1
+    ):
+        return segments.sum(term.astype(jnp.float64)).astype(jnp.int32)
+    return segments.sum(_widened(term))
 
 
 def _in_one_pass(terms: list[Array]) -> list[Array]:

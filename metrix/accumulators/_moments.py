@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, order, wide
+from metrix._kernels import limbs, wide
 from metrix._kernels.wide import Numbers
-from metrix._util.arrays import indices_along, namespace, xp
+from metrix._util.arrays import xp
 from metrix._util.typing import AnyArray, Floats, Shape
 from metrix.accumulators._base import Accumulator
 from metrix.accumulators._sums import Count, Sum, ratio
@@ -155,18 +155,5 @@ def _shifted(values: Numbers, weights: Weights) -> tuple[Numbers, Array]:
 
     Such a value lies near enough to the mean that sums of the gaps and their squares don't cancel.
     """
-    keys = indices_along(weights.keep, 0)
-    if weights.weight is not None:
-        keys = keys + (order.key(weights.weight).astype(np.int64) << 32)
-    row = xp.maximum(weights.greatest(keys)[0], -1).astype(np.int32)
-
-    def at_row(x: Array) -> Array:
-        picked = (
-            xp.take(x, row, axis=0, mode="clip")
-            if len(x)
-            else namespace(x).zeros(row.shape + x.shape[1:], x.dtype)
-        )
-        return xp.where(along_rows(row >= 0, picked), picked, xp.zeros_like(picked))
-
-    origin = jax.tree.map(at_row, values)
+    origin = weights.heaviest(values)
     return origin, wide.difference(values, jax.tree.map(weights.per_row, origin))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from metrix._kernels import limbs, reduce, totals, wide
-from metrix._util.arrays import xp
+from metrix._kernels import limbs, order, reduce, shards, totals, wide
+from metrix._util.arrays import indices_along, namespace, xp
 from metrix._util.typing import PyTree
 
 T = TypeVar("T")
@@ -127,14 +127,43 @@ class Weights:
         """The greatest of the kept rows' integer keys, or without any, the least integer."""
         kept = [self.kept(x, jnp.iinfo(x.dtype).min) for x in keys]
         if self.groups is None:
-            return reduce.fused(list(map(reduce.maximum, kept)), 0)
+            return list(shards.selected(_maxima, kept))
         return list(map(self.groups.max, kept))
+
+    @limbs.in_float64
+    def heaviest(self, values: wide.Numbers) -> wide.Numbers:
+        """The values in each group's heaviest kept row, or without one, zeros."""
+        rows = self.keep, self.weight, values
+        found = _heaviest(rows, self.groups) if self.groups else shards.selected(_heaviest, rows)
+        return cast(wide.Numbers, found[-1])
 
     def per_row(self, summary: Array) -> Array:
         """Hand each row its group's entry of a summary."""
         if self.groups is None:
             return summary[None]
         return xp.take(summary, self.groups.ids, axis=0, mode="clip")
+
+
+def _maxima(keys: list[Array]) -> list[Array]:
+    return reduce.fused(list(map(reduce.maximum, keys)), 0)
+
+
+def _heaviest(rows: PyTree, groups: totals.Segments | None = None) -> PyTree:
+    """Of `keep`, `weight` and values, the entries in the last of the heaviest rows."""
+    keep, weight, _ = rows
+    keys = indices_along(keep, 0)
+    if weight is not None:
+        keys = keys + (order.key(weight).astype(np.int64) << 32)
+    keys = xp.where(keep, keys, -1)
+    row = xp.maximum(groups.max(keys) if groups else _maxima([keys])[0], -1).astype(np.int32)
+
+    def at_row(x: Array) -> Array:
+        if not len(x):
+            return xp.asarray(namespace(x).zeros(row.shape + x.shape[1:], x.dtype))
+        picked = xp.take(x, row, axis=0, mode="clip")
+        return xp.where(along_rows(row >= 0, picked), picked, xp.zeros_like(picked))
+
+    return row >= 0, *jax.tree.map(at_row, rows[1:])
 
 
 def along_rows(per_row: Array, values: Array) -> Array:
