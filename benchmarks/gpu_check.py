@@ -86,6 +86,10 @@ def cases():
     pair = dict.fromkeys(["labels", "preds"], Shaped((2**20,), "float32"))
     yield "MSE, 2^20 values", metrix.MSE(), pair, 4, 1
     yield "MAE, MSE, R2 and Pearson", metrix.create(["mae", "mse", "r2", "pearsonr"]), pair, 10, 2
+    pooled = metrix.create(["mae", "mse", metrix.R2(pooled=True), "pearsonr"])
+    for shape in [(300, 4000), (301, 4001)]:
+        pair = dict.fromkeys(["labels", "preds"], Shaped(shape, "float32"))
+        yield f"MAE, MSE, pooled R2 and Pearson, {shape}", pooled, pair, 10, 2
 
     mean, scalar = metrix.Mean(), {"labels": None, "preds": Shaped((), "float32")}
     yield "the mean of a scalar", mean, scalar, 2, None

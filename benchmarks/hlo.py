@@ -7,6 +7,8 @@ from typing import NamedTuple
 # These only name or regroup memory. Every other instruction of the entry computation is a launch.
 FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 LOOK_UPS = {"gather", "dynamic-slice"}
+# The rows after the last whole block are read apart, which is no pass over the input.
+NEGLIGIBLE_SHARE = 0.01
 BRANCHES = {"conditional", "while"}
 TRANSFERS = {"infeed", "outfeed", "send", "recv"}
 
@@ -69,6 +71,8 @@ class Module:
         unevaluated = {parameter.name}
         for each in body:
             if unevaluated.isdisjoint(each.operands) or each.opcode in LOOK_UPS:
+                continue
+            if each.opcode == "slice" and each.size < parameter.size * NEGLIGIBLE_SHARE:
                 continue
             if each.is_root or each.size != parameter.size:
                 return True

@@ -16,6 +16,8 @@ def own_scores(x, ids):
     ("function", "counts"),
     [
         (own_scores, (0, 0, 0)),
+        (lambda x, ids: x[-1:, -1:] + 1, (0, 0, 0)),
+        (lambda x, ids: x[1:] + 1, (1, 0, 0)),
         (lambda x, ids: (x + 1, own_scores(x, ids)), (1, 0, 0)),
         (lambda x, ids: (x.max(1), x.reshape(-1).min()), (2, 0, 0)),
         (lambda x, ids: jax.lax.cond(ids[0] > 0, jnp.sort, jnp.cumsum, ids), (0, 1, 0)),
