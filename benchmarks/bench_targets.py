@@ -1,6 +1,7 @@
 """Each of the project's speed targets on a CPU, as a ratio beside its target.
 
-Name some of `start`, `three`, `numpy`, `narrow`, `mse` and `quantize` to run only those.
+Name some of `start`, `three`, `numpy`, `narrow`, `against_plain_jax`, `mse` and `quantize` to run
+only those.
 """
 
 import sys
@@ -8,6 +9,7 @@ import warnings
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 import torcheval.metrics
@@ -71,6 +73,32 @@ def narrow():
         yield lead(f"top-1 and cross-entropy, {shape}", 2.5, ours, peer)
 
 
+@jax.jit
+def plain_update(totals, labels, logits):
+    own = jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+    hits, losses = logits.argmax(-1) == labels, jax.nn.logsumexp(logits, -1) - own
+    return totals + jnp.stack([hits.sum(), losses.sum(), len(labels)])
+
+
+def with_plain_jax(batches):
+    def run():
+        totals = np.zeros(3, "f4")
+        for labels, logits in batches:
+            totals = plain_update(totals, labels, logits)
+        *sums, rows = np.asarray(totals)
+        return np.divide(sums, rows)
+
+    return run
+
+
+def against_plain_jax():
+    shape = 150_000, 12
+    batches = on_device(make_batches(shape))
+    ours, peer = (partial(with_metrix, work=[1, "ce"]), batches), (with_plain_jax, batches)
+    with_metrix(batches * 16, [1, "ce"])()  # Only a long stream is compiled.
+    yield lead(f"top-1 and cross-entropy, {shape}", 2, ours, {"plain JAX": peer})
+
+
 def mse():
     batches = list(map(tuple, np.random.default_rng(0).standard_normal((ROTATION, 2, 2**20), "f4")))
     peer = partial(with_torch, [torcheval.metrics.MeanSquaredError()]), as_tensors(batches)
@@ -110,7 +138,9 @@ def quantize():
         yield lead(f"dequantize from int8, 2^{power} values", 1, ours, peer)
 
 
-PARTS = {part.__name__: part for part in (start, three, numpy, narrow, mse, quantize)}
+PARTS = {
+    part.__name__: part for part in (start, three, numpy, narrow, against_plain_jax, mse, quantize)
+}
 
 if __name__ == "__main__":
     print_table(

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import reduce, shards
+from metrix._kernels import order, reduce, shards
 from metrix._kernels.exponential import SATURATED, saturating_exp
 from metrix._kernels.scores import Columns, Jobs, Scores, Stats
 from metrix._util.typing import AnyArray
@@ -25,15 +25,19 @@ def _from_the_label(scores: Scores, jobs: Jobs, labels: Array, own: Array, live:
     """
 
     def with_odds(part: Columns) -> dict[str, reduce.Reduction]:
-        terms = saturating_exp(scores.logits(part) - part.spread(own))
-        return jobs(part) | {"odds": reduce.total(jnp.where(_is_label(part, labels), 0, terms))}
+        # The label's gap from itself is zero, or NaN if its logit is not finite.
+        gaps = scores.logits(part) - part.spread(own)
+        terms = jnp.where(_is_label(part, labels), gaps, saturating_exp(gaps))
+        return jobs(part) | {"odds": reduce.total(terms)}
 
     def again() -> AnyArray:
-        return _from_the_peak(scores, lambda _: {}, labels, own)["log_loss"]
+        # Reading `own` here makes XLA store it first, which helps all but an unrolled sweep.
+        logit = order.widen(scores.pick(labels)) if scores.unrolled_run else own
+        return _from_the_peak(scores, lambda _: {}, labels, logit)["log_loss"]
 
     stats = scores.sweep(with_odds, is_costly=True)
     odds = stats.pop("odds")
-    is_unsettled = live & ~((odds < SATURATED) & jnp.isfinite(own))
+    is_unsettled = live & ~(odds < SATURATED)
     flags = [is_unsettled.ravel().astype(np.int32)]
     (unsettled,) = shards.summed(lambda x: reduce.fused([reduce.total(*x)], 0), flags)
     return stats | {"log_loss": lax.cond(unsettled == 0, lambda: jnp.log1p(odds), again)}

@@ -61,6 +61,21 @@ def fused(reductions: Sequence[Reduction], axis: int) -> list[PyTree]:
     return list(lax.reduce(operands, identities, combine, (axis,)))
 
 
+def in_one_loop(results: Sequence[Reduction]) -> list[Array]:
+    """The operands as they are, but computed together.
+
+    On a CPU, only a reduction gives several arrays from one loop. So each entry is reduced with
+    its identity, which LLVM then drops.
+    """
+
+    def padded(each: Reduction) -> Reduction:
+        x = each.operand[..., None]
+        widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, 1, 0)]
+        return each._replace(operand=lax.pad(x, np.asarray(each.identity, x.dtype), widths))
+
+    return fused(list(map(padded, results)), results[0].operand.ndim)
+
+
 def alone(reduction: Reduction, axis: int) -> Array:
     result: Array = fused([reduction], axis)[0]
     return result

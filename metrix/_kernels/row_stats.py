@@ -93,7 +93,7 @@ def _order_of_packed(scores: wide.WordPairs, axis: int, labels: Array) -> Stats:
 
 
 def _find(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
-    own = scores.pick(labels)
+    own = scores.pick(labels, is_for_costly_sweep="log_loss" in wanted)
     if not scores.is_on_cpu:  # Otherwise each later kernel may gather them from the scores again.
         own = lax.optimization_barrier(own)
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from metrix._kernels import order, reduce
-from metrix._kernels.window import Source, load
+from metrix._kernels import order, reduce, shards
+from metrix._kernels.window import Source, Window, load
 from metrix._util.arrays import bitcast, is_on_host, picked, xp
 from metrix._util.typing import AnyArray
 
@@ -21,6 +21,11 @@ _BLOCK = 1024
 _WARPS, _MIN_BLOCK = 4096, 128
 # LLVM does the end of such a row one score at a time. Swept apart, it gets vectors across rows.
 _RAGGED = range(19, 32)
+# A CPU unrolls a costly sweep of so few classes, if there are enough rows to repay the compiling.
+_UNROLLED, _MIN_UNROLLED_ROWS = range(5, 22), 2**14
+# XLA gives up vectors in a loop that its threads share unevenly, so they share whole runs of rows.
+# A run is whole vectors, or so long that its end matters little.
+_RUNS = (*range(1024, 63, -16), *range(1023, 255, -1))
 
 
 class Columns(NamedTuple):
@@ -57,8 +62,10 @@ class Scores:
     width: Array | None = None
     is_on_cpu: bool | None = None
 
-    def pick(self, classes: Array) -> Array:
-        """Each row's score for one class."""
+    def pick(self, classes: Array, *, is_for_costly_sweep: bool = False) -> Array:
+        """Each row's score for one class. An unrolled sweep has all of a row's scores at hand."""
+        if is_for_costly_sweep and self.unrolled_run:
+            return lax.select_n(classes, *self._columns())
         x = load(self.source)
         if self.count <= _MAX_SELECTED and not is_on_host(x):
             own = lax.select_n(classes, *jnp.unstack(order.raw(x), axis=self.axis))
@@ -71,12 +78,26 @@ class Scores:
     def count(self) -> int:
         return self.source.shape[self.axis]
 
+    @property
+    def unrolled_run(self) -> int | None:
+        """How many rows an unrolled sweep takes in its inner loop, or None if it would not pay."""
+        *leading, _ = self.source.shape
+        rows = math.prod(leading)
+        is_narrow = self.axis == len(leading) and self.count in _UNROLLED
+        is_word = self.source.dtype.itemsize == 4  # A CPU is slow to collect narrower scores.
+        is_on_one_cpu = self.is_on_cpu and shards.devices(self.source) == 1
+        if not (is_on_one_cpu and is_narrow and is_word and rows >= _MIN_UNROLLED_ROWS):
+            return None
+        return next((run for run in _RUNS if rows % run == 0), None)
+
     def sweep(self, jobs: Jobs, *, is_costly: bool = False, is_serial: bool = False) -> Stats:
         """Do the jobs over each row, all in one pass.
 
         Long rows go by blocks, or one sum would round a vocabulary's long tail away. Jobs that a
         CPU cannot vectorize say `is_serial`, and get short blocks.
         """
+        if is_costly and (run := self.unrolled_run):
+            return self._class_by_class(jobs, run)
         x, size = (
             load(self.source),
             min(self.count, _MIN_BLOCK) if is_serial else self._block_size(is_costly),
@@ -108,6 +129,25 @@ class Scores:
         if whole < self.count:
             parts.append(over(whole, self.count, (self.count - whole,)))
         return _combined(parts)
+
+    def _class_by_class(self, jobs: Jobs, run: int) -> Stats:
+        """A sweep in elementwise steps, which a CPU does for a vector of rows at a time."""
+        columns = enumerate(self._columns())
+        parts = [jobs(Columns(x, jnp.int32(0), jnp.int32(at), jnp.asarray)) for at, x in columns]
+        found = _combined(parts)
+        shape = self.source.shape[:-1]
+        results = [job._replace(operand=found[n].reshape(-1, run)) for n, job in parts[0].items()]
+        together = zip(found, reduce.in_one_loop(results), strict=True)
+        return {name: x.reshape(shape) for name, x in together}
+
+    def _columns(self) -> Sequence[Array]:
+        """Each class's scores. XLA would copy a window that all of them were cut from."""
+        source, (*rows, count) = self.source, self.source.shape
+        if not isinstance(source, Window):
+            return jnp.unstack(load(source), axis=self.axis)
+        span = (math.prod(source.shape) - count + 1,)
+        shifted = (load(Window(source.buffer, source.offset + at, span)) for at in range(count))
+        return [lax.slice(x, (0,), span, (count,)).reshape(rows) for x in shifted]
 
     def _block_size(self, is_costly: bool) -> int:
         """If it can, one that divides the classes among any usual number of devices."""

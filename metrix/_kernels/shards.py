@@ -16,12 +16,15 @@ from metrix._kernels.limbs import in_float64
 from metrix._util.typing import PyTree
 
 
+def devices(tree: PyTree) -> int:
+    """Over how many devices the compiler may have spread these arrays."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, Array))
+    return max((math.prod(m.shape[axis] for axis in m.auto_axes) for m in meshes), default=1)
+
+
 def count(rows: PyTree) -> int:
     """A number of equal runs of rows such that none spans devices, however the rows are sharded."""
-    arrays = [x for x in jax.tree.leaves(rows) if isinstance(x, jax.Array)]
-    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
-    devices = max((math.prod(m.shape[axis] for axis in m.auto_axes) for m in meshes), default=1)
-    return math.gcd(devices, len(arrays[0]) or 1) if arrays else 1
+    return math.gcd(devices(rows), len(jax.tree.leaves(rows)[0]) or 1)
 
 
 @in_float64

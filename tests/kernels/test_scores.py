@@ -14,6 +14,7 @@ from metrix._engine import programs
 from metrix._engine.placement import Placement
 from metrix._kernels.row_stats import row_stats
 from metrix._kernels.scores import Scores
+from metrix._kernels.window import Window
 from metrix.inputs._layout import Arrays
 
 pytestmark = pytest.mark.usefixtures("each_route")
@@ -80,6 +81,37 @@ def test_log_loss_keeps_its_digits(rng, spread, classes):
     found = survey(labels, logits, ("log_loss",))["log_loss"]
     np.testing.assert_allclose(found[wanted > 1e-3], wanted[wanted > 1e-3], rtol=1e-6)
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-37)
+
+
+@pytest.mark.parametrize("rows", [(2**14,), (67, 257)])
+def test_many_narrow_rows_go_class_by_class(rng, rows):
+    ties = rng.integers(-3, 4, size=(*rows, 7)).astype("f4")
+    labels, live = rng.integers(7, size=rows, dtype="i4"), np.ones(rows, bool)
+
+    def kernel(x):
+        """With two axes of rows, the scores lie in a longer buffer, as a chunk's do."""
+        source = x if len(rows) == 1 else Window(jnp.pad(x.ravel(), (3, 0)), 3, x.shape)
+        return Scores(source, len(rows), is_on_cpu=True)
+
+    assert kernel(ties).unrolled_run
+    run = jax.jit(lambda x: row_stats(kernel(x), labels, live, {"rank", "argmax", "log_loss"}))
+
+    # The last three need the second pass: for an overflow, an infinite logit and a NaN.
+    first = (*[0] * len(rows), labels.flat[0])
+    for scale, odd_one in [(1, -0.0), (0.3, 25), (100, 0), (1, -np.inf), (1, np.nan)]:
+        logits = ties * np.float32(scale)
+        logits[first] = odd_one
+        found, exact = run(logits), logits.astype("f8")
+        is_label, is_fine = np.arange(7) == labels[..., None], ~np.isnan(logits).any(-1)
+        others = logsumexp(np.where(is_label, -np.inf, exact), axis=-1)
+        with np.errstate(invalid="ignore"):
+            loss = np.logaddexp(0, others - exact[is_label].reshape(rows))
+        np.testing.assert_allclose(found["log_loss"], loss, rtol=1e-5, atol=1e-37)
+        np.testing.assert_array_equal(found["nan"], ~is_fine)
+        order = np.argsort(-exact, axis=-1, kind="stable")[is_fine]
+        ranks = np.argmax(order == labels[is_fine][:, None], axis=1)
+        np.testing.assert_array_equal(np.asarray(found["rank"])[is_fine], ranks)
+        np.testing.assert_array_equal(np.asarray(found["argmax"])[is_fine], order[:, 0])
 
 
 @pytest.mark.usefixtures("either_form")
