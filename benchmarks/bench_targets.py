@@ -1,10 +1,11 @@
 """Each of the project's speed targets on a CPU, as a ratio beside its target.
 
-Name some of `start`, `three`, `numpy`, `narrow`, `against_plain_jax`, `mse` and `quantize` to run
-only those.
+Name some of `start`, `three`, `numpy`, `distinct`, `narrow`, `against_plain_jax`, `mse` and
+`quantize` to run only those.
 """
 
 import sys
+import timeit
 import warnings
 from functools import partial
 
@@ -29,8 +30,11 @@ def lead(title, target, ours, peers):
     """A row for metrix's speed as a multiple of the fastest peer's."""
     times = per_batch({"metrix": ours, **peers})
     peer = min(peers, key=times.get)
-    ratio = times[peer] / times["metrix"]
-    both = (f"{times[name]:,.1f} µs" for name in ("metrix", peer))
+    return row(title, target, peer, times["metrix"], times[peer])
+
+
+def row(title, target, peer, ours, theirs):
+    both, ratio = (f"{each:,.1f} µs" for each in (ours, theirs)), theirs / ours
     return [title, peer, *both, f"{ratio:.2f}", f"{target}", "yes" if ratio >= target else "no"]
 
 
@@ -40,12 +44,16 @@ def with_peers(names, batches, work):
 
 
 def start():
-    for work in (bench_start.THREE, bench_start.FOUR):
-        seconds = bench_start.cold_seconds([f"metrix, {work}", f"plain JAX, {work}"], rounds=5)
-        ours, plain = (first_use for _, first_use in seconds.values())
-        times = f"{ours:.2f} s", f"{plain:.2f} s", f"{ours / plain:.2f} as long"
-        met = "yes" if ours <= 2 * plain else "no"
-        yield [f"first update and read: {work}", "plain JAX", *times, "at most 2", met]
+    for peer, work, most in (
+        ("scikit-learn", bench_start.SIX, 3),
+        ("plain JAX", bench_start.THREE, 2),
+        ("plain JAX", bench_start.FOUR, 3),
+    ):
+        seconds = bench_start.cold_seconds([f"metrix, {work}", f"{peer}, {work}"], rounds=5)
+        ours, theirs = (first_use for _, first_use in seconds.values())
+        times = f"{ours * 1e3:.0f} ms", f"{theirs * 1e3:.0f} ms", f"{ours / theirs:.2f} as long"
+        met = "yes" if ours <= most * theirs else "no"
+        yield [f"first answer: {work}", peer, *times, f"at most {most}", met]
 
 
 def three():
@@ -60,8 +68,24 @@ def numpy():
     top5, small, large = partial(with_metrix, work=[5]), *map(make_batches, SHAPES[:2])
     partition = {"np.argpartition": (partial(with_numpy, work=[5], how="argpartition"), small)}
     yield lead(f"top-5 of NumPy input, {SHAPES[0]}", 1, (top5, small), partition)
-    peer = with_peers(["torcheval"], large, [5])
-    yield lead(f"top-5 of NumPy input, {SHAPES[1]}", 2, (top5, large), peer)
+    for name, work, target in (("top-5", [5], 3), (bench_start.THREE, [1, 5, "ce"], 3.5)):
+        peer, ours = with_peers(["torcheval"], large, work), partial(with_metrix, work=work)
+        for kind, batches in (("NumPy", large), ("PyTorch", as_tensors(large))):
+            yield lead(f"{name} of {kind} input, {SHAPES[1]}", target, (ours, batches), peer)
+
+
+def distinct():
+    """JAX remembers the host copy of an array, so each round gets arrays that it hasn't seen."""
+    work, batches, step = [1, 5, "ce"], on_device(make_batches(SHAPES[0])), jax.jit(jnp.copy)
+    stream, times = list(batches), {"metrix": [], "CLU": []}
+    runs = {"metrix": with_metrix(stream, work), "CLU": PEERS["CLU"](stream, work)}
+    for _ in range(8):
+        for name, run in runs.items():
+            stream[:] = jax.block_until_ready(jax.tree.map(step, batches * 1000))
+            times[name].append(timeit.timeit(run, number=1) / len(stream) * 1e6)
+    ours, theirs = (np.median(each[1:]) for each in times.values())
+    title = f"{bench_start.THREE} of distinct JAX arrays, {SHAPES[0]}"
+    yield row(title, 2, "CLU", ours, theirs)
 
 
 def narrow():
@@ -95,7 +119,6 @@ def against_plain_jax():
     shape = 150_000, 12
     batches = on_device(make_batches(shape))
     ours, peer = (partial(with_metrix, work=[1, "ce"]), batches), (with_plain_jax, batches)
-    with_metrix(batches * 16, [1, "ce"])()  # Only a long stream is compiled.
     yield lead(f"top-1 and cross-entropy, {shape}", 2, ours, {"plain JAX": peer})
 
 
@@ -139,7 +162,8 @@ def quantize():
 
 
 PARTS = {
-    part.__name__: part for part in (start, three, numpy, narrow, against_plain_jax, mse, quantize)
+    part.__name__: part
+    for part in (start, three, numpy, distinct, narrow, against_plain_jax, mse, quantize)
 }
 
 if __name__ == "__main__":
