@@ -43,7 +43,7 @@ else:
 
 
 def bitcast(x: AnyArray, dtype: Any) -> Array:
-    """The same bits as another type. A narrower one adds a last axis, and a wider one takes it."""
+    """The same bits in another type. A narrower type adds a last axis, and a wider one drops it."""
     if not is_on_host(x):
         return lax.bitcast_convert_type(x, dtype)
     x, size = np.asarray(x, order="C"), np.dtype(dtype).itemsize

@@ -67,8 +67,9 @@ class KeptRows(Accumulator, _knows_groups=True):
     def merge(self, other: "KeptRows | _Batch") -> Self:
         blocks = list(self.blocks)
         for block in other.blocks:
+            # An empty state has one row of no weight. Joining it to a block would copy the block.
             if len(block) and len(blocks[-1]) == 1 and not blocks[-1][0, _WEIGHT]:
-                blocks.pop()  # Joining the empty state's row to a large block would copy that.
+                blocks.pop()
             blocks.append(block)
             while len(blocks) > 1 and len(blocks[-2]) <= 2 * len(blocks[-1]):
                 blocks[-2:] = [np.concatenate(blocks[-2:])]

@@ -9,7 +9,7 @@ import numpy as np
 
 from metrix._util.typing import HostArray
 
-# Where `str.split` cuts: each such character in UTF-8 as a number, by its count of bytes.
+# The characters at which `str.split` cuts. Their UTF-8 is read as a number, and listed by its size.
 _SPACES = [x.encode() for x in map(chr, range(0x3001)) if x.isspace()]
 _SPACE_CODES = {
     size: np.array(sorted(int.from_bytes(x, "little") for x in _SPACES if len(x) == size), "u8")
@@ -114,6 +114,7 @@ def _within(data: HostArray, first: str, last: str) -> HostArray:
 
 
 def _eight_from_each(data: HostArray) -> HostArray:
+    """For each byte, it and the next seven as one number. The numbers overlap in memory."""
     return np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
 
 
@@ -133,8 +134,8 @@ def _is_alone_in_13a(text: bytes) -> HostArray:
     is_digit = _within(data, "0", "9")
     is_alone[1:] |= (data[1:] == ord("-")) & is_digit[:-1]
     stops = np.flatnonzero((data == ord(".")) | (data == ord(",")))
-    # 13a reads a run of stops in pairs, and so leaves every other one on a digit that follows it.
-    # "a..5" ends in the token ".5", and so does "1...5".
+    # 13a's pattern consumes two characters at a time, so it skips every other stop in a run. One
+    # that it skips stays joined to a following digit: "a..5" and "1...5" end in the token ".5".
     run_starts = np.maximum.accumulate(np.where(np.diff(stops, prepend=-1) > 1, stops, 0))
     is_passed_over = (stops - run_starts) % 2 != is_digit[run_starts - 1]
     is_alone[stops] = ~(is_passed_over & is_digit[stops + 1])
@@ -146,7 +147,8 @@ def _hashes(data: HostArray, starts: HostArray, sizes: HostArray) -> HostArray:
     blocks = _eight_from_each(data)
 
     def block(starts: HostArray, sizes: HostArray) -> HostArray:
-        # With spaces turned into zeros, no word has a zero byte, which would look like its end.
+        # The shift drops what follows the word, and pads with zeros. A word may contain NUL but
+        # never a space, so after the XOR none of its own bytes looks like that padding.
         whole: HostArray = blocks[starts] ^ _EIGHT_SPACES
         return whole << _SPARE_BITS.take(sizes, mode="clip")
 
