@@ -14,7 +14,8 @@ from metrix._engine.programs import Reader
 from metrix._engine.store import StateStore, Transaction
 from metrix._util.typing import HostArray
 
-# The unit is what NumPy takes for one class score, which is about 3 ns.
+# Costs are multiples of the time that NumPy takes for one class score, which is about 3 ns. So the
+# budget is about 0.4 s.
 BUDGET = 2**27
 _COST_OF_CALL, _COST_OF_ROW = 2**17, 16
 # NumPy's temporaries are several times a batch's size, so one batch may take only this share.
@@ -27,7 +28,7 @@ class _Spent:
 
 @functools.lru_cache(maxsize=4096)
 def _spent_without(*program: Hashable) -> _Spent:
-    """Equal metrics share a program, so they also share what has been spent in its place."""
+    """What NumPy has cost in place of a program. Equal metrics share both."""
     return _Spent()
 
 
@@ -59,11 +60,10 @@ class NumpyRoute:
         """Whether NumPy should take a batch of this length. If so, it is charged for."""
         cost = self._fixed_cost + rows * self._cost_of_row
         left = min(BUDGET - self._spent.cost, BUDGET * _MOST_OF_BUDGET)
-        if self.is_possible and (cost <= left or forks.has_lost_threads()):
-            self._spent.cost += cost
-            return True
-        self._spent.cost = BUDGET  # The program is about to exist.
-        return False
+        if not self.is_possible or (cost > left and not forks.has_lost_threads()):
+            return False
+        self._spent.cost += cost
+        return True
 
     def add(self, inputs: Sequence[HostArray], changes: Transaction) -> None:
         given = [host_memory.packed(x) if at in self._read else None for at, x in enumerate(inputs)]
@@ -74,7 +74,7 @@ class NumpyRoute:
 
 
 def _cost_of_row(reader: Reader, example: Sequence[HostArray]) -> float:
-    """That of one entry along the first axis of the predictions."""
+    """The cost of one entry along the first axis of the predictions."""
     batch, row_filter = reader.batch(example), reader.row_filter
     rows = math.prod(row_filter.layout(batch).rows)
     cost = rows * _COST_OF_ROW + math.prod(batch.preds.shape) * row_filter.inputs.cost_on_numpy

@@ -11,8 +11,10 @@ from metrix._kernels import order, reduce, sort_keys, wide
 from metrix._kernels.log_loss import with_log_loss
 from metrix._kernels.scores import Columns, Scores, Stats
 from metrix._kernels.window import load
-from metrix._util.arrays import bitcast, is_on_host, picked, xp
+from metrix._util.arrays import bitcast, is_on_host, xp
 from metrix._util.typing import AnyArray
+
+_SCORES_AT_ONCE = 2**18
 
 
 def row_stats(scores: Scores, labels: Array, live: Array, wanted: Collection[str]) -> Stats:
@@ -56,27 +58,41 @@ def below_top(logits: wide.WordPairs, axis: int) -> Array:
 
 
 def _on_host(scores: Scores, labels: AnyArray, wanted: Collection[str]) -> Stats:
-    """The same in NumPy, which compares numbers in the type that they were given in."""
+    """The same in NumPy. It takes a few rows at a time, so that its temporary arrays stay small."""
     x: AnyArray = scores.source
-    x = bitcast(x.words, x.dtype) if isinstance(x, wide.WordPairs) else wide.to_native(x)
-    x, labels = np.moveaxis(x, scores.axis, -1), labels[..., None]
-    ids, first = np.arange(scores.count, dtype=np.int32), x.argmax(-1, keepdims=True)
-    own, top = (picked(x, at, -1) for at in (labels, first))
-    is_class = True if scores.width is None else ids < np.asarray(scores.width)[:, None]
-    stats: Stats = {"nan": top[..., 0] != top[..., 0]}  # `argmax` finds the first NaN.
+    x = bitcast(x.words, x.dtype) if isinstance(x, wide.WordPairs) else x
+    x = np.moveaxis(x, scores.axis, -1).reshape(-1, scores.count)
+    columns = x, labels.reshape(-1, 1), scores.width
+    step = max(_SCORES_AT_ONCE // scores.count, 1)
+    found = [
+        _of_host_rows(wanted, *(each if each is None else each[at : at + step] for each in columns))
+        for at in range(0, max(len(x), 1), step)
+    ]
+    return {
+        name: np.concatenate([f[name] for f in found]).reshape(labels.shape) for name in found[0]
+    }
+
+
+def _of_host_rows(wanted: Collection[str], x: AnyArray, labels: AnyArray, width: AnyArray) -> Stats:
+    if wide.is_float(x) and x.itemsize < 4:
+        x = x.astype(np.float32)  # NumPy is slow with narrower floats.
+    ids, first = np.arange(x.shape[1], dtype=np.int32), x.argmax(1, keepdims=True)
+    own, top = (xp.take_along_axis(x, at, 1) for at in (labels, first))
+    is_class = True if width is None else ids < width[:, None]
+    stats: Stats = {"nan": np.isnan(top[:, 0])}  # `argmax` finds the first NaN.
     if "argmax" in wanted:
-        stats["argmax"] = first[..., 0].astype(np.int32)
+        stats["argmax"] = first[:, 0].astype(np.int32)
     if "rank" in wanted:
-        stats["rank"] = ((x > own) | ((x == own) & (ids < labels))).sum(-1, dtype=np.int32)
+        stats["rank"] = ((x > own) | ((x == own) & (ids < labels))).sum(1, dtype=np.int32)
     if "improbable" in wanted:
-        stats["improbable"] = (top[..., 0] > 1) | (x < 0).any(-1, where=is_class)
+        stats["improbable"] = (top[:, 0] > 1) | (x < 0).any(1, where=is_class)
     if "log_loss" in wanted:
         gaps = np.where(x == top, 0, wide.subtract(x, top))
-        lead, odds = np.take_along_axis(gaps, labels, -1)[..., 0], np.exp(gaps, order="C")
-        np.put_along_axis(odds, labels, 0, -1)  # Without the label's term, a tiny loss is exact.
-        others = (odds if scores.width is None else odds * is_class).sum(-1)
+        lead, odds = np.take_along_axis(gaps, labels, 1)[:, 0], np.exp(gaps, order="C")
+        np.put_along_axis(odds, labels, 0, 1)  # Without the label's term, a tiny loss is exact.
+        others = (odds if width is None else odds * is_class).sum(1)
         loss = np.log1p(others + np.expm1(lead)) - lead
-        stats["log_loss"] = np.where(own[..., 0] == -np.inf, np.float32(np.inf), loss)
+        stats["log_loss"] = np.where(own[:, 0] == -np.inf, np.float32(np.inf), loss)
     return stats
 
 

@@ -48,6 +48,11 @@ class Pictures(Inputs):
         """The axes of the height and of the width."""
         return (2, 3) if self.channel_axis in (1, -3) else (1, 2)
 
+    @property
+    def cost_on_numpy(self) -> int:
+        # A sliding window takes about 250 ns and 180 bytes for each pixel.
+        return 64 if self.min_size > 1 else super().cost_on_numpy
+
     def layout(self, arrays: Arrays) -> Layout:
         labels, preds = arrays.labels.shape, arrays.preds.shape
         if labels != preds:

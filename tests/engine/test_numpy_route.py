@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import metrix
 from metrix._engine import numpy_route
@@ -38,6 +40,46 @@ def test_a_stream_compiles_once_it_is_long(convert, rows, rng, compilations, mon
     for batch in batches[1:]:
         metric.update(None, batch)
     np.testing.assert_allclose(metric.get()[1], values.std(dtype="f8"), 1e-6)
+    assert len(compilations) == 1
+
+
+def test_one_large_batch_leaves_later_short_work_uncompiled(compilations, monkeypatch):
+    monkeypatch.setattr(numpy_route, "BUDGET", 2**22)
+    assert metrix.evaluate("sum", None, np.ones(100_000, "f4")) == 100_000
+    compilations.clear()
+    assert metrix.evaluate("sum", None, np.ones(5000, "f4")) == 5000
+    assert compilations == []
+
+
+def test_groups_that_are_summarized_in_turn_compile_one_program(rng, compilations):
+    metric = metrix.PerGroup(metrix.FrechetDistance(num_features=2), 2)
+    for _ in range(2):
+        metric.update(*rng.random((2, 20, 2), "f4"), group=np.arange(20) % 2)
+        metric.get()
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_numpy_needs_less_memory_than_the_class_scores(dtype, rng):
+    logits, labels = rng.random((5000, 500), "f4").astype(dtype), rng.integers(500, size=5000)
+    metric = metrix.CrossEntropy(from_logits=True)
+    tracemalloc.start()
+    try:
+        metric.update(labels, logits)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < logits.nbytes
+    losses = -log_softmax(logits.astype("f8"), 1)[np.arange(5000), labels]
+    np.testing.assert_allclose(metric.get()[1], losses.mean(), 1e-6)
+
+
+def test_ssim_leaves_a_large_picture_to_xla(compilations, monkeypatch):
+    monkeypatch.setattr(numpy_route, "BUDGET", 2**23)
+    picture = np.ones((1, 300, 400), "f4")
+    metrix.evaluate("psnr", picture, picture / 2, data_range=1, channel_axis=None)
+    assert compilations == []
+    assert metrix.evaluate("ssim", picture, picture, data_range=1, channel_axis=None) == 1
     assert len(compilations) == 1
 
 

@@ -87,8 +87,9 @@ class Wrapper(Metric):
 
     @property
     def _runs_on_numpy(self) -> bool:
-        is_mapped = self._inner._num_groups  # Parts of parts are summarized by `lax.map`.
-        return super()._runs_on_numpy and self._inner._runs_on_numpy and not is_mapped
+        # Outside a compiled program, the `lax.map` of `_by_part` would compile for each batch.
+        inner = self._inner
+        return super()._runs_on_numpy and inner._runs_on_numpy and takes_one_pass(inner)
 
     @property
     def _innermost(self) -> Metric:
