@@ -95,8 +95,8 @@ class Dispatcher:
         try:
             route = self._shortcuts[_signature(inputs)]
         except (AttributeError, KeyError):
-            if any(map(tensors.is_for_host, inputs)):  # As NumPy's arrays, they have a shortcut.
-                self.update([tensors.on_host(x) if tensors.is_for_host(x) else x for x in inputs])
+            if arrays := tensors.as_numpy(inputs):  # Those have a shortcut.
+                self.update(arrays)
                 return
             route = self.route_for(inputs)
         with self._shared.lock:

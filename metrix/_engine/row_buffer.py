@@ -40,7 +40,7 @@ class RowBuffer(Cell[tuple[Sequence[HostArray], int]]):
         super().__init__(((), 0))
         self._stores, self._columns, self._mask_shape = stores, columns, mask_shape
         self._readers = tuple(programs.Reader(store.spec, is_flat=True) for store in stores)
-        self._device = jax.default_device.value
+        self._device, self._was_read = jax.default_device.value, False
         widest = max(1, *(math.prod(shape) * dtype.itemsize for _, shape, dtype in columns))
         self.capacity = max(1, min(MAX_ROWS, MAX_BYTES // widest))
         self._sizes = [self.capacity]
@@ -77,7 +77,7 @@ class RowBuffer(Cell[tuple[Sequence[HostArray], int]]):
         """Copy in no more than `capacity` rows, whose columns lie at `places` among the inputs."""
         arrays, start = changes.get(self) or self.value
         if not start or start + rows > self.capacity:
-            self.flush(changes)
+            self._reduce_rows(changes)
             for store in self._stores:
                 store.watch(self, changes)
             arrays, start = self._allocate(), 0
@@ -85,8 +85,16 @@ class RowBuffer(Cell[tuple[Sequence[HostArray], int]]):
         for column, place in enumerate(places):
             arrays[column][start:stop] = inputs[place]
         changes[self] = arrays, stop
+        # Each read reduces the waiting rows anew, so few may wait while reads are frequent.
+        if stop + rows > (self._sizes[0] if self._was_read else self.capacity):
+            self._reduce_rows(changes)
+            self._was_read = False
 
     def flush(self, changes: Transaction) -> None:
+        self._reduce_rows(changes)
+        self._was_read = True
+
+    def _reduce_rows(self, changes: Transaction) -> None:
         arrays, filled = changes[self]
         if not filled:
             return

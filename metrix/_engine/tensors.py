@@ -82,8 +82,14 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def is_for_host(value: ArrayLike) -> bool:
-    return is_tensor(value) and value.device.type not in _PLATFORMS
+def as_numpy(inputs: Sequence[ArrayLike]) -> list[ArrayLike] | None:
+    """The inputs with NumPy's arrays for the tensors on a CPU, or None if there are none."""
+    torch, arrays = sys.modules.get("torch"), None
+    for place, x in enumerate(inputs if torch and "cpu" not in _PLATFORMS else ()):
+        if type(x) is torch.Tensor and x.is_cpu:  # type: ignore[union-attr]
+            arrays = arrays or list(inputs)
+            arrays[place] = on_host(x)
+    return arrays
 
 
 def on_host(tensor: Tensor) -> HostArray:
@@ -102,7 +108,8 @@ def _dense(tensor: Tensor) -> Tensor:
             ".to_local() if only its rows are split, or else its .full_tensor(). Then give "
             "metrix.sync the group of the ranks that passed different rows"
         )
-    return tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
 def _numpy_type(tensor: Tensor) -> DType:

@@ -111,7 +111,7 @@ class DetectionAP(Metric):
         ends = (classes.searchsorted(labels, side) for side in ("left", "right"))
         for index, own in enumerate(rows[start:stop] for start, stop in zip(*ends, strict=True)):
             precision[index], recall[index] = _one_class(
-                boxes.take(own, axis=0), weights[own], wanted[index, :, None], limits
+                boxes[own], weights[own], wanted[index, :, None], limits
             )
 
         found = {"ap": precision[:, 0], "ap50": precision[:, 0, 0], "ap75": precision[:, 0, 5]}
