@@ -113,7 +113,13 @@ class Layer:
 
     def format(self, scheme: Scheme) -> Format:
         """The format of this layer's weight, if it is quantized."""
-        return scheme.embeddings if self.is_table and scheme.embeddings else scheme.weights
+        own = scheme.for_layer(self.name)
+        return own.embeddings if self.is_table and own.embeddings else own.weights
+
+    def block_size(self, scheme: Scheme, terms: int) -> int:
+        """How many of its `terms` share a scale. A table in a format of its own has one per row."""
+        own = scheme.for_layer(self.name)
+        return min((own.block_size if self.format(scheme) == own.weights else None) or terms, terms)
 
     def matches(self, other: "Layer") -> bool:
         """Whether both have the same weight, but for the way that two devices round.

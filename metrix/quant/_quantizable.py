@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from metrix._models import Handle, Mask, Model, ModelInputs, Outputs
 from metrix._models.base import Forward
@@ -31,6 +31,20 @@ class Calibration:
     smoothing: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     examples: Sequence[tuple[ModelInputs, Mask]] = ()
     packed: Mapping[str, HostArray] = dataclasses.field(default_factory=dict)
+
+
+class Weight(NamedTuple):
+    """A layer's weight in float, in one form for every kind of layer and every backend.
+
+    Attributes:
+        matrices: shaped `(groups, terms, channels)`. A table's rows are its channels.
+        term_channels: the channel of the input that each term multiplies, `(groups or 1, terms)`.
+        sharers: the layers that have these same matrices, itself included.
+    """
+
+    matrices: HostArray
+    term_channels: HostArray
+    sharers: tuple[str, ...]
 
 
 class InputsNeededError(ValueError):
@@ -77,6 +91,18 @@ class Quantizable(Handle, abc.ABC):
 
         `mask` marks the positions within examples that count, as for `Activations.of`. A backend
         that needs the ranges of other tensors adds their summaries, under names that no layer has.
+        """
+
+    @abc.abstractmethod
+    def weight(self, name: str) -> Weight:
+        """That of a layer or a table which has no obstacle. The layers must be known already."""
+
+    @abc.abstractmethod
+    def sample_rows(self, inputs: ModelInputs, mask: Mask, count: int) -> dict[str, HostArray]:
+        """For each product without an obstacle, up to `count` rows of what its matrices multiply.
+
+        They come from one run, are spread over the batch, and are shaped `(groups or 1, rows,
+        terms)`. A row of zeros stands for none.
         """
 
     @abc.abstractmethod

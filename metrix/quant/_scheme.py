@@ -1,6 +1,7 @@
 """What kind of quantized model is wanted. `quantize_model`'s options are checked here."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Self
 
 from metrix._util import checks
@@ -24,6 +25,7 @@ class Scheme:
         smooth: SmoothQuant's migration strength, or None for no smoothing.
         rounding: "nearest" or "gptq".
         dynamic: whether inputs find their ranges as the model runs. Equality ignores it.
+        exceptions: the layers that follow another scheme, by name. Those have no exceptions.
     """
 
     weights: Format = INT8
@@ -34,6 +36,11 @@ class Scheme:
     smooth: float | None = None
     rounding: str = "nearest"
     dynamic: bool = dataclasses.field(default=False, compare=False)
+    exceptions: Mapping[str, "Scheme"] = dataclasses.field(default_factory=dict, hash=False)
+
+    def for_layer(self, name: str) -> "Scheme":
+        """The scheme of one layer. Layers that share a weight must have the same."""
+        return self.exceptions.get(name) or dataclasses.replace(self, exceptions={})
 
     @classmethod
     def of(
@@ -67,7 +74,7 @@ class Scheme:
 
     def arguments(self) -> dict[str, str | float | None]:
         """The plain values from which `of` makes this scheme."""
-        fields = {name: value for name, value in vars(self).items() if name != "dynamic"}
+        fields = {k: v for k, v in vars(self).items() if k not in ("dynamic", "exceptions")}
         return {name: str(it) if isinstance(it, Format) else it for name, it in fields.items()}
 
     def __str__(self) -> str:

@@ -2,10 +2,11 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -16,15 +17,19 @@ from metrix._util.messages import warn
 from metrix._util.typing import HostArray
 from metrix.accumulators import merge
 from metrix.quant._calibration.activations import Activations
-from metrix.quant._calibration.distribution import Distribution
-from metrix.quant._jax.graph import Seen
+from metrix.quant._jax.graph import Seen, constant
 from metrix.quant._jax.operands import Arguments
 from metrix.quant._jax.program import Executable
-from metrix.quant._jax.smoothing import smoothing_factors
-from metrix.quant._jax.watchers import ActivationWatcher, Gram, GramWatcher
+from metrix.quant._jax.watchers import ActivationWatcher, Gram, GramWatcher, RowWatcher, SampledRows
 from metrix.quant._jax.weights import WeightStore
 from metrix.quant._layers import Layer, Ranges
-from metrix.quant._quantizable import TORCH_ADVICE, Calibration, InputsNeededError, Quantizable
+from metrix.quant._quantizable import (
+    TORCH_ADVICE,
+    Calibration,
+    InputsNeededError,
+    Quantizable,
+    Weight,
+)
 from metrix.quant._scheme import Scheme
 
 _JAX_ADVICE = (
@@ -69,10 +74,26 @@ class QuantizableFunction(Quantizable):
         other.scheme, other._weights = scheme, WeightStore(scheme, calibration, find_grams)
         return other
 
-    def smoothing_factors(self, seen: Mapping[str, Distribution]) -> dict[str, tuple[float, ...]]:
-        """SmoothQuant's factors for each layer, given the summaries of the layers' inputs."""
+    def weight(self, name: str) -> Weight:
+        program = self.program(None)
+        if name not in program.layers:
+            table = np.asarray(program.tables[name].stored, np.float32)
+            return Weight(table.T[None], np.arange(table.shape[1])[None], (name,))
+        site = next(each for each in program.sites if each.name == name)
+        sharers = (each for each, owner in program.owners.items() if owner == program.owners[name])
         with jax.ensure_compile_time_eval():
-            return smoothing_factors(self.program(None), seen, cast(float, self.scheme.smooth))
+            matrices = np.asarray(site.matrices(np.asarray(constant(site.weight)), None))
+        return Weight(matrices, site.layout.term_channels(), tuple(sharers))
+
+    def sample_rows(self, inputs: ModelInputs, mask: Mask, count: int) -> dict[str, HostArray]:
+        program, arrays = self.program_and_arrays(inputs)
+        watcher = RowWatcher(mask, count)
+        _, seen = program.observe(self._in_float.arguments(program), arrays, watcher)
+        return {
+            name: np.asarray(cast(SampledRows, seen[name]).rows)
+            for name, layer in program.layers.items()
+            if not layer.obstacle
+        }
 
     def quantized(self, ranges: Ranges) -> Model:
         return QuantizedFunction(self, self._weights, ranges)

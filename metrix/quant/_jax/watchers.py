@@ -1,9 +1,12 @@
 """The summaries that can be taken of layers' inputs. A mask is as for `Activations.of`."""
 
+import dataclasses
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from metrix._models import Mask
 from metrix._util.typing import AnyArray
@@ -34,18 +37,54 @@ class Gram(Accumulator):
 
 
 class GramWatcher(NamedTuple):
-    """Takes what GPTQ needs. Values that are masked or not finite count as zero."""
+    """Takes what GPTQ needs."""
 
     mask: Mask
 
     def summary(self, site: Site, x: Array) -> Gram:
-        x = site.layout.channels_last(x).astype(jnp.float32)
-        keep = jnp.isfinite(x)
-        if (mask := fitted(self.mask, x.shape[:-1])) is not None:
-            keep &= mask[..., None]
-        rows = site.layout.rows(jnp.where(keep, x, 0))
+        rows = _rows(site, x, self.mask)
         return Gram(jnp.einsum("gri,grj->gij", rows, rows, precision="highest"))
 
     def empty(self, site: Site) -> Gram:
         groups, terms = site.layout.term_channels().shape
         return Gram(jnp.zeros((groups, terms, terms), jnp.float32))
+
+
+class SampledRows(Accumulator):
+    """The rows with the highest random keys, shaped `(groups or 1, count, terms)`."""
+
+    rows: AnyArray
+    keys: AnyArray
+
+    def merge(self, other: Self) -> Self:
+        """A layer in a loop is seen once for each turn, and the turns' keys are alike."""
+        keys, at = lax.top_k(jnp.concatenate([self.keys, other.keys]), len(self.keys))
+        return type(self)(jnp.concatenate([self.rows, other.rows], axis=1)[:, at], keys)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowWatcher:
+    """Takes a few of the rows that each weight multiplies, with zeros for any that it lacks."""
+
+    mask: Mask
+    count: int = dataclasses.field(metadata={"static": True})
+
+    def summary(self, site: Site, x: Array) -> SampledRows:
+        rows = _rows(site, x, self.mask)
+        keys = np.random.default_rng(0).random(rows.shape[1], np.float32)
+        return self.empty(site).merge(SampledRows(rows, jnp.where(rows.any((0, 2)), keys, 0)))
+
+    def empty(self, site: Site) -> SampledRows:
+        groups, terms = site.layout.term_channels().shape
+        rows = jnp.zeros((groups, self.count, terms), jnp.float32)
+        return SampledRows(rows, jnp.zeros(self.count, jnp.float32))
+
+
+def _rows(site: Site, x: Array, mask: Mask) -> Array:
+    """What the weight's matrices multiply. Values that are masked or not finite become zero."""
+    x = site.layout.channels_last(x).astype(jnp.float32)
+    keep = jnp.isfinite(x)
+    if (kept := fitted(mask, x.shape[:-1])) is not None:
+        keep &= kept[..., None]
+    return site.layout.rows(jnp.where(keep, x, 0))

@@ -46,11 +46,13 @@ class WeightStore:
 
     def layers(self, program: Executable) -> dict[str, Layer]:
         """The layers under this scheme: any embedding tables, and then the products."""
-        layers = (program.embeddings if self.scheme.embeddings else {}) | program.layers
-        if self.scheme.activations is None or not self.scheme.activations.is_integer:
-            for site in program.sites:  # Sums of floats don't overflow.
-                if site.overflow and layers[site.name].obstacle == site.overflow:
-                    layers[site.name] = dataclasses.replace(layers[site.name], obstacle=None)
+        tables = (name for name in program.tables if self.scheme.for_layer(name).embeddings)
+        layers = {name: program.embeddings[name] for name in tables} | program.layers
+        for site in program.sites:
+            inputs = self.scheme.for_layer(site.name).activations
+            sums_floats = inputs is None or not inputs.is_integer  # Those don't overflow.
+            if sums_floats and site.overflow and layers[site.name].obstacle == site.overflow:
+                layers[site.name] = dataclasses.replace(layers[site.name], obstacle=None)
         return layers
 
     def arguments(self, program: Executable, ranges: Ranges, *, is_trial: bool) -> Arguments:
@@ -69,7 +71,8 @@ class WeightStore:
             if layers[site.name].obstacle or not (is_trial or site.name in chosen):
                 return self._float(program, site, is_stored)
             # A trial also compiles the quantized form of a float layer, for which any range does.
-            bounds = ranges.get(site.name, None if self.scheme.dynamic else _any_range(ranges))
+            is_dynamic = self.scheme.for_layer(site.name).dynamic
+            bounds = ranges.get(site.name, None if is_dynamic else _any_range(ranges))
             quantized = self._quantized(program, site, bounds, is_stored)
             if not is_trial:
                 return quantized
@@ -118,9 +121,9 @@ class WeightStore:
     def _quantized(
         self, program: Executable, site: Site, bounds: Range | None, is_stored: bool
     ) -> Quantized:
-        quantizer = None
-        if self.scheme.activations:
-            quantizer = InputQuantizer(self.scheme.activations, self.scheme.symmetric)
+        quantizer, own = None, self.scheme.for_layer(site.name)
+        if own.activations:
+            quantizer = InputQuantizer(own.activations, own.symmetric)
             if bounds is not None:
                 grid = jax.device_put(quantizer.grid_over(*np.array(bounds)))
                 quantizer = dataclasses.replace(quantizer, grid=grid)
@@ -131,16 +134,17 @@ class WeightStore:
 
     def _packed(self, program: Executable, site: Site) -> PackedWeight:
         owner, layer = program.owners[site.name], program.layers[site.name]
+        own = self.scheme.for_layer(owner)
 
         def pack() -> PackedWeight:
             factors = jax.device_get(self._smoothing(site))
             matrices = site.matrices(np.asarray(constant(site.weight)), factors)
             # The Gram matrices are large and are used once, so each is dropped here.
-            gram = self._grams().pop(owner, None) if self.scheme.rounding == "gptq" else None
+            gram = self._grams().pop(owner, None) if own.rounding == "gptq" else None
             if gram is not None and factors is not None:
                 by_term = factors[site.layout.term_channels()]
                 gram = gram / by_term[:, None] / by_term[:, :, None]
-            return self._pack(owner, layer, np.asarray(matrices), gram, self.scheme.activations)
+            return self._pack(owner, layer, np.asarray(matrices), gram, own.activations)
 
         return self._once((owner, site.layout.weight_layout, True), layer, pack)
 
@@ -170,10 +174,7 @@ class WeightStore:
 
     def _coding(self, layer: Layer, terms: int) -> tuple[Format, int]:
         """The format and the block size of a layer's weight."""
-        format = layer.format(self.scheme)
-        # A table in a format of its own has one scale for each row.
-        block_size = self.scheme.block_size if format == self.scheme.weights else None
-        return format, min(block_size or terms, terms)
+        return layer.format(self.scheme), layer.block_size(self.scheme, terms)
 
     def _smoothing(self, site: Site) -> Array | None:
         if (factors := self._calibration.smoothing.get(site.name)) is None:

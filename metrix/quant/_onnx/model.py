@@ -18,7 +18,7 @@ from metrix.quant._onnx import schemes
 from metrix.quant._onnx.graph import FloatGraph
 from metrix.quant._onnx.observer import Observer
 from metrix.quant._onnx.region import Region
-from metrix.quant._quantizable import Calibration, Quantizable
+from metrix.quant._quantizable import Calibration, Quantizable, Weight
 from metrix.quant._scheme import Scheme
 
 
@@ -67,6 +67,12 @@ class QuantizableOnnx(Quantizable):
             totals = added(totals, seen)
             del results  # Otherwise two slices' tensors would be held at once.
         return self._model.answer({name: _joined(parts) for name, parts in answers.items()}), totals
+
+    def weight(self, name: str) -> Weight:
+        raise NotImplementedError
+
+    def sample_rows(self, inputs: ModelInputs, mask: Mask, count: int) -> dict[str, NDArray[Any]]:
+        raise NotImplementedError
 
     def quantized(self, ranges: Ranges) -> Model:
         proto = schemes.quantize(self._graph, self.scheme, ranges)

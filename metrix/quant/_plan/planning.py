@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
@@ -10,10 +9,10 @@ from metrix._models import ModelInputs
 from metrix._models.function import shapes_of
 from metrix.quant._calibration.observations import Observations
 from metrix.quant._calibration.ranges import choose_range
-from metrix.quant._jax.model import QuantizableFunction
 from metrix.quant._layers import Layer
 from metrix.quant._matching import ModelRecord, OtherModelError, select
 from metrix.quant._plan.recipe import LayerPlan, Recipe, in_float
+from metrix.quant._plan.smoothing import smoothing_factors
 from metrix.quant._quantizable import InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 
@@ -34,8 +33,8 @@ def make_recipe(
         record = replace(found.model, layers=layers)
     _check_block_size(record.layers, scheme.block_size)
     choices = [_uncalibrated(layer, scheme) for layer in record.layers]
-    if found and scheme.smooth is not None:
-        smoothing = cast(QuantizableFunction, model).smoothing_factors(found.tensors)
+    if found:
+        smoothing = smoothing_factors(model, record.layers, found.tensors)
     if scheme.activations is None:
         method = "weight-only"
     elif found is None or scheme.dynamic:

@@ -1,13 +1,13 @@
 """SmoothQuant (Xiao et al., 2023): moves the size of an input's large channels into the weight."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from metrix._util.typing import HostArray
 from metrix.quant._calibration.distribution import Distribution
-from metrix.quant._jax.graph import constant
-from metrix.quant._jax.program import Executable
+from metrix.quant._layers import Layer
+from metrix.quant._quantizable import Quantizable
 
 # No channel counts as smaller than this share of the mean. One that calibration left idle would
 # otherwise be magnified without bound.
@@ -17,21 +17,24 @@ _MAX_TIED_SMOOTHING = 0.5
 
 
 def smoothing_factors(
-    program: Executable, seen: Mapping[str, Distribution], strength: float
+    model: Quantizable, layers: Sequence[Layer], seen: Mapping[str, Distribution]
 ) -> dict[str, tuple[float, ...]]:
     """`max|input| ** strength / max|weight| ** (1 - strength)` for each channel of each layer.
 
+    The strength is that of the layer's scheme, and a layer without one gets no factors.
     Layers that share a weight get the same factors. Four digits keep a plan's file small.
     """
     factors: dict[str, tuple[float, ...]] = {}
-    for site in program.sites:
-        sharers = [name for name, owner in program.owners.items() if owner == site.name]
-        if not (ends := [seen[name].channel_ranges() for name in sharers if name in seen]):
+    for layer in layers:
+        strength = model.scheme.for_layer(layer.name).smooth
+        if strength is None or layer.name not in seen or layer.name in factors or layer.obstacle:
             continue
-        inputs, weights = np.nan_to_num(np.abs(ends)).max(axis=(0, 1)), np.zeros(site.channels)
-        by_term = np.abs(site.matrices(np.asarray(constant(site.weight)), None)).max(axis=2)
-        np.maximum.at(weights, np.broadcast_to(site.layout.term_channels(), by_term.shape), by_term)
-        own = min(strength, _MAX_TIED_SMOOTHING) if program.layers[site.name].is_tied else strength
+        matrices, term_channels, sharers = model.weight(layer.name)
+        ends = [seen[name].channel_ranges() for name in sharers if name in seen]
+        inputs, by_term = np.nan_to_num(np.abs(ends)).max(axis=(0, 1)), abs(matrices).max(axis=2)
+        weights = np.zeros(len(inputs))
+        np.maximum.at(weights, np.broadcast_to(term_channels, by_term.shape), by_term)
+        own = min(strength, _MAX_TIED_SMOOTHING) if layer.is_tied else strength
         found = _floored(inputs) ** own / _floored(weights) ** (1 - own)
         factors |= dict.fromkeys(sharers, tuple(float(f"{each:.4g}") for each in found))
     return factors
