@@ -201,14 +201,16 @@ def _data_flags(parser: argparse.ArgumentParser) -> None:
 
 def _picture_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "pictures", "Each becomes (pixel / 255 - mean) / std. An ONNX file's input sets defaults."
+        "pictures",
+        "Each becomes (pixel / 255 - mean) / std. Without --mean and --std, they are prepared as\n"
+        "the preprocessor_config.json beside an ONNX file says.",
     )
     size = "the centre crop, as SIDE or HEIGHTxWIDTH (default: 224)"
     _flag(group, "--image-size", "SIZE", values.image_size, size)
     resize = "first scale the shorter side to N (default: just cover the crop)"
     _flag(group, "--resize", "N", values.whole(1, MAX_SIDE), resize)
-    for name, default in (("mean", 0), ("std", 1)):
-        summary = f"one number, one for each channel, or 'imagenet' (default: {default})"
+    for name in ("mean", "std"):
+        summary = "one number, one for each channel, or 'imagenet'"
         _flag(group, f"--{name}", "R,G,B", values.per_channel(name), summary)
     group.add_argument("--channels", type=int, choices=(1, 3), help="grey or RGB (default: 3)")
     group.add_argument(

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from metrix._cli import flags
@@ -25,12 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "demo":
             demo.run()
             return 0
-        # What a user's model prints must not land among the results.
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = _show_warning
-            module = judging if args.command in ("score", "compare") else quantizing
+        module = judging if args.command in ("score", "compare") else quantizing
+        with _results_kept_apart():
             outcome = getattr(module, args.command)(args)
         _show(outcome.json if args.json else outcome.text)
+        with _results_kept_apart():
+            outcome.afterwards()
     except KeyboardInterrupt:
         note("interrupted")
         return INTERRUPTED
@@ -41,6 +41,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"error: {describe(error)}")
         return BAD_INPUT
     return int(outcome.status)
+
+
+@contextlib.contextmanager
+def _results_kept_apart() -> Iterator[None]:
+    """Warnings, and whatever a user's model prints, must not land among the results."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.showwarning = _show_warning
+        yield
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

@@ -3,7 +3,7 @@
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from metrix._cli.respelling import in_flags
@@ -17,11 +17,12 @@ class InputError(ValueError):
 
 
 class Outcome(NamedTuple):
-    """What a command prints, as text and as JSON, and its exit status."""
+    """What a command prints, as text and as JSON, its exit status, and slow work to do then."""
 
     text: str
     json: str
     status: int = 0
+    afterwards: Callable[[], None] = lambda: None
 
 
 def as_json(command: str, fields: Mapping[str, object], **more: object) -> str:

@@ -124,25 +124,33 @@ def test_several_inputs(run, keys):
 @pytest.mark.parametrize(("shape", "axes"), [(["N", 3, 4, 5], [2, 3]), ([4, 5, 5, 3], [1, 2])])
 def test_the_model_sets_the_pictures_size_and_layout(run, shape, axes):
     colour_net(shape, axes)
-    assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 4 / 6
-    result = run("score colour.onnx --data pictures --mean 1,-1,1 --decode-threads 1 --json")
+    assert (
+        run("score colour.onnx --mean 0 --std 1 --data pictures --json")["metrics"]["accuracy"]
+        == 4 / 6
+    )
+    result = run(
+        "score colour.onnx --data pictures --mean 1,-1,1 --std 1 --decode-threads 1 --json"
+    )
     assert result["metrics"]["accuracy"] == 2 / 6
     Path("labels.csv").write_text("file;label\na/1.PNG;0\nb\\2.jpg;0\n")
-    result = run("score colour.onnx --data pictures --labels labels.csv --json")
+    result = run("score colour.onnx --mean 0 --std 1 --data pictures --labels labels.csv --json")
     assert (result["metrics"]["accuracy"], result["num_examples"]) == (1, 2)
 
 
 def test_folder_names_are_numbered_in_sorted_order(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("pictures/d")  # Now only the red picture in b has the right number.
-    assert run("score colour.onnx --data pictures --json")["metrics"]["accuracy"] == 1 / 6
+    assert (
+        run("score colour.onnx --mean 0 --std 1 --data pictures --json")["metrics"]["accuracy"]
+        == 1 / 6
+    )
     assert "classes in sorted order, numbered from 0: 'b', 'c', 'd'" in run.err
 
 
 def test_named_classes_must_be_all_of_the_models(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("elsewhere")
-    run("score colour.onnx --data pictures", status=2)
+    run("score colour.onnx --mean 0 --std 1 --data pictures", status=2)
     assert "names 2 classes, but the model has 3" in run.err
 
 
@@ -151,7 +159,7 @@ def test_class_names_give_the_order_and_allow_for_missing_classes(run):
     Path("pictures/a").rename("pictures/red")
     Path("pictures/b").rename("elsewhere")
     Path("names.txt").write_text("red\nb\nc\n")
-    command = "score colour.onnx --data pictures --class-names names.txt"
+    command = "score colour.onnx --mean 0 --std 1 --data pictures --class-names names.txt"
     assert run(f"{command} --json")["metrics"]["accuracy"] == 3 / 4
     run(f"{command} --label-offset 1", status=2)
     assert "names 3 classes and --label-offset adds 1, but the model has 3" in run.err
@@ -160,9 +168,9 @@ def test_class_names_give_the_order_and_allow_for_missing_classes(run):
 def test_a_label_offset_skips_the_models_background_class(run):
     colour_net(["N", 3, 4, 5], [2, 3])
     Path("pictures/a").rename("elsewhere")
-    run("score colour.onnx --data pictures", status=2)
+    run("score colour.onnx --mean 0 --std 1 --data pictures", status=2)
     assert "--label-offset 1" in run.err
-    result = run("score colour.onnx --data pictures --label-offset 1 --json")
+    result = run("score colour.onnx --mean 0 --std 1 --data pictures --label-offset 1 --json")
     assert result["metrics"]["accuracy"] == 2 / 4
 
 
@@ -528,3 +536,30 @@ def test_the_advice_for_a_ruined_model_is_a_flag_that_works(run):
     assert "most likely to help is --smooth 0.8" in run.err
     run("quantize cli_nets:model --data x.npy --smooth 0.8")
     assert run("compare cli_nets:model model_int8.json --data x.npy --json")["agreement"] == 1
+
+
+def test_pictures_are_prepared_as_the_models_own_file_says(run):
+    colour_net(["N", 3, 4, 4], [2, 3])
+    run("score colour.onnx --data pictures --mean 0", status=2)
+    assert "--mean 0 --std 1" in run.err
+
+    config = {"size": 4, "image_mean": [0, 0, -2], "image_std": [1, 1, 1]}
+    Path("preprocessor_config.json").write_text(json.dumps(config))
+    run("score colour.onnx --data pictures", status=2)
+    assert "config.json beside it" in run.err
+
+    Path("config.json").write_text('{"model_type": "vit"}')
+    Path("onnx").mkdir()
+    Path("colour.onnx").rename("onnx/colour.onnx")
+    command = "score onnx/colour.onnx --data pictures --json"
+    assert run(command)["metrics"]["accuracy"] == 2 / 6  # That mean turns all of them blue.
+    assert run(f"{command} --mean 0 --std 1")["metrics"]["accuracy"] == 4 / 6
+    run("score onnx/colour.onnx --data pictures --resize 8", status=2)
+
+
+def test_the_results_are_printed_before_the_page_is_drawn(run, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("metrix.Report.to_html", interrupt)
+    assert "accuracy" in run("compare net.onnx worse.onnx --data val.npz --html a.html", status=130)

@@ -45,7 +45,8 @@ def open_batches(
     outputs: Sequence[Path | None] = (),
     needs_labels: bool = False,
 ) -> Loader:
-    batches = open_data(args, next((each.inputs for each in models if each.inputs), ()))
+    declaring = next((each for each in models if each.inputs), None)
+    batches = open_data(args, *((declaring.inputs, declaring.stem) if declaring else ((), None)))
     examples = batches.examples
     files = [file for each in models for file in each.files]
     check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])

@@ -63,12 +63,15 @@ def compare(args: Namespace) -> Outcome:
 def with_verdict(
     result: metrix.Report | metrix.Comparison, args: Namespace, text: str, verdict: str | None
 ) -> Outcome:
-    """Write the page, and give the verdict's exit status."""
+    """The results with the verdict's exit status. The page is drawn once they are printed."""
     aim = {"max_drop": args.max_drop, "metric": args.judge_by}
-    if args.html is not None:
-        result.to_html(args.html, **aim)
-        note(f"wrote {args.html}")
-    return Outcome(text, result.to_json(**aim), _STATUS[verdict])
+
+    def draw() -> None:
+        if args.html is not None:
+            result.to_html(args.html, **aim)
+            note(f"wrote {args.html}")
+
+    return Outcome(text, result.to_json(**aim), _STATUS[verdict], draw)
 
 
 def _open_candidate(text: str, baseline: Opened, args: Namespace) -> Opened:

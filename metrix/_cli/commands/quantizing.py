@@ -82,7 +82,8 @@ def quantize(args: Namespace) -> Outcome:
         return Outcome(f"{result}\n\n{written}", as_json("quantize", fields, report=None))
     judged = with_verdict(report, args, str(report), report.verdict(args.max_drop, args.judge_by))
     text = f"{result}\n\n{judged.text}\n\n{written}"
-    return Outcome(text, as_json("quantize", fields, report=json.loads(judged.json)), judged.status)
+    both = as_json("quantize", fields, report=json.loads(judged.json))
+    return judged._replace(text=text, json=both)
 
 
 def _default_statistics(opened: Opened) -> Path:

@@ -56,7 +56,7 @@ class Decoder:
     def __call__(self, path: Path) -> NDArray[np.generic]:
         pil = require("PIL.Image", extra="images")
         height, width = self.size
-        picture = _open(path, "RGB" if self.channels == 3 else "L")
+        picture = open_picture(path, "RGB" if self.channels == 3 else "L")
         picture = picture.resize((width, height), pil.Resampling.BILINEAR, self._box(*picture.size))
         planes: NDArray[np.uint8 | np.floating] = np.atleast_3d(np.asarray(picture)).transpose(
             2, 0, 1
@@ -77,7 +77,7 @@ class Decoder:
         return left, top, width - left, height - top
 
 
-def _open(path: Path, mode: str) -> "Image":
+def open_picture(path: Path, mode: str) -> "Image":
     pil = require("PIL.Image", extra="images")
     # Pillow's own TIFF reader garbles 16-bit pictures that store one colour after another.
     require("PIL.TiffImagePlugin", extra="images").READ_LIBTIFF = True

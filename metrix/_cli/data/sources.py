@@ -12,6 +12,7 @@ from metrix._cli.data import arrays
 from metrix._cli.data.batches import Dataset, HostInputs, Loader, RowIndices, decoded_ahead, take
 from metrix._cli.data.folders import find_pictures
 from metrix._cli.data.pictures import Decoder
+from metrix._cli.data.preprocessor import CONFIG, Preprocessor, config_beside
 from metrix._cli.output import InputError, note
 from metrix._models import Input
 from metrix._util.extras import require
@@ -26,8 +27,8 @@ _DECODER_FLAGS = ("image_size", "resize", "mean", "std", "channels", "layout", "
 _PICTURE_FLAGS = ("class_names", *_DECODER_FLAGS)
 
 
-def open_data(args: Namespace, inputs: Sequence[Input]) -> Loader:
-    """The batches that the flags name. `inputs` are those that the model declares, if any."""
+def open_data(args: Namespace, inputs: Sequence[Input], model_file: Path | None) -> Loader:
+    """The batches that the flags name. `inputs` are those that `model_file` declares, if any."""
     optional = [each.name for each in inputs if each.has_default]
     inputs = [each for each in inputs if not each.has_default]
     if args.random_input:
@@ -48,7 +49,7 @@ def open_data(args: Namespace, inputs: Sequence[Input]) -> Loader:
     args.data.stat()
     if args.data.is_dir():
         refuse(args, _ARCHIVE_FLAGS, "with a folder of pictures")
-        return Loader(_pictures(args, inputs), args)
+        return Loader(_pictures(args, inputs, model_file), args)
     if args.data.suffix.lower() not in (".npy", ".npz"):
         raise InputError(
             f"{args.data}: --data is an .npz or .npy file, or a folder of pictures; "
@@ -134,11 +135,11 @@ def _input_keys(
     return keys
 
 
-def _pictures(args: Namespace, inputs: Sequence[Input]) -> Dataset:
+def _pictures(args: Namespace, inputs: Sequence[Input], model_file: Path | None) -> Dataset:
     # These warnings name no file. The decoder has its own size limit, and allows for broken EXIF.
     warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
     warnings.simplefilter("ignore", require("PIL.Image", extra="images").DecompressionBombWarning)
-    decoder = _decoder(args, inputs)
+    decoder = _decoder(args, inputs, model_file and config_beside(model_file))
     if args.labels is not None and args.labels.suffix.lower() in (".npy", ".npz"):
         raise InputError(f"{args.labels}: pictures need a text list of file names and labels")
     paths, labels, named_classes = find_pictures(args.data, args.labels, args.class_names)
@@ -152,7 +153,9 @@ def _pictures(args: Namespace, inputs: Sequence[Input]) -> Dataset:
     return Dataset(len(paths), read, ids, files=paths, named_classes=named_classes)
 
 
-def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
+def _decoder(
+    args: Namespace, inputs: Sequence[Input], config: Path | None
+) -> Decoder | Preprocessor:
     shape = inputs[0].shape if inputs else None
     if len(inputs) > 1 or (shape is not None and len(shape) != 4):
         raise InputError(f"the model takes {listing(inputs)}, not a batch of pictures")
@@ -170,15 +173,27 @@ def _decoder(args: Namespace, inputs: Sequence[Input]) -> Decoder:
         raise InputError(f"--resize {args.resize} is less than the crop, {size[0]}x{size[1]}")
     if is_raw := bool(inputs and inputs[0].dtype == np.uint8):
         refuse(args, ["mean", "std"], "with a model that takes uint8 pixels")
-    mean, std = args.mean or (0.0,), args.std or (1.0,)
-    if max(len(mean), len(std)) > channels:
+    elif config and not (args.mean or args.std):
+        refuse(
+            args,
+            ["image_size", "resize", "channels"],
+            f"with {config}, unless --mean and --std take its place",
+        )
+        return Preprocessor(config, layout)
+    elif not (args.mean and args.std):
+        raise InputError(
+            f"{args.data}: say how the model's pictures are scaled, as with --mean imagenet --std "
+            "imagenet, or --mean 0 --std 1 for pixels from 0 to 1; or put its "
+            f"{CONFIG} beside an ONNX file"
+        )
+    elif max(len(args.mean), len(args.std)) > channels:
         raise InputError("grey pictures take one number for --mean and one for --std")
     return Decoder(
         size=size,
         resize=args.resize,
         channels=channels,
         layout=layout,
-        mean_and_std=None if is_raw else (mean, std),
+        mean_and_std=None if is_raw else (args.mean, args.std),
     )
 
 
