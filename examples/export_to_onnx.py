@@ -1,0 +1,49 @@
+"""Exports a Hugging Face model as an ONNX file in float32, for any batch size and length.
+
+    python examples/export_to_onnx.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2/model.onnx
+
+It needs PyTorch, and the extras `hf` and `onnx`.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+
+class FirstOutput(torch.nn.Module):
+    """Takes the inputs in order, and gives the logits or the hidden states without a cache."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        named = dict(zip(self.names, inputs, strict=True))
+        if "input_ids" in named:  # Without a mask, some models take a path that can't be exported.
+            named.setdefault("attention_mask", torch.ones_like(named["input_ids"]))
+        return self.model(**named)[0]
+
+
+def export(model, example, path, output="logits"):
+    """`example` is a batch by input name. The length of tokens may vary, but not of pictures."""
+    model.config.use_cache = False
+    tokens = {0: "batch", 1: "length"}
+    axes = {name: {0: "batch"} if x.is_floating_point() else tokens for name, x in example.items()}
+    torch.onnx.export(
+        FirstOutput(model.float(), list(example)).eval(),
+        tuple(example.values()),
+        str(path),
+        input_names=list(example),
+        output_names=[output],
+        dynamic_axes=axes,
+        dynamo=False,  # This exporter names each layer after its module, which `ignore` can match.
+    )
+
+
+if __name__ == "__main__":
+    name, path = sys.argv[1:]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    export(model, {"input_ids": torch.ones((2, 8), dtype=torch.int64)}, path)

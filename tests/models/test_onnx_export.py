@@ -1,0 +1,39 @@
+"""The recipe that exports a Hugging Face model."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+from metrix import quant
+from metrix._models import as_model
+from tests.models.onnx_graphs import decibels
+
+torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "export_to_onnx.py"
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch warns of each branch that it traces.
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_an_export_takes_other_shapes_and_can_be_quantized(tmp_path, kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, num_attention_heads=2, tie_word_embeddings=True, **SIZES
+    )
+    batch = {"input_ids": torch.randint(50, (3, 11))}
+    if kind == "llama":
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    else:
+        model = transformers.AutoModelForSequenceClassification.from_config(config)
+        batch["attention_mask"] = (torch.arange(11) < torch.tensor([[11], [9], [4]])).long()
+    example = {name: x[:2, :5] for name, x in batch.items()}
+    runpy.run_path(SCRIPT)["export"](model, example, path := tmp_path / "model.onnx")
+
+    expected = model.eval()(**batch).logits.detach().numpy()
+    assert_allclose(as_model(path)(batch), expected, atol=1e-5)
+    int8 = quant.quantize_model(path, weights="int8", activations=None)
+    assert not int8.float_layers
+    assert decibels(expected, int8(batch)) > 30
