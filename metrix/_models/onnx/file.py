@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
@@ -24,6 +25,7 @@ from metrix._util.files import replacing, write_atomically
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29
 DEFAULTS_IR_VERSION = 4  # Earlier versions list every weight among the inputs.
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 @contextlib.contextmanager
@@ -100,6 +102,13 @@ def load_weight(tensor: TensorProto, model_path: Path) -> None:
         tensor.raw_data = file.read(size)
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
+
+
+def values(tensor: TensorProto, model_path: Path) -> NDArray[Any]:
+    """A tensor's values. An external tensor stays so."""
+    if uses_external_data(tensor):
+        load_weight(tensor := copy.deepcopy(tensor), model_path)
+    return onnx.numpy_helper.to_array(tensor)
 
 
 def write(model: ModelProto, path: Path) -> None:
@@ -194,9 +203,9 @@ def reads(node: NodeProto) -> Iterator[str]:
         yield from (value.name for value in body.output)
 
 
-def attribute(node: NodeProto, name: str, default: float) -> Any:
-    values = (onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name)
-    return next(values, default)
+def attribute(node: NodeProto, name: str, default: object) -> Any:
+    found = (onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name)
+    return next(found, default)
 
 
 def weight_bytes(model: ModelProto) -> int:
@@ -204,6 +213,33 @@ def weight_bytes(model: ModelProto) -> int:
     holders = (it for it in nodes(model) if it.domain == "ai.onnx.ml" or it.op_type == "Constant")
     listed = (4 * len(each.floats) + 8 * len(each.ints) for it in holders for each in it.attribute)
     return sum(map(_size, tensors(model))) + sum(listed)
+
+
+def tied_bytes(model: ModelProto, path: Path) -> int:
+    """The size of the copies of float embedding tables, which exporters make for a tied layer."""
+    looked_up = {node.input[0] for node in model.graph.node if node.op_type == "Gather"}
+    matrices = [
+        it for it in model.graph.initializer if len(it.dims) == 2 and it.data_type in _FLOATS
+    ]
+    return sum(
+        {
+            other.name: _size(other)
+            for table in matrices
+            if table.name in looked_up
+            for other in matrices
+            if other.name not in looked_up and sorted(other.dims) == sorted(table.dims)
+            if copying_operator(values(table, path), values(other, path))
+        }.values()
+    )
+
+
+def copying_operator(original: NDArray[Any], other: NDArray[Any]) -> str | None:
+    """The operator that makes `other` out of `original`, if it is the same or its transpose."""
+    for op_type, made in (("Identity", original), ("Transpose", original.T)):
+        is_alike = made.dtype == other.dtype and np.array_equal(made[:1], other[:1])
+        if is_alike and np.array_equal(made, other):
+            return op_type
+    return None
 
 
 def is_large(model: ModelProto) -> bool:

@@ -32,11 +32,11 @@ class OnnxModel(Model):
         self.inputs = file.inputs(model, self.title)
         self.outputs = [value.name for value in model.graph.output]
         with file.explaining(f"{path} can't be read as an ONNX model"):
-            self._weight_bytes = file.weight_bytes(model)
             weights = file.weight_files(model, self._path)
         if missing := [each for each in weights if not each.exists()]:
             raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}, which is missing")
         with file.explaining(f"{path} can't be read as an ONNX model"):
+            self._weight_bytes = file.weight_bytes(model) - file.tied_bytes(model, self._path)
             self._may_saturate = saturation.has_unsafe_weights(model, self._path)
         self.files = [self._path, *weights]
         self.metadata = {each.key: each.value for each in model.metadata_props}

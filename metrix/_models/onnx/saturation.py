@@ -4,7 +4,6 @@ On x86 without VNNI, they add each pair of products in 16 bits, and 2 x 255 x 12
 answers are then wrong, with no error. Weights within 64 of zero are safe everywhere.
 """
 
-import copy
 import functools
 from pathlib import Path
 
@@ -41,9 +40,7 @@ def has_unsafe_weights(model: ModelProto, path: Path) -> bool:
     weights += [it for node in nodes if multiplied & {*node.output} for it in file.tensors(node)]
 
     def is_unsafe(weight: TensorProto) -> bool:
-        if weight.external_data:
-            file.load_weight(weight := copy.deepcopy(weight), path)
-        codes = numpy_helper.to_array(weight)
+        codes = file.values(weight, path)
         return bool(codes.min(initial=0) < -SAFE_WEIGHT or codes.max(initial=0) > SAFE_WEIGHT)
 
     return any(

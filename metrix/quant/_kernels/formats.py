@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import math
+import operator
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -67,7 +69,8 @@ class Format(abc.ABC):
         xp, shifts = namespace(codes), self._shifts
         flat = codes.ravel().astype(np.int8).view(np.uint8) & np.uint8(2**self.bits - 1)
         grouped = xp.pad(flat, (0, -flat.size % len(shifts))).reshape(-1, len(shifts))
-        packed: Values = xp.sum(grouped << shifts[None], axis=1, dtype=np.uint8)
+        columns = (grouped[:, at] << shift for at, shift in enumerate(shifts))
+        packed: Values = functools.reduce(operator.or_, columns)
         return packed
 
     def unpack(self, packed: Values, shape: tuple[int, ...]) -> Values:
@@ -95,6 +98,17 @@ class IntegerFormat(Format):
         xp = namespace(steps)
         codes: Values = xp.clip(xp.rint(steps) + zero_point, *self.limits)
         return codes
+
+
+@dataclasses.dataclass(frozen=True)
+class SymmetricFormat(IntegerFormat):
+    """Integer codes that keep within `largest` of zero, as some kernels ask of a weight."""
+
+    largest: int
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return -self.largest, self.largest
 
 
 class FloatFormat(Format):

@@ -14,14 +14,20 @@ _DAMPING = 0.01  # The share of the mean diagonal that is added to the diagonal,
 _BATCH = 32  # The errors of earlier batches of terms reach a batch through one matrix product.
 
 
-def gptq(matrices: HostArray, gram: HostArray, format: Format, block_size: int) -> PackedWeight:
+def gptq(
+    matrices: HostArray,
+    gram: HostArray,
+    format: Format,
+    block_size: int,
+    grid: WeightGrid | None = None,
+) -> PackedWeight:
     """Quantize `(groups, terms, channels)` for inputs X whose `gram` matrices are X^T X.
 
     There is one of those for each group, or one for all.
     """
     matrices = np.asarray(matrices, np.float32)
     # The grid is fixed beforehand, so that the terms can be taken in any order.
-    grid = WeightGrid.spanning(matrices, format, block_size)
+    grid = grid or WeightGrid.spanning(matrices, format, block_size)
     zero_points = np.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point
     codes, errors = np.empty(matrices.shape, np.float32), np.empty(matrices.shape[1:], np.float32)
     plans = [_feedback(each) for each in gram]

@@ -27,8 +27,14 @@ class WeightGrid(NamedTuple):
     zero_point: AnyArray | None
 
     @classmethod
-    def spanning(cls, matrices: Matrices, format: Format, block_size: int) -> Self:
-        """The grid on which each block of `(groups, terms, channels)` fits."""
+    def spanning(
+        cls, matrices: Matrices, format: Format, block_size: int, *, use_lowest: bool = False
+    ) -> Self:
+        """The grid on which each block of `(groups, terms, channels)` fits.
+
+        With `use_lowest`, the largest weight of either sign gets the lowest code. Signed integers
+        of under 8 bits always do that, since they have too few codes to waste one.
+        """
         xp, (groups, terms, channels) = namespace(matrices), matrices.shape
         if padding := -terms % block_size:
             matrices = xp.pad(matrices, ((0, 0), (0, padding), (0, 0)))
@@ -38,9 +44,8 @@ class WeightGrid(NamedTuple):
         if not format.is_signed:
             scale = xp.maximum(_divide(high / 2 - low / 2, last / 2), SMALLEST_SCALE)
             return cls(scale, format.round(_divide(-low, scale)))
-        if format.is_integer and format.bits < 8:
-            # There are too few codes to waste the lowest, so the largest weight of either sign gets
-            # it. The scale is negative if that weight is positive.
+        if use_lowest or (format.is_integer and format.bits < 8):
+            # The scale is negative if the largest weight is positive.
             scale = xp.maximum(_divide(xp.maximum(-low, high), -first), SMALLEST_SCALE)
             return cls(xp.where(high > -low, -scale, scale), None)
         return cls(xp.maximum(_divide(xp.maximum(-low, high), last), SMALLEST_SCALE), None)
@@ -78,10 +83,12 @@ class PackedWeight:
     block_size: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def nearest(cls, matrices: Matrices, format: Format, block_size: int) -> Self:
+    def nearest(
+        cls, matrices: Matrices, format: Format, block_size: int, grid: WeightGrid | None = None
+    ) -> Self:
         """Round each weight to the nearest code. Host and traced matrices give the same codes."""
         matrices = namespace(matrices).asarray(matrices, np.float32)
-        grid = WeightGrid.spanning(matrices, format, block_size)
+        grid = grid or WeightGrid.spanning(matrices, format, block_size)
         scale, zero_point = grid.for_each_term(block_size, matrices.shape[1])
         return cls.of(format.round(_divide(matrices, scale), zero_point), grid, format, block_size)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from metrix._models.onnx import file
-from metrix.quant._onnx.graph import FloatGraph, unused_name
+from metrix.quant._onnx.graph import Constants, FloatGraph, Graph, unused_name
 
 
 class CodeNames(NamedTuple):
@@ -25,20 +25,26 @@ class CodeNames(NamedTuple):
 
 
 class Draft:
-    """The model under construction.
+    """The model under construction. Its constants join it at the end, if anything reads them.
 
     Attributes:
         graph: the float graph that it started as.
-        codes: each int8 weight of a product, with the float values that it stands for.
+        derivable: each int8 weight that is its float weight rounded to nearest, with the name of
+            that weight, and any factors that smoothing multiplied it by.
         tables: the int8 form of each embedding table that has one, by the float table's name.
     """
 
     def __init__(self, graph: FloatGraph) -> None:
         self.graph, self.model = graph, copy.deepcopy(graph.model)
-        self.codes: dict[CodeNames, TensorProto] = {}
+        self.constants = dict(graph.constants)
+        self.derivable: dict[CodeNames, tuple[str, NDArray[Any] | None]] = {}
         self.tables: dict[str, CodeNames] = {}
         outputs = (name for node in graph.nodes.values() for name in node.output)
         self._taken = {*graph.nodes, *graph.readers, *graph.constants, *outputs}
+
+    def snapshot(self) -> Graph:
+        _sort_nodes(self.model)
+        return Graph(copy.deepcopy(self.model), dict(self.constants), self.graph.title)
 
     @property
     def nodes(self) -> dict[str, NodeProto]:
@@ -53,13 +59,19 @@ class Draft:
         self.model.graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
+    def add_node_for(self, output: str, op_type: str, *inputs: str, **attributes: Any) -> None:
+        """Add a node that makes a tensor which others already read."""
+        name = self.new_name(f"{output}_{op_type}")
+        self.model.graph.node.append(
+            helper.make_node(op_type, inputs, [output], name, **attributes)
+        )
+
     def add_constant(self, like: str, values: NDArray[Any]) -> str:
-        name = self.new_name(like)
-        self.model.graph.initializer.append(numpy_helper.from_array(values, name))
+        self.constants[name := self.new_name(like)] = values
         return name
 
     def declare_float(self, tensors: Iterable[str]) -> None:
-        """The quantizers pass over a tensor whose type shape inference didn't reach."""
+        """The quantizer passes over a tensor whose type shape inference didn't reach."""
         graph = self.model.graph
         declared = {value.name: value for value in [*graph.value_info, *graph.input, *graph.output]}
         for tensor in dict.fromkeys(tensors):
@@ -74,29 +86,28 @@ class Draft:
             "Mul", self.add_node("Cast", codes.values, to=TensorProto.FLOAT), scale
         )
 
-    def as_matmul(self, name: str) -> NodeProto:
-        """The linear layer `name`, with a Gemm split into a MatMul of that name and its bias."""
-        node = self.nodes[name]
+    def as_matmul(self, node: NodeProto) -> NodeProto:
+        """Split a Gemm into a MatMul of its name and its bias. The caller replaces the weight."""
         if node.op_type != "Gemm":
             return node
         x, weight, *bias = filter(None, node.input)
         if file.attribute(node, "transA", 0):
             x = self.add_node("Transpose", x)
-        if file.attribute(node, "transB", 0):
-            values = numpy_helper.to_array(self.graph.constants[weight])
-            weight = self.add_constant(f"{weight}_transposed", values.T)
         node.op_type, node.input[:] = "MatMul", [x, weight]
         node.ClearField("attribute")
         if bias:
-            result, node.output[0] = node.output[0], self.new_name(f"{name}_product")
-            inputs = [node.output[0], *bias]
-            self.model.graph.node.add(op_type="Add", input=inputs, output=[result])
+            result, node.output[0] = node.output[0], self.new_name(f"{node.name}_product")
+            self.add_node_for(result, "Add", node.output[0], *bias)
         return node
+
+    def rewrite(self, node: NodeProto, op_type: str, *inputs: str, **attributes: Any) -> None:
+        """Make `node` another operator, with the same name and output."""
+        node.CopyFrom(helper.make_node(op_type, inputs, node.output, node.name, **attributes))
 
     @contextlib.contextmanager
     def in_onnxruntime(self) -> Iterator[None]:
-        """Surround a call of one of onnxruntime's quantizers, or its import."""
-        # They log to the root logger, which would configure itself if it had no handler.
+        """Surround a call of onnxruntime's quantizer."""
+        # It logs to the root logger, which would configure itself if it had no handler.
         logging.root.addHandler(handler := logging.NullHandler())
         try:
             with file.explaining(f"onnxruntime can't quantize {self.graph.title}"):
@@ -107,81 +118,57 @@ class Draft:
 
     def finished(self) -> ModelProto:
         self._share_tied_weights()
-        self.drop_unread_constants()
-        if self.graph.was_float16:
-            self._narrow_float_weights()
+        for name, values in self.read_constants().items():
+            narrow = _as_float16(values) if self.graph.was_float16 else None
+            if narrow is None:
+                tensor = numpy_helper.from_array(values, name)
+            else:
+                tensor = numpy_helper.from_array(narrow, self.new_name(f"{name}_float16"))
+                self.add_node_for(name, "Cast", tensor.name, to=TensorProto.FLOAT)
+            self.model.graph.initializer.append(tensor)
         _sort_nodes(self.model)
         return self.model
 
+    def read_constants(self) -> Constants:
+        graph = self.model.graph
+        read = {name for node in graph.node for name in file.reads(node)}
+        read.update(value.name for value in graph.output)
+        return {name: values for name, values in self.constants.items() if name in read}
+
     def _share_tied_weights(self) -> None:
-        """Derive a product's weight from another tensor of the file, if one has its values.
+        """Derive a weight from another tensor of the file, if one has its values.
 
         That is so for an embedding table that is also the output layer. onnxruntime transposes
         and quantizes the table once, when it loads the model.
         """
-        graph = self.model.graph
-        read = _read_names(self.model) | self.tables.keys()
-        stored = {tensor.name: tensor for tensor in graph.initializer if tensor.name in read}
-        products = (node for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul"))
-        weights: list[tuple[str, TensorProto, CodeNames | None]] = [
-            *((codes.values, weight, codes) for codes, weight in self.codes.items()),
-            *((it.input[1], stored[it.input[1]], None) for it in products if it.input[1] in stored),
-        ]
-        for name, weight, codes in weights:
-            twin = _find_twin(weight, [each for each in stored.values() if each.name != name])
-            if name not in stored or name in self.tables or twin is None:
-                continue
-            op_type, source = twin
-            if codes and source in self.tables:
+        graph, stored = self.graph, self.read_constants()
+        in_float = {graph.original(name) for name in stored}
+        for codes, (weight, factors) in self.derivable.items():
+            op_type, source = graph.copies.get(weight, ("Identity", weight))
+            if source in self.tables:
                 source = self.expanded(self.tables[source], rank=2)
-            inputs = [self.add_node(op_type, source)]
-            if codes:
-                inputs += [codes.scale, codes.zero_point]
-                graph.node.append(
-                    helper.make_node("QuantizeLinear", inputs, [name], axis=codes.axis)
-                )
-            else:
-                graph.node.append(helper.make_node("Identity", inputs, [name]))
-            graph.initializer.remove(stored.pop(name))
-
-    def drop_unread_constants(self) -> None:
-        read, constants = _read_names(self.model), self.model.graph.initializer
-        for index in reversed(range(len(constants))):
-            if constants[index].name not in read:
-                del constants[index]
-
-    def _narrow_float_weights(self) -> None:
-        """Store the float matrices of a float16 model in float16 again, where that is exact."""
-        graph = self.model.graph
-        fed = {value.name for value in graph.input}
-        for tensor in graph.initializer:
-            if tensor.data_type != TensorProto.FLOAT or len(tensor.dims) < 2 or tensor.name in fed:
+            elif source not in in_float:
                 continue
-            values = numpy_helper.to_array(tensor)
-            with np.errstate(over="ignore"):
-                narrow = values.astype(np.float16)
-            if np.array_equal(values, narrow):
-                name = self.new_name(f"{tensor.name}_float16")
-                graph.node.append(
-                    helper.make_node("Cast", [name], [tensor.name], to=TensorProto.FLOAT)
-                )
-                tensor.CopyFrom(numpy_helper.from_array(narrow, name))
+            source = self.add_node(op_type, source)
+            if factors is not None:
+                source = self.add_node("Mul", source, self.add_constant("factors", factors))
+            inputs = source, codes.scale, codes.zero_point
+            self.add_node_for(codes.values, "QuantizeLinear", *inputs, axis=codes.axis)
+            del self.constants[codes.values]
+        stored = self.read_constants()
+        for name, (op_type, source) in graph.copies.items():
+            if name in stored and source in stored:
+                self.add_node_for(name, op_type, source)
+                del self.constants[name]
 
 
-def _read_names(model: ModelProto) -> set[str]:
-    edges = (value.name for value in (*model.graph.input, *model.graph.output))
-    return {*edges, *(name for node in model.graph.node for name in file.reads(node))}
-
-
-def _find_twin(weight: TensorProto, others: list[TensorProto]) -> tuple[str, str] | None:
-    """The operator that makes `weight` out of one of the `others`, and the name of that one."""
-    for other in others:
-        if other.data_type == weight.data_type and sorted(other.dims) == sorted(weight.dims):
-            wanted, values = numpy_helper.to_array(weight), numpy_helper.to_array(other)
-            for op_type, made in (("Identity", values), ("Transpose", values.T)):
-                if np.array_equal(made[:1], wanted[:1]) and np.array_equal(made, wanted):
-                    return op_type, other.name
-    return None
+def _as_float16(values: NDArray[Any]) -> NDArray[np.float16] | None:
+    """A float matrix in float16, if that is exact."""
+    if values.dtype != np.float32 or values.ndim < 2:
+        return None
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float16)
+    return narrow if np.array_equal(values, narrow) else None
 
 
 def _sort_nodes(model: ModelProto) -> None:

@@ -1,44 +1,33 @@
-"""Has onnxruntime quantize matrix products whose inputs find their range as the model runs."""
+"""Quantizes matrix products whose inputs find their range as the model runs."""
 
-import copy
-from collections.abc import Collection
+from collections.abc import Hashable, Iterable
 
-from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
-from onnxruntime.quantization.quant_utils import QuantizationMode, QuantType, add_infer_metadata
+from onnx import TensorProto
 
-from metrix._models.onnx import saturation
 from metrix.quant._onnx.draft import CodeNames, Draft
+from metrix.quant._onnx.graph import output_axis
+from metrix.quant._onnx.weights import Weights
 
 
-def quantize(draft: Draft, layers: Collection[str]) -> None:
-    """Make these layers int8 x int8, with a scale for each channel of a weight."""
-    nodes = [draft.as_matmul(name) for name in layers]
-    constants = {tensor.name: tensor for tensor in draft.model.graph.initializer}
-    # The quantizer would round a weight for all its readers, so these layers get their own copy.
-    weights = {name: copy.deepcopy(constants[name]) for name in [node.input[1] for node in nodes]}
-    for weight in weights.values():
-        weight.name = draft.new_name(weight.name)
-    draft.model.graph.initializer.extend(weights.values())
-    for node in nodes:
-        node.input[1] = weights[node.input[1]].name
-    draft.drop_unread_constants()
-    draft.declare_float(name for node in nodes for name in (node.input[0], node.output[0]))
-    with draft.in_onnxruntime():
-        add_infer_metadata(draft.model)  # Tells the quantizer not to infer the types again.
-        quantizer = ONNXQuantizer(
-            draft.model,
-            per_channel=True,
-            reduce_range=saturation.kernels_saturate(),
-            mode=QuantizationMode.IntegerOps,
-            static=False,
-            weight_qType=QuantType.QInt8,
-            activation_qType=QuantType.QUInt8,
-            tensors_range=None,
-            nodes_to_quantize=list(layers),
-            nodes_to_exclude=[],
-            op_types_to_quantize=["MatMul"],
-        )
-        draft.model = quantizer.quantize_model()
-    for weight in weights.values():
-        made = quantizer.quantized_value_map[weight.name]
-        draft.codes[CodeNames(made.q_name, made.scale_name, made.zp_name, 1)] = weight
+def quantize(draft: Draft, weights: Weights, layers: Iterable[str]) -> None:
+    """Make these layers int8 x int8, in the standard operators that onnxruntime fuses.
+
+    Its own dynamic quantizer would rewrite every Gemm of the graph, those of other schemes too.
+    """
+    nodes, stored, inputs = draft.nodes, dict[Hashable, tuple[CodeNames, str]](), {}
+    for name in layers:
+        if (key := weights.key(name)) not in stored:
+            codes = weights.store(draft, name, weights.for_integer_inputs(name))
+            is_upright = output_axis(nodes[name]) == 1
+            stored[key] = (
+                codes,
+                codes.values if is_upright else draft.add_node("Transpose", codes.values),
+            )
+        node, (codes, matrix) = draft.as_matmul(nodes[name]), stored[key]
+        if (x := node.input[0]) not in inputs:
+            inputs[x] = [draft.new_name(f"{x}_{part}") for part in ("uint8", "scale", "zero_point")]
+            draft.model.graph.node.add(op_type="DynamicQuantizeLinear", input=[x], output=inputs[x])
+        values, scale, zero_point = inputs[x]
+        sums = draft.add_node("MatMulInteger", values, matrix, zero_point, codes.zero_point)
+        in_float = draft.add_node("Cast", sums, to=TensorProto.FLOAT)
+        draft.rewrite(node, "Mul", in_float, draft.add_node("Mul", scale, codes.scale))

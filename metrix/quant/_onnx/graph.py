@@ -4,17 +4,21 @@ import collections
 import functools
 import re
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from metrix._models.onnx import file, session
 from metrix._models.onnx.file import attribute, explaining
 from metrix.quant._layers import Layer
+
+Constants: TypeAlias = dict[str, NDArray[Any]]
 
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv", "Gemm": "linear", "MatMul": "linear"}
 _OTHER_PRODUCTS = {"Attention", "Einsum", "FusedConv", "FusedGemm", "GRU", "LSTM", "RNN"}
@@ -23,8 +27,21 @@ _QUANTIZED = re.compile(r"QLinear|[qQ]uantize|Integer|NBits|^Q[A-Z]")
 _OPSET, _IR_VERSION = 13, 7
 
 
-class FloatGraph:
-    """`model` in float32, after onnxruntime has folded its constants and batch norms."""
+class Graph:
+    """A model whose constants are held apart as arrays, so that it is cheap to copy."""
+
+    def __init__(self, model: ModelProto, constants: Constants, title: str) -> None:
+        self.model, self.constants, self.title = model, constants, title
+        self.nodes = {node.name: node for node in model.graph.node}
+        self.readers = _readers(model.graph)
+
+
+class FloatGraph(Graph):
+    """`model` in float32, after onnxruntime has folded its constants and batch norms.
+
+    Attributes:
+        copies: for each matrix that repeats another, the operator that makes it, and that other.
+    """
 
     def __init__(self, model: ModelProto, title: str) -> None:
         if found := [node.op_type for node in model.graph.node if _QUANTIZED.search(node.op_type)]:
@@ -36,17 +53,14 @@ class FloatGraph:
         self._order = {node.name: index for index, node in enumerate(model.graph.node)}
         _modernize(model, title)
         self.was_float16 = _widen(model)
-        self.model = _optimized(model, title)
-        self.title = title
-        graph = self.model.graph
+        model, constants = _optimized(model, title)
+        graph = model.graph
         for node in graph.node:
             if node.op_type == "Gemm":  # Users know a layer by its name in their own file.
                 node.name = node.name.partition("/MatMulAddFusion")[0]
         _name_nodes(graph)
-        fed = {value.name for value in graph.input}
-        self.constants = {it.name: it for it in graph.initializer if it.name not in fed}
-        self.nodes = {node.name: node for node in graph.node}
-        self.readers = _readers(graph)
+        super().__init__(model, constants, title)
+        self.copies = self._merge_copies()
         self.layers = self.in_order(filter(None, map(self._layer, graph.node)))
 
     @functools.cached_property
@@ -56,7 +70,7 @@ class FloatGraph:
             Layer.of(node.name, "embedding", table)
             for node in self.nodes.values()
             if node.op_type == "Gather" and not node.domain and attribute(node, "axis", 0) == 0
-            if (table := self.constant(node.input[0])) is not None
+            if (table := self.constants.get(node.input[0])) is not None
             if table.ndim == 2 and table.dtype == np.float32
         )
 
@@ -67,20 +81,31 @@ class FloatGraph:
             (layer.name, int(layer.kind != "embedding")) for layer in (*self.layers, *self.tables)
         }
         return tuple(
-            Layer.of(f"{node.name}:{index}", "parameter", numpy_helper.to_array(tensor))
+            Layer.of(f"{node.name}:{index}", "parameter", values)
             for node in self.nodes.values()
             for index, name in enumerate(node.input)
-            if (node.name, index) not in weights and (tensor := self.constants.get(name))
-            if tensor.data_type == TensorProto.FLOAT
+            if (node.name, index) not in weights
+            and (values := self.constants.get(name)) is not None
+            if values.dtype == np.float32
         )
 
     def in_order(self, layers: Iterable[Layer]) -> tuple[Layer, ...]:
         """The layers in the order of the user's file."""
         return tuple(sorted(layers, key=lambda it: self._order.get(it.name, len(self._order))))
 
-    def constant(self, name: str) -> NDArray[Any] | None:
-        tensor = self.constants.get(name)
-        return None if tensor is None else numpy_helper.to_array(tensor)
+    def weight_name(self, layer: str) -> str:
+        node = self.nodes[layer]
+        return str(node.input[node.op_type != "Gather"])
+
+    def original(self, constant: str) -> str:
+        """The constant that this one is a copy of, or else itself."""
+        return self.copies[constant][1] if constant in self.copies else constant
+
+    def weight_key(self, layer: str) -> tuple[str, int, int]:
+        """What layers with the same matrices have in common."""
+        node, name = self.nodes[layer], self.weight_name(layer)
+        is_transposed = name in self.copies and self.copies[name][0] == "Transpose"
+        return self.original(name), output_axis(node) ^ is_transposed, attribute(node, "group", 1)
 
     def remarks(self) -> tuple[str, ...]:
         layers = {layer.name for layer in self.layers}
@@ -95,14 +120,31 @@ class FloatGraph:
                     left[f"{inner.op_type} nodes inside {node.op_type}"] += 1
         return tuple(f"{what} stay in float ({count})" for what, count in left.items())
 
+    def _merge_copies(self) -> dict[str, tuple[str, str]]:
+        """Find the copies, such as a tied output layer's, and hold each as a view."""
+        tables, copies = {self.weight_name(it.name) for it in self.tables}, {}
+        originals = collections.defaultdict[object, list[str]](list)
+        for name in sorted(self.constants, key=lambda name: name not in tables):
+            if (values := self.constants[name]).ndim != 2 or values.dtype != np.float32:
+                continue
+            for other in (alike := originals[frozenset(values.shape)]):
+                if op_type := file.copying_operator(same := self.constants[other], values):
+                    copies[name] = op_type, other
+                    self.constants[name] = same if op_type == "Identity" else same.T
+                    break
+            else:
+                alike.append(name)
+        return copies
+
     def _layer(self, node: NodeProto) -> Layer | None:
         if node.op_type not in _KINDS or node.domain:
             return None
-        left, right = (self.constant(name) for name in node.input[:2])
+        left, right = (self.constants.get(name) for name in node.input[:2])
         if (weight := left if right is None else right) is None:
             return None
         obstacle = "its weight is on the left" if right is None else self._obstacle(node, weight)
-        return Layer.of(node.name, _KINDS[node.op_type], weight, obstacle)
+        is_tied = self.weight_key(node.name) in {self.weight_key(it.name) for it in self.tables}
+        return Layer.of(node.name, _KINDS[node.op_type], weight, obstacle, is_tied=is_tied)
 
     def _obstacle(self, node: NodeProto, weight: NDArray[Any]) -> str | None:
         if weight.dtype != np.float32:
@@ -114,7 +156,7 @@ class FloatGraph:
         if attribute(node, "alpha", 1) != 1 or attribute(node, "beta", 1) != 1:
             return "its alpha or beta is not 1"
         if any(node.input[2:]):
-            bias, outputs = self.constant(node.input[2]), weight.shape[output_axis(node)]
+            bias, outputs = self.constants.get(node.input[2]), weight.shape[output_axis(node)]
             if bias is None or bias.shape not in [(outputs,), (1, outputs)]:
                 return "its bias is not one constant per channel"
             if not np.isfinite(bias).all():
@@ -123,8 +165,15 @@ class FloatGraph:
 
 
 def output_axis(layer: NodeProto) -> int:
-    """The axis of a layer's weight that has one entry per output channel."""
-    return 0 if layer.op_type == "Conv" or attribute(layer, "transB", 0) else 1
+    """The axis of a layer's weight that has one entry per output channel, or per row of a table."""
+    return 0 if layer.op_type in ("Conv", "Gather") or attribute(layer, "transB", 0) else 1
+
+
+def channel_axis(layer: NodeProto) -> int:
+    """The axis of a layer's input that has its channels."""
+    if layer.op_type == "MatMul":
+        return -1
+    return 0 if attribute(layer, "transA", 0) else 1
 
 
 def _readers(graph: GraphProto) -> dict[str, list[str | None]]:
@@ -218,8 +267,8 @@ def _widen(model: ModelProto) -> bool:
     return True
 
 
-def _optimized(model: ModelProto, title: str) -> ModelProto:
-    """The model after the optimizations that hold for every provider, with its types inferred.
+def _optimized(model: ModelProto, title: str) -> tuple[ModelProto, Constants]:
+    """The model after the optimizations that hold for every provider, and apart its constants.
 
     onnxruntime's `quant_pre_process` does the same, but some releases of it discard the result.
     """
@@ -233,9 +282,22 @@ def _optimized(model: ModelProto, title: str) -> ModelProto:
         session.load(model, title, session.CPU, options)
         with explaining(f"onnx can't infer the types in {title}"):
             onnx.shape_inference.infer_shapes_path(path)
-        model = file.read(path, weights=True)
+        model = file.read(path, weights=False)
+        constants = take_constants(model, path)
+        for tensor in filter(uses_external_data, file.tensors(model)):
+            file.load_weight(tensor, path)
     # onnxruntime declares every domain that it knows, and other runtimes refuse some of them.
     used = {"", *(node.domain for node in file.nodes(model))}
     for each in [each for each in model.opset_import if each.domain not in used]:
         model.opset_import.remove(each)
-    return model
+    return model, constants
+
+
+def take_constants(model: ModelProto, path: Path = Path()) -> Constants:
+    """Remove the initializers that can't be fed from the model at `path`, and return them."""
+    fed, stored = {value.name for value in model.graph.input}, model.graph.initializer
+    constants = {it.name: file.values(it, path) for it in stored if it.name not in fed}
+    for index in reversed(range(len(stored))):
+        if stored[index].name in constants:
+            del stored[index]
+    return constants

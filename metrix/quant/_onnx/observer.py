@@ -1,15 +1,21 @@
 """Runs a graph whose inner tensors have been made outputs, without filling the memory with them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import numpy_helper
+from onnx.external_data_helper import set_external_data
 
 from metrix._models import ModelInputs
+from metrix._models.onnx import file
 from metrix._models.onnx.session import Feeds, Session
+from metrix.quant._onnx.graph import Graph
 
 MAX_INNER_BYTES = 2**27
+_ALIGNMENT = 64
 
 
 class Observer(Session):
@@ -17,6 +23,27 @@ class Observer(Session):
 
     # The last shapes of one example that were seen, and how many of those fit in a slice.
     _step: tuple[object, int | None] = (None, None)
+
+    @classmethod
+    def of(cls, graph: Graph, tensors: Iterable[str], provider: str) -> Self:
+        """Load `graph` with these `tensors` as outputs too."""
+        model = copy.deepcopy(graph.model)
+        given = {value.name for value in model.graph.output}
+        for tensor in dict.fromkeys(name for name in tensors if name not in given):
+            model.graph.output.add(name=tensor)
+        # By way of a file, the weights are never all in memory a second time.
+        with file.scratch_folder() as folder:
+            with (folder / "weights").open("wb") as weights:
+                for name, values in graph.constants.items():
+                    stored = numpy_helper.from_array(values, name)
+                    if values.ndim > 1 and values.size and values.dtype == np.float32:
+                        start, size = weights.tell(), weights.write(stored.raw_data)
+                        set_external_data(stored, "weights", start, size)
+                        stored.ClearField("raw_data")
+                        weights.write(bytes(-size % _ALIGNMENT))
+                    model.graph.initializer.append(stored)
+            (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+            return cls(path, file.inputs(model, graph.title), graph.title, provider)
 
     def watch(self, inputs: ModelInputs, outputs: Sequence[str]) -> dict[str, list[Any]]:
         """Each tensor in parts, without padding. The model's own `outputs` have one part."""

@@ -1,35 +1,38 @@
 """Hands a graph and our ranges to onnxruntime's quantizer, which writes the QDQ model."""
 
+import collections
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import numpy_helper
+from onnx import NodeProto, numpy_helper
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 from onnxruntime.quantization.quant_utils import QuantType, add_infer_metadata
 
-from metrix._models.onnx import saturation
 from metrix.quant._layers import Range, Ranges
 from metrix.quant._onnx.draft import CodeNames, Draft
-from metrix.quant._onnx.graph import output_axis
+from metrix.quant._onnx.graph import Graph, output_axis, take_constants
 from metrix.quant._onnx.region import Region, data_inputs
+from metrix.quant._onnx.weights import Weights, integer_format
 
 
-def quantize(draft: Draft, layers: Collection[str], ranges: Ranges, *, symmetric: bool) -> None:
+def quantize(
+    draft: Draft, weights: Weights, layers: Collection[str], ranges: Ranges, *, symmetric: bool
+) -> None:
     """Make these layers int8 x int8, with fixed ranges.
 
     The `symmetric` form follows TensorRT's rules: all codes are int8 with a zero point of 0, and
     biases stay in float. It rounds only the layers' inputs, and leaves the fusing to the runtime.
     """
-    region = Region(draft.graph, layers, inputs_only=symmetric)
-    edits = _Rewrite(draft, region, region.tensor_ranges(ranges))
+    graph = draft.snapshot()
+    region = Region(graph, layers, inputs_only=symmetric)
+    edits = _Rewrite(draft, graph, region, region.tensor_ranges(ranges))
     edits.branch_activations()
-    edits.copy_shared_weights()
+    edits.copy_shared_biases()
     edits.shield_float_layers()
-    edits.quantize(symmetric=symmetric)
-    edits.record_codes()
+    edits.quantize(weights, symmetric=symmetric)
 
 
 def _weight_scales(
@@ -41,7 +44,7 @@ def _weight_scales(
     weight's. The scale is the finest at which the weights fit 8 bits and that sum fits 32. The
     second limit decides for a channel whose weights are tiny beside its bias, or zero.
     """
-    top = saturation.SAFE_WEIGHT if saturation.kernels_saturate() else 127
+    top = integer_format().largest
     input_scale = (max(input_range[1], 0) - min(input_range[0], 0)) / 255 or 1
     sizes = np.abs(weight).reshape(len(weight), -1)
     largest_sum = 255 * sizes.sum(axis=1, dtype=np.float64)
@@ -56,9 +59,11 @@ def _weight_scales(
 class _Rewrite:
     """Edits a draft so that quantizing `region` leaves everything else in float."""
 
-    def __init__(self, draft: Draft, region: Region, ranges: dict[str, Range]) -> None:
+    def __init__(
+        self, draft: Draft, graph: Graph, region: Region, ranges: dict[str, Range]
+    ) -> None:
         self._draft, self._region, self.ranges = draft, region, ranges
-        self._graph, self._nodes = draft.graph, draft.nodes
+        self._graph, self._nodes = graph, draft.nodes
 
     def branch_activations(self) -> None:
         """The quantizer rounds a tensor for all its readers, so float readers get their own."""
@@ -75,28 +80,21 @@ class _Rewrite:
                 for index, name in enumerate(data_inputs(node)):
                     node.input[index] = branch if name == tensor else name
 
-    def copy_shared_weights(self) -> None:
-        """Copy a shared weight or bias too, except among layers that quantize a weight alike."""
-        copies: dict[tuple[str, object], str] = {}
+    def copy_shared_biases(self) -> None:
+        """A bias is rounded in its own layer's steps, so each layer gets its own, as a vector."""
         for layer in (self._nodes[node.name] for node in self._region.layers):
-            if len(layer.input) == 3 and not layer.input[2]:
-                del layer.input[2]
-            for index, name in enumerate(layer.input[1:], start=1):
-                use = name, output_axis(layer) if index == 1 else layer.name
-                is_row = index == 2 and len(self._graph.constants[name].dims) == 2
-                if use not in copies and (is_row or len(self._graph.readers[name]) > 1):
-                    tensor = self._draft.model.graph.initializer.add()
-                    tensor.CopyFrom(self._graph.constants[name])
-                    tensor.name = copies[use] = self._draft.new_name(name)
-                    del tensor.dims[:is_row]
-                layer.input[index] = copies.get(use, name)
+            if any(layer.input[2:]):
+                bias = self._graph.constants[layer.input[2]].ravel()
+                layer.input[2] = self._draft.add_constant(layer.input[2], bias)
+            else:
+                del layer.input[2:]
 
     def shield_float_layers(self) -> None:
         """On loading, onnxruntime quantizes a float layer that has 8-bit values on both sides.
 
         A sum of one term changes nothing, but hides that pattern.
         """
-        for layer in self._graph.layers:
+        for layer in self._draft.graph.layers:
             node = self._nodes[layer.name]
             if (
                 layer.name not in self._region.nodes
@@ -104,14 +102,30 @@ class _Rewrite:
             ):
                 node.input[0] = self._draft.add_node("Sum", node.input[0])
 
-    def quantize(self, *, symmetric: bool) -> None:
-        """Run onnxruntime's quantizer, with these ranges and with weight scales that are safe."""
+    def quantize(self, weights: Weights, *, symmetric: bool) -> None:
+        """Run onnxruntime's quantizer, with these ranges and with weight scales that are safe.
+
+        It is shown small stand-ins for the weights, and our own codes then replace those it made.
+        """
         draft, nodes = self._draft, self._region.nodes
+        groups = self._stand_ins(weights)
+        for name, values in draft.read_constants().items():
+            is_shown = values.ndim < 2 or name in groups
+            shown = values if is_shown else values[(slice(1),) * values.ndim]
+            draft.model.graph.initializer.append(numpy_helper.from_array(shown, name))
+        scales = {name: self._scales(weights, layers) for name, layers in groups.items()}
+        overrides = {
+            name: [
+                {"axis": output_axis(layers[0]), "scale": scale, "zero_point": np.int8(0)}
+                for scale in scales[name]
+            ]
+            for name, layers in groups.items()
+        }
         bounds = {name: tuple(map(np.float32, pair)) for name, pair in self.ranges.items()}
         draft.declare_float(self.ranges)
         options = {
             "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul", *["Conv"] * symmetric],
-            "TensorQuantOverrides": self._weight_overrides(),
+            "TensorQuantOverrides": overrides,
             "ActivationSymmetric": symmetric,
             "QuantizeBias": not symmetric,
         }
@@ -130,26 +144,34 @@ class _Rewrite:
                 op_types_to_quantize=[node.op_type for node in nodes.values()],
                 extra_options=options,
             ).quantize_model()
-
-    def record_codes(self) -> None:
-        nodes = self._draft.nodes
-        makers = {node.output[0]: node for node in self._draft.model.graph.node}
-        for layer in self._region.layers:
-            values, scale, zero_point = makers[nodes[layer.name].input[1]].input
+        made, makers = draft.nodes, {node.output[0]: node for node in draft.model.graph.node}
+        # A bias that was rounded is now the output of a node.
+        kept = {name: it for name, it in draft.constants.items() if name not in makers}
+        draft.constants = take_constants(draft.model) | kept
+        for name, (layer, *_) in groups.items():
+            values, scale, zero_point = makers[made[layer.name].input[1]].input
             codes = CodeNames(values, scale, zero_point, output_axis(layer))
-            self._draft.codes[codes] = self._graph.constants[layer.input[1]]
+            packed = weights.for_integer_inputs(layer.name, scales[name])
+            weights.store(draft, layer.name, packed, codes)
 
-    def _weight_overrides(self) -> dict[str, list[dict[str, object]]]:
-        """Each weight's scales, as the quantizer takes them. A shared one suits all its layers."""
-        constants = {tensor.name: tensor for tensor in self._draft.model.graph.initializer}
-        found: dict[tuple[str, int], NDArray[np.float32]] = {}
+    def _stand_ins(self, weights: Weights) -> dict[str, list[NodeProto]]:
+        """Give each weight a stand-in with one value per channel, and list the layers of each."""
+        names: dict[object, str] = {}
+        groups = collections.defaultdict(list)
         for layer in (self._nodes[node.name] for node in self._region.layers):
-            weight, *bias = (numpy_helper.to_array(constants[name]) for name in layer.input[1:])
-            key = layer.input[1], output_axis(layer)
-            rows, bounds = weight.swapaxes(0, key[1]), self.ranges[layer.input[0]]
-            scales = _weight_scales(rows, next(iter(bias), None), bounds)
-            found[key] = np.maximum(found.get(key, scales), scales)
-        return {
-            name: [{"axis": axis, "scale": scale, "zero_point": np.int8(0)} for scale in scales]
-            for (name, axis), scales in found.items()
-        }
+            if (use := (layer.input[1], weights.key(layer.name))) not in names:
+                shape = self._graph.constants[layer.input[1]].shape
+                kept = [n if axis == output_axis(layer) else 1 for axis, n in enumerate(shape)]
+                names[use] = self._draft.add_constant(layer.input[1], np.zeros(kept, np.float32))
+            layer.input[1] = names[use]
+            groups[names[use]].append(layer)
+        return groups
+
+    def _scales(self, weights: Weights, layers: list[NodeProto]) -> NDArray[np.float32]:
+        """The scales of a weight, which suit all the layers that share it."""
+        matrices = weights.matrices(layers[0].name)
+        rows, found = matrices.mT.reshape(-1, matrices.shape[1]), []
+        for layer in layers:
+            bias = self._draft.constants[layer.input[2]] if layer.input[2:] else None
+            found.append(_weight_scales(rows, bias, self.ranges[layer.input[0]]))
+        return np.asarray(np.max(found, axis=0))

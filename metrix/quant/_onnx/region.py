@@ -10,7 +10,7 @@ from collections.abc import Collection
 from onnx import NodeProto
 
 from metrix.quant._layers import Range, Ranges
-from metrix.quant._onnx.graph import FloatGraph
+from metrix.quant._onnx.graph import Graph
 
 # These only move or pick values, so their input can share the range of their output.
 _RANGE_PRESERVING = {"Flatten", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
@@ -24,9 +24,7 @@ class Region:
     With `inputs_only`, every layer gives floats, so there are no such nodes.
     """
 
-    def __init__(
-        self, graph: FloatGraph, layers: Collection[str], *, inputs_only: bool = False
-    ) -> None:
+    def __init__(self, graph: Graph, layers: Collection[str], *, inputs_only: bool = False) -> None:
         self._graph = graph
         self.layers = [node for name, node in graph.nodes.items() if name in layers]
         self.nodes = (
@@ -61,8 +59,8 @@ class Region:
     def _range(self, ranges: Ranges, key: str) -> Range:
         if (found := ranges.get(key)) is None:
             raise ValueError(
-                f"{self._graph.title} has no range for {key!r}, and in an ONNX model the ranges "
-                "are all fixed or all dynamic; pass stats from collect_statistics(model, batches)"
+                f"{self._graph.title} has no range for {key!r}, whose scheme needs a fixed "
+                "one; pass stats from collect_statistics(model, batches)"
             )
         return found
 
@@ -105,8 +103,8 @@ class Region:
         if node.op_type != "Clip":
             return None
         low, high = [*node.input[1:], "", ""][:2]
-        floor = self._graph.constant(low)
-        ceiling = self._graph.constant(high) if high else math.inf
+        floor = self._graph.constants.get(low)
+        ceiling = self._graph.constants.get(high) if high else math.inf
         if floor is None or floor != 0 or ceiling is None:
             return None
         return ceiling if isinstance(ceiling, float) else float(ceiling.item())
