@@ -217,6 +217,5 @@ class _Candidate:
         return Fidelity(baseline.scored.scorer.members, baseline.from_logits, baseline.task)
 
     def _probe(self) -> LayerErrors | None:
-        first = self._baseline
-        given = first.model, first.sample, first.scored.scorer.members, first.from_logits
+        given = self._baseline.model, self._baseline.sample
         return next(filter(None, (probe(self._model, *given) for probe in layer_probes)), None)

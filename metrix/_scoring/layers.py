@@ -3,13 +3,12 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol, Self
 
 import jax
 import numpy as np
 
-from metrix._core.base import EvalMetric
 from metrix._data.batch import Batch, kept_rows, num_rows, take_rows
 from metrix._models import Model
 from metrix._models.base import Forward
@@ -74,14 +73,15 @@ class InputHistogram:
 class LayerErrors(Protocol):
     """What each quantized layer adds to a candidate's error. Nothing runs until it is asked for."""
 
-    in_float: frozenset[str]  # The layers that `tune` returned to float.
+    @property
+    def precisions(self) -> Mapping[str, str]: ...
 
     @property
     def num_examples(self) -> int: ...
 
     @property
     def snr_db(self) -> Mapping[str, float]:
-        """By layer, the outputs' signal-to-noise ratio with only that layer quantized."""
+        """The signal-to-noise ratio of each layer's own output, with the worst first."""
 
     @property
     def inputs(self) -> Mapping[str, InputHistogram]: ...
@@ -89,7 +89,5 @@ class LayerErrors(Protocol):
 
 # Finding a quantized ONNX file's errors by layer takes `metrix.quant`, which scoring can't import.
 # So `quant` adds its function here on import, and `metrix.compare` imports `quant` when first used.
-# A function gets the candidate, the baseline, a sample, the metrics and `from_logits`.
-layer_probes: list[
-    Callable[[Model, Model, FirstExamples, Sequence[EvalMetric], bool | None], LayerErrors | None]
-] = []
+# A function gets the candidate, the baseline and a sample.
+layer_probes: list[Callable[[Model, Model, FirstExamples], LayerErrors | None]] = []

@@ -7,9 +7,10 @@ from metrix.quant._model import QuantizedModel
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.recipe import LayerPlan
 from metrix.quant._quantize import load_weights, quantize_model
-from metrix.quant._search.tune import tune
+from metrix.quant._search.tune import BudgetError, tune
 
 __all__ = [
+    "BudgetError",
     "LayerPlan",
     "Plan",
     "QuantizedModel",

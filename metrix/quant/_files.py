@@ -3,6 +3,7 @@
 Each `_Stored` class is the schema of a part of a file. Its `read` checks what types can't express.
 """
 
+import contextlib
 import json
 import math
 import zlib
@@ -25,9 +26,18 @@ from metrix.quant._calibration.activations import BINS, MANTISSA_BITS
 from metrix.quant._calibration.distribution import Distribution
 from metrix.quant._calibration.float_scores import Entry, FloatScores
 from metrix.quant._calibration.observations import Observations
-from metrix.quant._layers import RANGES_KEY, SUMS, Fingerprint, Layer, Range
+from metrix.quant._layers import (
+    PLAN_KEY,
+    RANGES_KEY,
+    SUMS,
+    Fingerprint,
+    Layer,
+    Range,
+    Ranges,
+    Smoothing,
+)
 from metrix.quant._matching import ModelRecord
-from metrix.quant._plan.recipe import LayerPlan, Recipe
+from metrix.quant._plan.recipe import LayerPlan, Recipe, quantized_as
 from metrix.quant._scheme import Scheme
 
 T = TypeVar("T", covariant=True)
@@ -129,18 +139,21 @@ class _StoredChoice(_StoredLayer):
     precision: str
     range: Bounds | UnsetType | None = UNSET
     reason: str = "the plan says so"
+    scheme: dict[str, Any] | None = None
+    note: str | None = None
 
     def choice(self, scheme: Scheme) -> LayerPlan:
         name, precision = self.name, self.precision
         if precision == "float32":
             return LayerPlan(name, self.type, precision, reason=self.reason)
-        formats = {each.name for each in (scheme.weights, scheme.embeddings) if each}
+        own = scheme.for_layer(name)
+        formats = {each.name for each in (own.weights, own.embeddings) if each}
         _check(precision in formats, f"{name!r} has precision {precision!r:.40}")
         if self.range is UNSET:
             fault = f"{name!r} is in {precision}, and needs a range (null for dynamic)"
             raise msgspec.ValidationError(fault)
         _check_ranges({name: self.range} if self.range else {})
-        return LayerPlan(name, self.type, precision, self.range)
+        return quantized_as(LayerPlan(name, self.type, precision, self.range, note=self.note), own)
 
 
 class _StoredPlan(_StoredModel):
@@ -150,6 +163,7 @@ class _StoredPlan(_StoredModel):
     tensors: dict[str, Bounds]
     scheme: dict[str, Any] = {}
     smoothing: dict[str, Annotated[tuple[Factor, ...], Meta(min_length=1)]] | None = None
+    note: str | None = None
 
     def read(self) -> Recipe:
         is_whole = self.smoothing is not None and self.scheme.keys() == Scheme().arguments().keys()
@@ -158,12 +172,18 @@ class _StoredPlan(_StoredModel):
         )
         _check(not any(it.name in self.tensors for it in self.layers), "two layers share a name")
         _check_ranges(self.tensors)
+        exceptions = {it.name: self._scheme(it.scheme) for it in self.layers if it.scheme}
+        scheme = replace(self._scheme({}), exceptions=exceptions)
+        layers, smoothing = tuple(it.choice(scheme) for it in self.layers), self.smoothing or {}
+        record = self.record()
+        return Recipe(record, layers, self.method, scheme, self.tensors, smoothing, self.note)
+
+    def _scheme(self, changes: Mapping[str, Any]) -> Scheme:
         try:
-            scheme = replace(Scheme.of(**self.scheme), dynamic=self.method == "dynamic")
+            scheme = Scheme.of(**{**self.scheme, **changes})
         except (TypeError, ValueError, OverflowError) as error:
             raise msgspec.ValidationError(f"in 'scheme', {error!s:.200}") from None
-        layers, smoothing = tuple(it.choice(scheme) for it in self.layers), self.smoothing or {}
-        return Recipe(self.record(), layers, self.method, scheme, self.tensors, smoothing)
+        return replace(scheme, dynamic=self.method == "dynamic" and bool(scheme.activations))
 
 
 class _StoredDistribution(Struct):
@@ -243,6 +263,14 @@ def noted_ranges(metadata: Mapping[str, str]) -> dict[str, Range] | None:
     return ranges
 
 
+def noted_plan(metadata: Mapping[str, str]) -> tuple[Scheme, Ranges, Smoothing] | None:
+    """How a model's metadata say that it was quantized. Older files have only the ranges."""
+    with contextlib.suppress(ValueError):
+        recipe = _parse(metadata.get(PLAN_KEY, ""), PLAN_KEY, "plan", _StoredPlan)
+        return recipe.scheme, recipe.ranges, recipe.smoothing
+    return (Scheme(), ranges, {}) if (ranges := noted_ranges(metadata)) else None
+
+
 def _content(path: PathLike, kind: str) -> bytes:
     with Path(path).open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
@@ -291,8 +319,10 @@ def plan_text(recipe: Recipe) -> str:
         "smoothing": recipe.smoothing,
         "parameters": list(map(_encode_layer, recipe.model.parameters)),
     }
+    head |= {"note": recipe.note} if recipe.note else {}
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
-    choices = map(_encode_choice, recipe.layers, recipe.model.layers)
+    pairs = zip(recipe.layers, recipe.model.layers, strict=True)
+    choices = (_encode_choice(choice, layer, recipe.scheme) for choice, layer in pairs)
     layers = ",\n".join(f"    {json.dumps(each)}" for each in choices)
     return f'{{\n{fields}  "layers": [\n{layers}\n  ]\n}}\n'
 
@@ -330,8 +360,13 @@ def _encode_layer(layer: Layer) -> dict[str, Any]:
     }
 
 
-def _encode_choice(choice: LayerPlan, layer: Layer) -> dict[str, Any]:
-    detail = {"range": choice.range} if choice.reason is None else {"reason": choice.reason}
+def _encode_choice(choice: LayerPlan, layer: Layer, scheme: Scheme) -> dict[str, Any]:
+    usual, own = scheme.arguments(), scheme.for_layer(choice.name).arguments()
+    changes = {name: value for name, value in own.items() if value != usual[name]}
+    detail: dict[str, Any] = (
+        {"reason": choice.reason} if choice.reason is not None else {"range": choice.range}
+    )
+    detail |= {key: value for key, value in [("scheme", changes), ("note", choice.note)] if value}
     return {"name": choice.name, "precision": choice.precision} | detail | _encode_layer(layer)
 
 

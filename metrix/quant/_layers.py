@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
@@ -24,8 +24,11 @@ Range: TypeAlias = tuple[float, float]
 # The layers to quantize, each with the range of its input. None means that it has no fixed range:
 # the range is dynamic, or the input stays in float.
 Ranges: TypeAlias = Mapping[str, Range | None]
-# A quantized ONNX file has its ranges in its metadata, so that a report on it can show them.
-RANGES_KEY = "metrix.ranges.v1"
+# For each smoothed layer, the factors that its input's channels are divided by.
+Smoothing: TypeAlias = Mapping[str, Sequence[float]]
+# A quantized ONNX file has its plan in its metadata, so that a report can show its layers' errors.
+# A file of version 0.2 has only its ranges.
+PLAN_KEY, RANGES_KEY = "metrix.plan", "metrix.ranges.v1"
 
 
 class Fingerprint(NamedTuple):

@@ -2,26 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import jax
 
 from metrix._data.batch import Batch
-from metrix._data.padding import attended
+from metrix._data.padding import attended, position_mask
 from metrix._models import Handle, Model, ModelInputs, Outputs
 from metrix._models.base import Forward
 from metrix._models.function import FunctionModel
-from metrix._scoring.layers import Precompiled, layer_probes
+from metrix._scoring.layers import FirstExamples, Precompiled, layer_probes
+from metrix._util import progress
 from metrix._util.files import PathLike
 from metrix._util.typing import HostArray
 from metrix.quant._backends import as_quantizable
 from metrix.quant._jax.model import QuantizableFunction, QuantizedFunction
-from metrix.quant._layers import RANGES_KEY
+from metrix.quant._layers import PLAN_KEY, RANGES_KEY
 from metrix.quant._matching import ModelRecord
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
-from metrix.quant._search.check import NOT_CHECKED, check_outputs
+from metrix.quant._search.check import NOT_CHECKED, Check
 from metrix.quant._search.probe import LayerProbe
 
 if TYPE_CHECKING:
@@ -41,16 +42,18 @@ class Planned(Precompiled):
         self.verdict = NOT_CHECKED
         self._built: tuple[Recipe, Model] | None = None
 
+    @classmethod
+    def of(cls, source: Quantizable, recipe: Recipe, examples: Sequence[Batch]) -> Self:
+        """For a recipe that was made for `source`. GPTQ rounds for the `examples`."""
+        return cls(source, lambda *_: (recipe, calibration_for(recipe, examples)))
+
     def build(self, inputs: ModelInputs = None) -> tuple[Recipe, Model]:
         if self._built is None:
             recipe, calibration = self._planner(self.source, inputs)
+            progress.step(f"quantizing {recipe.summary}")
             self.source = self.source.with_scheme(recipe.scheme, calibration)
             self._built = recipe, self.source.quantized(recipe.ranges)
         return self._built
-
-    def check(self, sample: Sequence[Batch], examples: str) -> None:
-        recipe, quantized = self.build()
-        self.verdict = check_outputs(self.source, quantized, recipe, sample, examples)
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
         return self.build(inputs)[1](inputs)
@@ -74,25 +77,29 @@ class Planned(Precompiled):
     def compile_alike(self, other: Model) -> Forward:
         if not isinstance(other, FunctionModel):
             return other
-        compiled = QuantizableFunction(other).compiled()
+        source = self.source if other is self.source.model else QuantizableFunction(other)
+        compiled = source.compiled()
         return lambda inputs: compiled(inputs) if other.is_traceable(inputs) else other(inputs)
 
 
-def _probe(candidate: Model, baseline: Model, *how: Any) -> LayerProbe | None:
+def calibration_for(recipe: Recipe, examples: Sequence[Batch]) -> Calibration:
+    kept = examples if recipe.scheme.needs_examples else ()
+    return Calibration(recipe.smoothing, [(it.inputs, position_mask(it)) for it in kept])
+
+
+def _probe(candidate: Model, baseline: Model, sample: FirstExamples) -> LayerProbe | None:
     """The errors by layer of a candidate that metrix quantized, as `layer_probes` wants them."""
     if isinstance(candidate, Planned):
-        return LayerProbe(candidate.source, candidate.build()[0].ranges, *how)
-    # A quantized file holds its ranges but not its float model, so the baseline stands in.
-    if (
-        RANGES_KEY not in candidate.metadata
-        or not baseline.files
-        or RANGES_KEY in baseline.metadata
-    ):
+        recipe = candidate.build()[0]
+        return LayerProbe(candidate.source, recipe.scheme, recipe.ranges, recipe.smoothing, sample)
+    # A quantized file holds its plan but not its float model, so the baseline stands in.
+    keys = {PLAN_KEY, RANGES_KEY}
+    if keys.isdisjoint(candidate.metadata) or keys & {*baseline.metadata} or not baseline.files:
         return None
-    from metrix.quant._files import noted_ranges
+    from metrix.quant._files import noted_plan
 
-    ranges = noted_ranges(candidate.metadata)
-    return LayerProbe(as_quantizable(baseline), ranges, *how) if ranges else None
+    noted = noted_plan(candidate.metadata)
+    return LayerProbe(as_quantizable(baseline), *noted, sample) if noted else None
 
 
 layer_probes.append(_probe)
@@ -128,7 +135,10 @@ class QuantizedModel(Handle):
             self._checks_first_call = False
             source = self._model.source
             if not (isinstance(source, QuantizableFunction) and source.program(inputs).has_effects):
-                self._model.check([Batch(inputs, mask=attended(inputs))], "its first batch")
+                check = Check(source, [Batch(inputs, mask=attended(inputs))], "its first batch")
+                finding = check.measure(self._model)
+                self._model.verdict = finding.summary
+                check.warn_of_ruin(finding, self._model.build()[0])
         return outputs
 
     @property
@@ -147,7 +157,7 @@ class QuantizedModel(Handle):
         return {layer.name: layer.reason for layer in self.plan.layers if layer.reason is not None}
 
     def save(self, path: PathLike) -> None:
-        """Write an ONNX model as a standard QDQ file, atomically.
+        """Write an ONNX model as one file that onnxruntime runs, atomically.
 
         Args:
             path: the file to write.
@@ -156,13 +166,19 @@ class QuantizedModel(Handle):
             TypeError: if this is a JAX model, which has no file format. Use `save_weights`.
             FileExistsError: if `path` holds the float model.
         """
-        if isinstance(quantized := self._model.build()[1], QuantizedFunction):
+        from metrix.quant._files import plan_text
+
+        recipe, quantized = self._model.build()
+        if isinstance(quantized, QuantizedFunction):
             raise TypeError(
                 "a JAX model is code, and has no file format; save its plan with "
                 "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`, "
                 "or save its packed weights with `model.save_weights(path)`"
             )
-        cast("OnnxModel", quantized).save(path)
+        # A report needs no fingerprints, which would take most of the room.
+        record = ModelRecord(tuple(replace(it, fingerprint=None) for it in recipe.model.layers))
+        metadata = {PLAN_KEY: plan_text(replace(recipe, model=record))}
+        cast("OnnxModel", quantized).save(path, metadata)
 
     def save_weights(self, path: PathLike) -> None:
         """Write a JAX model's packed weights and its plan as a safetensors file, atomically.
@@ -206,7 +222,8 @@ class QuantizedModel(Handle):
 
     def __str__(self) -> str:
         try:
-            return "\n".join([str(self.plan), *self._model.source.remarks(), self._model.verdict])
+            lines = [str(self.plan), *self._model.source.remarks(), self._model.verdict]
+            return "\n".join(filter(None, lines))
         except InputsNeededError:
             return repr(self)
 

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jax.typing import DTypeLike
 
-from metrix._data.padding import position_mask
+from metrix._data.batch import Batch
 from metrix._models import ModelInputs, ModelLike
 from metrix._scoring.layers import FirstExamples
-from metrix._util import checks
+from metrix._util import checks, progress
 from metrix._util.files import PathLike
 from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
@@ -19,35 +20,30 @@ from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK, Observatio
 from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import OtherModelError, difference, sample_difference
-from metrix.quant._model import Planned, QuantizedModel, packed_weights
+from metrix.quant._model import Planned, QuantizedModel, calibration_for, packed_weights
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.planning import make_recipe, replay
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
+from metrix.quant._search.check import Check
+from metrix.quant._search.defaults import WITHOUT_STATISTICS, default_recipes, tolerance
+from metrix.quant._search.forms import AUTO, Forms, named
 
 Stored = TypeVar("Stored", Statistics, Plan)
-
-
-class _Default(str):
-    """Marks a default. A plan overrides it, but must agree with an argument that is given."""
-
-
-_INT8, _AUTO, _NEAREST = map(_Default, ("int8", "auto", "nearest"))
-_USUAL = Scheme().arguments()
 
 
 def quantize_model(
     model: ModelLike,
     stats: Statistics | PathLike | None = None,
     *,
-    weights: DTypeLike = _INT8,
-    activations: DTypeLike | None = _INT8,
-    embeddings: DTypeLike | None = _AUTO,
+    weights: DTypeLike = AUTO,
+    activations: DTypeLike | None = AUTO,
+    embeddings: DTypeLike | None = AUTO,
     block_size: int | None = None,
     symmetric: bool = False,
-    smooth: float | None = None,
-    rounding: str = _NEAREST,
+    smooth: float | str | None = AUTO,
+    rounding: str = AUTO,
     method: str | None = None,
     ignore: str | Iterable[str] = (),
     plan: Plan | PathLike | None = None,
@@ -56,35 +52,39 @@ def quantize_model(
 ) -> QuantizedModel:
     """Make a copy of `model` whose matrix products and convolutions have quantized weights.
 
-    By default they run as int8 x int8 -> int32. A weight's codes are then `round(w / s)`, where
-    `s = max|w| / 127` for each output channel, and an input's 256 codes span its range.
+    Without `stats`, the weights and the embedding tables become int8, and the layers' inputs stay
+    in float. With `stats`, the inputs become int8 too, smoothed where that helps, except in the
+    layers that this would ruin. Print the result to see what was chosen, and why. An option that
+    you name holds for every layer.
 
     Args:
         model: a JAX callable or the path of an ONNX file. It is not changed.
-        stats: statistics or their file, for fixed input ranges. Without them each row finds its own
-            range, and a JAX model's layers are known once the result has had its first batch.
-        weights: "int8", "uint8", "int4", "uint4", "float8_e4m3fn" or "float8_e5m2". The unsigned
-            formats have zero points, and the others are symmetric.
-        activations: the format of the layers' inputs: "int8", "float8_e4m3fn" or "float8_e5m2".
-            None leaves them in float, so that only the weights are quantized.
+        stats: statistics or their file, for fixed input ranges. Without them, a JAX model's layers
+            are known once the result has had its first batch.
+        weights: "int8", which "auto" means, "uint8", "int4", "uint4", "float8_e4m3fn" or
+            "float8_e5m2". The unsigned formats have zero points, and the others are symmetric.
+        activations: the format of every layer's input: "int8", "float8_e4m3fn", "float8_e5m2", or
+            None for float. Without `stats`, quantized inputs find their ranges as the model runs.
         embeddings: the format of embedding tables, or None to leave them in float. "auto" means
-            that of `weights` if `activations` is None, and otherwise None. A table that is also a
-            layer's weight is always quantized with that layer.
+            that of `weights`, or None if you ask for quantized inputs by `activations` or `method`.
+            A table that is also a layer's weight is always quantized with that layer.
         block_size: how many weights along a layer's summed axis share a scale. The last block may
             be short. By default, each output channel has one scale.
         symmetric: whether to centre the inputs' ranges on zero, so that all zero points are 0.
         smooth: SmoothQuant's migration strength, from 0 to 1, or None for no smoothing. It needs
             `stats`. Fixed ranges then hold every smoothed value, as with `method="minmax"`.
-        rounding: "nearest", or "gptq" to round for the least error on the calibration examples.
-            That needs `stats` straight from `collect_statistics`, since a file holds no examples.
+            "auto" chooses for each layer, unless you name `activations` or `method`.
+        rounding: "nearest", which "auto" means, or "gptq" for the least error on the calibration
+            examples. That needs `stats` straight from `collect_statistics`, and not from a file.
         method: how `Statistics.range` chooses the ranges, which is "percentile" by default, or
-            "dynamic" for a range for each row even though there are `stats`.
+            "dynamic" for ranges that are found as the model runs. It implies int8 inputs.
         ignore: layers to leave in float, by name, glob, or type ("linear", "conv", "embedding").
         plan: an earlier result's `plan`, or its file. It sets the formats, ranges and precisions.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
         check: whether to compare the result with `model`, on a few calibration examples or else on
-            its first batch. If it is ruined, a `RuntimeWarning` names the worst layers and the
-            option most likely to help. A model that is rebuilt from a plan alone is not checked.
+            its first batch. On those examples, a poor result has more inputs left in float, if
+            that was left open. If it is still ruined, a `RuntimeWarning` names the worst layers and
+            the option most likely to help. A model that is rebuilt from a plan is not checked.
 
     Returns:
         The quantized model.
@@ -106,43 +106,58 @@ def quantize_model(
         {'hidden': 'int8', 'head': 'float32'}
     """
     source = as_quantizable(model, provider)
-    options: dict[str, Any] = {
-        "weights": weights,
-        "activations": activations,
-        "embeddings": embeddings,
-        "rounding": rounding,
-    }
-    given = {name: value for name, value in options.items() if not isinstance(value, _Default)}
-    extras = {"block_size": block_size, "symmetric": symmetric, "smooth": smooth}
-    given |= {name: it for name, it in extras.items() if it is not _USUAL[name]}
+    given = named(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
     found, recipe = observations_of(stats), _recipe_of(plan)
     if isinstance(ignore, Iterable) and not isinstance(ignore, str):
         ignore = tuple(ignore)
-    scheme, kept = _settled(given, method, found, recipe), found.examples if found else ()
-    examples = [(it.inputs, position_mask(it)) for it in kept if scheme.rounding == "gptq"]
-    names_tables = scheme.embeddings and str(embeddings) != "auto"
+    is_open = not (recipe or method or "activations" in given or (symmetric and not found))
+    # Int8 inputs are then tried beside this scheme, which is the one to fall back on.
+    weight_only = {"activations": None, "symmetric": False} if is_open else {}
+    scheme = settled(given | weight_only, method, found, recipe)
+    source, kept = source.with_scheme(scheme), found.examples if found else ()
 
-    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
-        if recipe is None:
-            made = make_recipe(source, found, method or "percentile", ignore, inputs)
-            if names_tables and not any(it.is_table for it in made.model.layers):
-                raise ValueError(
-                    f'embeddings="{scheme.embeddings}" would do nothing, since the model has no '
-                    "embedding table; leave it out"
-                )
+    def recipes(inputs: ModelInputs) -> Iterator[Recipe]:
+        if recipe:
+            yield replay(source, recipe, ignore, inputs, "plan is")
+            return
+        made = make_recipe(source, found, method or "percentile", ignore, inputs)
+        check_tables(made, given)
+        if is_open and found:
+            yield from default_recipes(Forms(source, found, ignore, inputs), made, given)
         else:
-            made = replay(source, recipe, ignore, inputs, "plan is")
-        return made, Calibration(made.smoothing, examples)
+            yield dataclasses.replace(made, note=None if given or method else WITHOUT_STATISTICS)
 
-    checks_first_call = checks.flag("check", check) and not kept and plan is None
-    planned = Planned(source.with_scheme(scheme), planner)
+    def planner(_: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
+        made = next(recipes(inputs))
+        return made, calibration_for(made, kept)
+
+    planned = Planned(source, planner)
     # Planning now raises errors early. A JAX model whose inputs are unknown waits for a call.
-    with contextlib.suppress(InputsNeededError):
+    with progress.shown(sys.stderr.isatty()), contextlib.suppress(InputsNeededError):
+        if checks.flag("check", check) and kept:
+            planned = _first_good(source, recipes(None), kept)
         planned.build()
-        if check and kept:
-            sample = FirstExamples(EXAMPLES_TO_CHECK).fill(kept)
-            planned.check(sample.batches, f"{sample.num_examples} calibration examples")
-    return QuantizedModel(planned, checks_first_call=checks_first_call)
+    return QuantizedModel(planned, checks_first_call=check and not kept and plan is None)
+
+
+def _first_good(
+    source: Quantizable, recipes: Iterator[Recipe], examples: Sequence[Batch]
+) -> Planned:
+    """The first model that stays close to `source` on a few examples, or else the last."""
+    sample, check = FirstExamples(EXAMPLES_TO_CHECK).fill(examples), None
+    for recipe in recipes:
+        # The float model runs only once the first recipe has shown that the statistics fit it.
+        check = check or Check(
+            source, sample.batches, f"{sample.num_examples} calibration examples"
+        )
+        planned = Planned.of(source, recipe, examples)
+        finding = check.measure(planned)
+        planned.verdict = finding.summary
+        if finding.severity <= tolerance(recipe):
+            return planned
+    assert check is not None
+    check.warn_of_ruin(finding, recipe)
+    return planned
 
 
 def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
@@ -198,7 +213,7 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
     return QuantizedModel(planned)
 
 
-def _settled(
+def settled(
     given: dict[str, Any], method: str | None, stats: Observations | None, plan: Recipe | None
 ) -> Scheme:
     """The scheme to follow, once the arguments are known to fit together."""
@@ -217,16 +232,18 @@ def _settled(
     if idle and method:
         raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
     if plan:
-        if stats and not stats.examples and plan.scheme.rounding != "gptq":
+        if stats and not stats.examples and not plan.scheme.needs_examples:
             raise ValueError(
                 "stats would do nothing, since the plan already has its ranges, and statistics "
                 "from a file hold no examples to check it on; leave them out"
             )
-        if scheme != plan.scheme:
+        own = (plan.scheme.for_layer(it.name) for it in plan.layers if it.reason is None)
+        if any(Scheme.of(**each.arguments() | given) != each for each in own):
             options = ", ".join(f"{name}={value!r}" for name, value in given.items())
-            raise ValueError(f"the plan was made with {plan.scheme}, so leave out {options}")
+            made_with = "a scheme for each layer" if plan.scheme.exceptions else plan.scheme
+            raise ValueError(f"the plan was made with {made_with}, so leave out {options}")
         scheme = plan.scheme
-    if scheme.rounding == "gptq" and not (stats and stats.examples):
+    if scheme.needs_examples and not (stats and stats.examples):
         raise ValueError(
             'rounding="gptq" needs calibration examples, which only stats that come straight from '
             "collect_statistics(model, batches) hold. To keep a model that was rounded so, use "
@@ -238,6 +255,14 @@ def _settled(
         raise ValueError("smooth= needs stats; get them from collect_statistics(model, batches)")
     is_dynamic = scheme.activations is not None and (stats is None or method == "dynamic")
     return dataclasses.replace(scheme, dynamic=is_dynamic)
+
+
+def check_tables(recipe: Recipe, given: Mapping[str, Any]) -> None:
+    if given.get("embeddings") is not None and not any(it.is_table for it in recipe.model.layers):
+        raise ValueError(
+            f'embeddings="{recipe.scheme.embeddings}" would do nothing, since the model has no '
+            "embedding table; leave it out"
+        )
 
 
 def observations_of(stats: Statistics | PathLike | None) -> Observations | None:

@@ -42,6 +42,11 @@ class Scheme:
         """The scheme of one layer. Layers that share a weight must have the same."""
         return self.exceptions.get(name) or dataclasses.replace(self, exceptions={})
 
+    @property
+    def needs_examples(self) -> bool:
+        """Whether any layer is rounded by GPTQ."""
+        return any(each.rounding == "gptq" for each in (self, *self.exceptions.values()))
+
     @classmethod
     def of(
         cls,

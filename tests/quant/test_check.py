@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from metrix.quant._search.layers import worst_first
 from scipy.special import log_softmax
 
 from metrix import quant
-from metrix.quant._search.layers import worst_first
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from metrix.quant._search.halves import Half
+from metrix.quant._search.layers import fewest
 
 import metrix
 from metrix import quant
 from metrix.quant._backends import as_quantizable
-from metrix.quant._search.halves import Half
-from metrix.quant._search.layers import fewest
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -1,11 +1,12 @@
 """An ONNX file as a model, which onnxruntime runs."""
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-from onnx import ModelProto
+from onnx import ModelProto, helper
 
 from metrix._models.base import Model, ModelInputs, Outputs
 from metrix._models.onnx import file, saturation
@@ -68,11 +69,13 @@ class OnnxModel(Model):
         provider = find_provider(provider)
         return self if provider == self.provider else self.copy(provider, self._proto)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, metadata: Mapping[str, str]) -> None:
         target = Path(path)
         if target.exists() and any(each.exists() and target.samefile(each) for each in self.files):
             raise FileExistsError(f"{path} holds the float model; save under another name")
-        file.write(self.loaded(), target)
+        model = self.loaded()
+        helper.set_model_props(model, {**self.metadata, **metadata})
+        file.write(model, target)
 
     def copy(self, provider: str, proto: ModelProto | None) -> "OnnxModel":
         """The file on `provider`, or with `proto` in place of its graph."""

@@ -46,11 +46,12 @@ def _spelled(value: object) -> object:
 
 def _layers(probe: LayerErrors) -> Iterator[dict[str, object]]:
     errors = {name: 10 ** (-snr / 20) for name, snr in probe.snr_db.items()}
+    precisions = probe.precisions
     worst = max(filter(math.isfinite, errors.values()), default=0) or 1
     for name, error in errors.items():
         yield {
             "name": name,
-            "precision": "float32" if name in probe.in_float else "quantized",
+            "precision": precisions[name],
             "error": f"{error:.2%}",
             "snr_db": probe.snr_db[name],
             "percent_of_worst": 100 * error / worst if math.isfinite(error) else 100,

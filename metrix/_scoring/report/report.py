@@ -130,7 +130,7 @@ class Report:
         """The report as the text of one self-contained page.
 
         For a candidate that metrix quantized, the page shows each layer's error and inputs, which
-        takes a run of the model for each layer on a few of the examples.
+        takes two runs of the float model on a few of the examples.
 
         Args:
             path: if given, the page is also written there.

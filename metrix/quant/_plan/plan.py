@@ -24,7 +24,8 @@ class Plan:
         >>> _ = int8(np.ones((1, 2), "float32"))
         >>> print(quant.quantize_model(lambda x: x @ weight, plan=int8.plan).plan)
         layer   type    precision  input range, or why in float
-        weight  linear  int8       dynamic
+        weight  linear  int8       only the weight is quantized
+        Without statistics, only the weights are quantized, which is safe without data.
     """
 
     _recipe: Recipe

@@ -11,7 +11,7 @@ from metrix.quant._calibration.observations import Observations
 from metrix.quant._calibration.ranges import choose_range
 from metrix.quant._layers import Layer
 from metrix.quant._matching import ModelRecord, OtherModelError, select
-from metrix.quant._plan.recipe import LayerPlan, Recipe, in_float
+from metrix.quant._plan.recipe import LayerPlan, Recipe, in_float, quantized_as
 from metrix.quant._plan.smoothing import smoothing_factors
 from metrix.quant._quantizable import InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
@@ -35,7 +35,7 @@ def make_recipe(
     choices = [_uncalibrated(layer, scheme) for layer in record.layers]
     if found:
         smoothing = smoothing_factors(model, record.layers, found.tensors)
-    if scheme.activations is None:
+    if not any(it.activations for it in (scheme, *scheme.exceptions.values())):
         method = "weight-only"
     elif found is None or scheme.dynamic:
         method = "dynamic"
@@ -63,14 +63,14 @@ def _check_block_size(layers: Sequence[Layer], block_size: int | None) -> None:
 
 def _uncalibrated(layer: Layer, scheme: Scheme) -> LayerPlan:
     choice = LayerPlan(layer.name, layer.kind, layer.format(scheme).name)
-    return in_float(choice, layer.obstacle) if layer.obstacle else choice
+    return in_float(choice, layer.obstacle) if layer.obstacle else quantized_as(choice, scheme)
 
 
 def _calibrated(
     choice: LayerPlan, found: Observations, method: str, factors: Sequence[float] | None
 ) -> LayerPlan:
     """The layer with a fixed range for its input, or in float if it can't have one."""
-    if choice.reason or choice.kind == "embedding":
+    if choice.activations is None:
         return choice
     if (seen := found.tensors.get(choice.name)) is None:
         return in_float(choice, "it has no statistics")

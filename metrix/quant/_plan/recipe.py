@@ -1,10 +1,11 @@
 """Each layer's precision and range: all that it takes to rebuild a quantized model."""
 
+import collections
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
-from metrix._util.text import table
+from metrix._util.text import printable, table
 from metrix.quant._layers import Range, Ranges
 from metrix.quant._matching import ModelRecord
 from metrix.quant._scheme import Scheme
@@ -22,6 +23,11 @@ class LayerPlan:
             in float, or if the layer finds a range for each row as it runs. With smoothing, it is
             the range of the smoothed input.
         reason: why the layer is in float, or None if it is quantized.
+        activations: the format of its input, or None if that stays in float.
+        block_size: how many weights share a scale, or None for one scale for each channel.
+        smooth: SmoothQuant's strength, or None if the layer is not smoothed.
+        rounding: "nearest" or "gptq".
+        note: why metrix chose this form for a quantized layer, if it departs from the usual one.
 
     Example:
         >>> import numpy as np
@@ -38,6 +44,23 @@ class LayerPlan:
     precision: str
     range: Range | None = None
     reason: str | None = None
+    activations: str | None = None
+    block_size: int | None = None
+    smooth: float | None = None
+    rounding: str = "nearest"
+    note: str | None = None
+
+
+def quantized_as(layer: LayerPlan, scheme: Scheme) -> LayerPlan:
+    """The layer, with what its own scheme says of it."""
+    own = scheme.for_layer(layer.name)
+    block_size = own.block_size if layer.precision == own.weights.name else None
+    if layer.kind == "embedding":
+        return dataclasses.replace(layer, block_size=block_size)
+    inputs = own.activations.name if own.activations else None
+    return dataclasses.replace(
+        layer, activations=inputs, block_size=block_size, smooth=own.smooth, rounding=own.rounding
+    )
 
 
 def in_float(layer: LayerPlan, reason: str) -> LayerPlan:
@@ -53,6 +76,7 @@ class Recipe:
         model: the model that it is for. Its layers line up with `layers`.
         tensors: the ranges of tensors other than layers' inputs, which ONNX models need.
         smoothing: for each smoothed layer, the factors that its input's channels are divided by.
+        note: a sentence on how metrix chose the formats, if the user left them open.
     """
 
     model: ModelRecord
@@ -61,6 +85,7 @@ class Recipe:
     scheme: Scheme
     tensors: Mapping[str, Range]
     smoothing: Mapping[str, tuple[float, ...]]
+    note: str | None = None
 
     @property
     def ranges(self) -> Ranges:
@@ -82,11 +107,36 @@ class Recipe:
     def __str__(self) -> str:
         rows = [(it.name, it.kind, it.precision, self._detail(it)) for it in self.layers]
         text = table([("layer", "type", "precision", "input range, or why in float"), *rows])
-        return text if self.scheme == Scheme() else f"{text}\nQuantized with {self.scheme}."
+        if self.note:
+            return f"{text}\n{printable(self.note)}"
+        is_usual = self.scheme.exceptions or self.scheme == Scheme()
+        return text if is_usual else f"{text}\nQuantized with {self.scheme}."
 
     def _detail(self, layer: LayerPlan) -> str:
         if layer.reason is not None:
             return layer.reason
-        if self.scheme.activations is None or layer.kind == "embedding":
-            return "only the weight is quantized"
-        return "dynamic" if layer.range is None else "{:.4g} to {:.4g}".format(*layer.range)
+        parts = ["dynamic" if layer.activations else "only the weight is quantized"]
+        if layer.range is not None:
+            parts = ["{:.4g} to {:.4g}".format(*layer.range)]
+        if self.note or self.scheme.exceptions:  # Otherwise one line gives these for all layers.
+            parts += [f"blocks of {layer.block_size}"] * (layer.block_size is not None)
+            parts += [f"smoothed by {layer.smooth}"] * (layer.smooth is not None)
+            parts += ["GPTQ"] * (layer.rounding == "gptq")
+        return ", ".join(parts) + (f" ({layer.note})" if layer.note else "")
+
+
+def mixed(recipes: Sequence[Recipe], chosen: Mapping[str, Recipe], note: str) -> Recipe:
+    """The first of a model's `recipes`, but with each `chosen` layer as another of them has it."""
+    first = recipes[0]
+    sources = {it.name: chosen.get(it.name, first) for it in first.layers}
+    layers = tuple(sources[it.name].layers[at] for at, it in enumerate(first.layers))
+    schemes = {it.name: sources[it.name].scheme for it in layers if it.reason is None}
+    usual = collections.Counter(schemes.values()).most_common(1)[0][0]
+    exceptions = {name: each for name, each in schemes.items() if each != usual}
+    used = [each for each in recipes if each.scheme in schemes.values()]
+    # The ranges between layers come from a recipe that has any, as does the record of the biases.
+    ranged = next((each for each in used if each.scheme.activations), used[0])
+    record = next((each.model for each in used if each.model.parameters), first.model)
+    smoothing = {name: it for name in schemes if (it := sources[name].smoothing.get(name))}
+    scheme = dataclasses.replace(usual, exceptions=exceptions)
+    return Recipe(record, layers, ranged.method, scheme, ranged.tensors, smoothing, note)

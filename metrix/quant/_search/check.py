@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from metrix._data.outputs import kept_positions
 from metrix._models import Model
 from metrix._models.base import Forward
 from metrix._scoring.distances import Noise, ScoreKind, centred, divergences
+from metrix._util import progress
 from metrix._util.messages import warn
 from metrix._util.text import listing, printable
 from metrix._util.trees import is_array, ordered
@@ -24,7 +25,7 @@ from metrix.quant._layers import Layer
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
 from metrix.quant._scheme import Scheme
-from metrix.quant._search.layers import fewest, without, worst_first
+from metrix.quant._search.errors import LocalErrors
 
 NOT_CHECKED = "Not checked against the float model; metrix.compare does that on your data."
 
@@ -36,7 +37,7 @@ RUINED_KL, _VOCABULARY = 0.1, 256
 # Wide outputs need not be logits, so the divergence only counts if the noise is this high too.
 _NOISY_DB = 20
 _LEAST_PROBABILITY = 2.0**-24
-_MAX_BLAMED = 3
+_MAX_BLAMED, _BLAMED_WITHIN_DB = 3, 10
 # Evenly spaced rows of each batch's outputs are compared, until they hold about this many values.
 _MAX_VALUES = 2**23
 
@@ -73,38 +74,46 @@ def _judge(reference: Sequence[Floats], outputs: Sequence[Floats]) -> tuple[floa
     return max(severity, min(divergence / RUINED_KL, noisiness)), words
 
 
-def check_outputs(
-    source: Quantizable, quantized: Model, recipe: Recipe, sample: Sequence[Batch], examples: str
-) -> str:
-    """Warn if `quantized` is far from `source` on `sample`, and return a sentence on how close.
+class Finding(NamedTuple):
+    """How far a model is from the float one: a number that is over 1 for ruin, and a sentence."""
 
-    `examples` says what the sample is.
-    """
-    reference = list(_outputs(source.compiled(), sample))
-    if not any(np.isfinite(each).any() for each in reference):
-        return NOT_CHECKED
-    names = [layer.name for layer in recipe.layers if layer.reason is None]
-    found = _judge(reference, list(_outputs(quantized, sample)))
-    summary = f"On {examples}, the outputs' signal-to-noise ratio is {found[1]}"
+    severity: float
+    summary: str
 
-    @functools.cache
-    def judge(in_float: frozenset[str], batches: int | None = None) -> tuple[float, str]:
-        trial = source.trial(without(recipe.ranges, in_float))
-        return _judge(reference[:batches], list(islice(_outputs(trial, sample), batches)))
 
-    def worst() -> Iterator[str]:
-        # Ranking takes many trials, so it keeps to the first batch.
-        return worst_first(names, lambda group: judge(frozenset(names) - set(group), 1)[0])
+class Check:
+    """Compares models with `source` on `sample`. `examples` says what the sample is."""
 
-    if found[0] > 1:
-        few = fewest(islice(worst(), _MAX_BLAMED), lambda it: (judge(it) if it else found)[0], 1)
-        blamed = few or frozenset(islice(worst(), 1))
-        layers = [it for it in source.layers(sample[0].inputs) if it.name in blamed]
-        formats = " and ".join(dict.fromkeys(it.format(recipe.scheme).name for it in layers))
-        cause = f"{formats} ruins {listing([it.name for it in layers])}. {summary}"
-        cause += f", and {judge(blamed)[1]} with {'them' if len(layers) > 1 else 'it'} in float. "
-        warn(printable(cause) + _remedy(source, recipe.scheme, layers))
-    return f"{summary}."
+    def __init__(self, source: Quantizable, sample: Sequence[Batch], examples: str) -> None:
+        self._source, self._sample, self._examples = source, sample, examples
+        self._reference = list(_outputs(source.compiled(), sample))
+
+    def measure(self, quantized: Model) -> Finding:
+        if not any(np.isfinite(each).any() for each in self._reference):
+            return Finding(0, NOT_CHECKED)
+        progress.step(f"checking the quantized model on {self._examples}")
+        severity, words = _judge(self._reference, list(_outputs(quantized, self._sample)))
+        summary = f"On {self._examples}, the outputs' signal-to-noise ratio is {words}."
+        return Finding(severity, summary)
+
+    def warn_of_ruin(self, finding: Finding, recipe: Recipe) -> None:
+        """If the model is ruined, name the layers with the largest errors of their own."""
+        if finding.severity <= 1:
+            return
+        progress.step("finding the layers that ruin it")
+        scheme, batch = recipe.scheme, self._sample[0]
+        source = self._source.with_scheme(scheme)
+        layers = {it.name: it for it in source.layers(batch.inputs)}
+        errors = LocalErrors.on_batch(source, batch)
+        snr_db = errors.by_layer([*layers.values()], scheme, recipe.ranges, recipe.smoothing)
+        limit = min(snr_db.values(), default=0) + _BLAMED_WITHIN_DB
+        blamed = [layers[name] for name in snr_db if snr_db[name] <= limit][:_MAX_BLAMED]
+        if not blamed:
+            warn(f"quantizing ruins the model. {finding.summary}")
+            return
+        formats = " and ".join(dict.fromkeys(it.format(scheme).name for it in blamed))
+        cause = f"{formats} ruins {listing([it.name for it in blamed])}. {finding.summary} "
+        warn(printable(cause) + _remedy(source, scheme.for_layer(blamed[0].name), blamed))
 
 
 def _remedy(source: Quantizable, scheme: Scheme, blamed: Sequence[Layer]) -> str:
@@ -141,8 +150,6 @@ def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Sch
         # A fixed range must hold the largest token of all, so more has to move into the weights.
         strength = 0.8 if has_fixed_ranges else 0.5
         yield f"smooth={strength}, with statistics", changed(smooth=strength)
-    if not coarse and has_fixed_ranges:
-        yield 'method="dynamic"', changed(dynamic=True)
     if scheme.activations:
         in_float = changed(activations=None, symmetric=False, dynamic=False)
         yield "activations=None", in_float

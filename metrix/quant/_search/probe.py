@@ -1,87 +1,64 @@
-"""What each layer adds to a quantized model's error, measured on a few examples."""
+"""The errors and the inputs of a quantized model's layers, for a report's page."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from metrix._core.base import EvalMetric
-from metrix._data.batch import Batch
-from metrix._data.outputs import main_output, on_host
 from metrix._data.padding import position_mask
-from metrix._models.base import Forward
-from metrix._scoring.fidelity import Fidelity
 from metrix._scoring.layers import FirstExamples, InputHistogram
-from metrix._util.trees import copied
-from metrix._util.typing import HostArray
+from metrix._util import progress
 from metrix.quant._calibration.activations import Activations, added
 from metrix.quant._calibration.distribution import Distribution
-from metrix.quant._layers import Range, Ranges
+from metrix.quant._layers import Layer, Range, Ranges, Smoothing
 from metrix.quant._quantizable import Quantizable
-from metrix.quant._search.layers import without
+from metrix.quant._scheme import Scheme
+from metrix.quant._search.errors import LocalErrors
 
 _BARS = 70
 
 
 @dataclasses.dataclass(eq=False)
 class LayerProbe:
-    """Runs `model` on a sample with chosen layers quantized. Nothing runs until it is asked for.
-
-    `members` and `from_logits` tell whether the outputs are logits, as they do for `Fidelity`.
-    """
+    """Runs only the float `model`, on a sample. Nothing runs until it is asked for."""
 
     model: Quantizable
+    scheme: Scheme
     ranges: Ranges
+    smoothing: Smoothing
     sample: FirstExamples
-    members: Sequence[EvalMetric]
-    from_logits: bool | None = None
-    in_float: frozenset[str] = frozenset()
-    _alone: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    @functools.cached_property
-    def names(self) -> list[str]:
-        layers = self.model.layers(self.sample.batches[0].inputs)
-        return [layer.name for layer in layers if layer.name in self.ranges]
 
     @property
     def num_examples(self) -> int:
         return self.sample.num_examples
 
-    def measure(self, ranges: Ranges) -> float:
-        """The outputs' signal-to-noise ratio in dB under these ranges, with logits centred."""
-        found, trial = Fidelity(self.members, self.from_logits), self.model.trial(ranges)
-        for expected, batch in zip(self._reference, self.sample.batches, strict=True):
-            found.add(expected, output_of(trial, batch), batch)
-        return next((x for x in (found.logit_snr_db, found.snr_db) if x is not None), math.nan)
-
-    def alone(self, name: str) -> float:
-        """The signal-to-noise ratio with only this layer quantized."""
-        if name not in self._alone:
-            self._alone[name] = self.measure(without(self.ranges, set(self.names) - {name}))
-        return self._alone[name]
-
     @property
+    def precisions(self) -> dict[str, str]:
+        return {it.name: it.format(self.scheme).name for it in self._layers}
+
+    @functools.cached_property
     def snr_db(self) -> dict[str, float]:
-        return {name: self.alone(name) for name in self.names}
+        progress.step("finding each layer's error")
+        errors = LocalErrors.on_batch(self._source, self.sample.batches[0])
+        return errors.by_layer(self._layers, self.scheme, self.ranges, self.smoothing)
 
     @functools.cached_property
     def inputs(self) -> dict[str, InputHistogram]:
         totals: dict[str, Activations] = {}
         for batch in self.sample.batches:
-            totals = added(totals, self.model.observe(batch.inputs, position_mask(batch))[1])
-        seen = [name for name in self.names if name in totals]  # An embedding's inputs are ids.
+            totals = added(totals, self._source.observe(batch.inputs, position_mask(batch))[1])
+        # An embedding's inputs are ids, and a smoothed layer's range is not that of these values.
+        seen = [name for name in self.snr_db if name in totals and name not in self.smoothing]
         return {name: _histogram(totals[name], self.ranges[name]) for name in seen}
 
     @functools.cached_property
-    def _reference(self) -> list[HostArray]:
-        in_float = self.model.compiled()
-        return [output_of(in_float, batch) for batch in self.sample.batches]
+    def _source(self) -> Quantizable:
+        return self.model.with_scheme(self.scheme)
 
-
-def output_of(model: Forward, batch: Batch) -> HostArray:
-    return on_host(main_output(model(copied(batch.inputs))))
+    @functools.cached_property
+    def _layers(self) -> tuple[Layer, ...]:
+        return self._source.layers(self.sample.batches[0].inputs)
 
 
 def _histogram(summary: Activations, chosen: Range | None) -> InputHistogram:

@@ -1,76 +1,130 @@
-"""Quantizes as much of a model as an accuracy budget allows."""
+"""Finds the smallest or the fastest model that stays within a budget."""
 
 import dataclasses
-import functools
-import math
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
+from jax.typing import DTypeLike
 
 from metrix._core.registry import MetricLike
-from metrix._data.batch import Batch, BatchLike
-from metrix._data.tasks import Task, task_batches
+from metrix._data.batch import BatchLike
+from metrix._data.tasks import Task
 from metrix._models import ModelLike
 from metrix._scoring import Report, compare
-from metrix._scoring.layers import FirstExamples
-from metrix._statistics.verdict import Budget, allowed_drop, check_budget
+from metrix._statistics.verdict import Budget, Verdict, check_budget
+from metrix._util import checks
+from metrix._util import progress as steps
 from metrix._util.files import PathLike
-from metrix._util.messages import warn
-from metrix._util.text import listing, printable
-from metrix._util.trees import copied
 from metrix.quant._backends import as_quantizable
-from metrix.quant._calibration.ranges import METHODS
+from metrix.quant._calibration.collect import collect_statistics
+from metrix.quant._calibration.observations import Observations
 from metrix.quant._calibration.statistics import Statistics
-from metrix.quant._model import QuantizedModel
-from metrix.quant._plan.plan import Plan
+from metrix.quant._kernels.formats import INT8
+from metrix.quant._model import Planned, QuantizedModel
 from metrix.quant._plan.planning import make_recipe
-from metrix.quant._quantize import observations_of, quantize_model
-from metrix.quant._search.halves import Half
-from metrix.quant._search.layers import fewest, without
-from metrix.quant._search.objective import Objective
-from metrix.quant._search.probe import LayerProbe
+from metrix.quant._plan.recipe import Recipe
+from metrix.quant._quantizable import Quantizable
+from metrix.quant._quantize import check_tables, observations_of, settled
+from metrix.quant._scheme import Scheme
+from metrix.quant._search.forms import AUTO, Forms, named
+from metrix.quant._search.ladder import Ladder
+from metrix.quant._search.parts import Part, have_common_examples
 
-_SAMPLE = 128  # The error of the outputs is measured on this many examples.
+AIMS = ("size", "speed")
+
+_RUNS = 8
+_BLOCK_SIZE = 32
+# The held-out half judges a model that kept within each of these shares of the budget in tuning.
+_MARGINS = (0.6, 0.85, 1)
+_CALIBRATING, _TUNING, _JUDGING = (0,), (2, 4, 6), (1, 3, 5, 7)
+
+
+class BudgetError(ValueError):
+    """`tune` found no model whose verdict passes.
+
+    Attributes:
+        model: the nearest miss.
+        report: its comparison with the float model. The verdict is "fail", or "inconclusive" if
+            more examples might let it pass.
+
+    Example:
+        >>> import numpy as np
+        >>> from metrix import quant
+        >>> weight = np.eye(2, dtype="float32")
+        >>> x = np.random.default_rng(0).normal(size=(60, 2)).astype("float32")
+        >>> try:
+        ...     quant.tune(lambda x: x @ weight, None, [(x, x.argmax(1))], max_drop=0.01)
+        ... except quant.BudgetError as error:
+        ...     print(error.report.verdict())
+        inconclusive
+    """
+
+    model: QuantizedModel
+    report: Report
+
+
+class _Trial(NamedTuple):
+    recipe: Recipe
+    report: Report
+    verdict: Verdict
 
 
 def tune(
     model: ModelLike,
-    stats: Statistics | PathLike,
-    batches: Iterable[BatchLike],
+    stats: Statistics | PathLike | None = None,
+    batches: Iterable[BatchLike] | None = None,
     metrics: MetricLike | None = None,
     *,
     max_drop: Budget,
     metric: str | None = None,
+    by: Literal["size", "speed"] = "size",
+    weights: DTypeLike = AUTO,
+    activations: DTypeLike | None = AUTO,
+    embeddings: DTypeLike | None = AUTO,
+    block_size: int | None = None,
+    symmetric: bool = False,
+    smooth: float | str | None = AUTO,
+    rounding: str = AUTO,
+    method: str | None = None,
     ignore: str | Iterable[str] = (),
     progress: bool = True,
     provider: str | None = None,
     task: Task | None = None,
 ) -> tuple[QuantizedModel, Report]:
-    """Pick a range method, and return few layers to float, until the drop is within `max_drop`.
+    """Find the smallest mix of 4-bit, 8-bit and float layers whose drop is within `max_drop`.
 
     The drop is how much worse `metric` is for the quantized model than for `model`. Half of the
-    examples are used to tune, and the other half to judge the result. A `RuntimeWarning` says if
-    the budget was not met.
+    examples are used to search, and the other half to judge the result. The options from `weights`
+    to `ignore` are those of `quantize_model`, and each one that you name narrows the search.
 
     Args:
         model: a JAX callable or the path of an ONNX file. It is not changed.
-        stats: its statistics, or their file.
+        stats: its statistics, or their file. By default they come from some of the examples.
         batches: batches that can be read several times, such as a list or a loader.
         metrics: as for `metrix.score`.
         max_drop: the budget, in the units of `metric`, or a share of its float value, like "1%".
         metric: the name of the metric that the budget is for. By default it is the first.
             "agreement", "kl_divergence" and "cosine" compare with `model`, and need no labels.
-        ignore: layers to leave in float in any case, as for `quantize_model`.
+        by: "size", or "speed" to try int8 inputs too and take the model that runs fastest here.
+        weights: the only format to try beside float.
+        activations: the format of the inputs of every quantized layer, or None for float.
+        embeddings: the only format to try for embedding tables, or None to leave them in float.
+        block_size: by default, 4-bit weights have blocks of 32 and 8-bit weights have none.
+        symmetric: whether to centre the inputs' ranges on zero. It implies int8 inputs.
+        smooth: SmoothQuant's strength, or None. By default a layer is smoothed where that helps.
+        rounding: by default "gptq" for 4-bit weights, and "nearest" for the others.
+        method: how the inputs' ranges are chosen. It implies int8 inputs.
+        ignore: layers to leave in float in any case.
         progress: whether to print each step to standard error.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
         task: "next_token" or "embedding", as for `metrix.compare`.
 
     Returns:
-        The quantized model, and a report that compares it with `model` on the second half of the
-        examples. The report's `verdict()` is for this budget.
+        The quantized model, and a report that compares it with `model` on the held-out half of the
+        examples. The report's `verdict()` is for this budget, and is a pass.
 
     Raises:
+        BudgetError: if no model passes. It holds the nearest miss.
         TypeError: if `batches` can be read only once, or as for `quantize_model`.
         ValueError: if the examples are too few, if `metric` needs labels that they lack, or as
             for `quantize_model`.
@@ -78,98 +132,162 @@ def tune(
     Example:
         >>> import numpy as np
         >>> from metrix import quant
-        >>> weight = np.eye(2, dtype="float32")
-        >>> x = np.random.default_rng(0).normal(size=(400, 2)).astype("float32")
+        >>> weight = np.eye(32, dtype="float32")
+        >>> x = np.random.default_rng(0).normal(size=(400, 32)).astype("float32")
         >>> model, batches = lambda x: x @ weight, [(x, x.argmax(axis=1))]
-        >>> stats = quant.collect_statistics(model, batches)
-        >>> int8, report = quant.tune(model, stats, batches, max_drop=0.1, progress=False)
-        >>> int8.precisions, report.verdict()
-        ({'weight': 'int8'}, 'pass')
+        >>> small, report = quant.tune(model, batches=batches, max_drop=0.1, progress=False)
+        >>> small.precisions, report.verdict()
+        ({'weight': 'int4'}, 'pass')
     """
     check_budget(max_drop)
+    checks.choice("by", by, AIMS)
+    if batches is None:
+        raise TypeError("tune needs examples; pass them as batches=")
     if isinstance(batches, Iterator):
         raise TypeError(
             "tune reads its batches several times, and an iterator or a generator can be read only "
             "once; pass a list, or an object whose __iter__ starts again"
         )
-    source = as_quantizable(model, provider)
-    if (statistics := observations_of(stats)) is None:
-        raise TypeError("tune needs statistics; get them from collect_statistics(model, batches)")
-    tuning, judging = Half(batches, 0), Half(batches, 1)
-    if next(iter(judging), None) is None or next(iter(tuning), None) is None:
+    source, found = as_quantizable(model, provider), observations_of(stats)
+    given = named(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
+    ignore = ignore if isinstance(ignore, str) else tuple(ignore)
+
+    with steps.shown(progress, at_once=True):
+        found, tuning, judging = _split(source, found, batches, task)
+        ladders = _ladders(source, found, given, method, ignore, by)
+        note = f"Tuned for {by}, with a drop of at most {max_drop}."
+
+        def run(recipe: Recipe, part: Part) -> tuple[QuantizedModel, _Trial]:
+            planned = Planned.of(source, recipe, found.examples)
+            planned.verdict = ""  # The report says more than the check would.
+            report = compare(source, quantized := QuantizedModel(planned), part, metrics, task=task)
+            verdict = report.verdict(max_drop, metric)
+            megabytes = (report.weight_bytes.candidate or 0) / 1e6
+            stage = "held out" if part is judging else "tuning"
+            steps.step(f"{stage}, at {megabytes:.4g} MB: {verdict.reason}")
+            return quantized, _Trial(recipe, report, verdict)
+
+        def search(ladder: Ladder) -> list[_Trial]:
+            trials: dict[int, _Trial] = {}
+
+            def passes(rung: int) -> bool:
+                trial = run(ladder.recipe(rung, note), tuning)[1]
+                # A report's errors by layer hold the whole model.
+                trials[rung] = trial._replace(
+                    report=dataclasses.replace(trial.report, _layers=None)
+                )
+                return bool(trial.verdict)
+
+            ladder.search(passes, _RUNS)
+            return _finalists([trials[rung] for rung in sorted(trials)])
+
+        finalists = max(
+            map(search, ladders), key=lambda it: (bool(it[-1].verdict), it[-1].report.speedup)
+        )
+        # They are judged in a fixed order, and the first that doesn't pass ends it. A false pass
+        # is then no likelier than for one model alone (Maurer, Hothorn and Lehmacher, 1995).
+        quantized, best = run(finalists[0].recipe, judging)
+        for finalist in finalists[1:] if best.verdict else ():
+            smaller, trial = run(finalist.recipe, judging)
+            if not trial.verdict:
+                break
+            quantized, best = smaller, trial
+
+    notes = (f"Tuned on other examples than these: {best.recipe.summary}.", *best.report.notes)
+    report = dataclasses.replace(best.report, notes=notes, _tuned_for=best.verdict)
+    if not best.verdict:
+        error = BudgetError(_miss(best))
+        error.model, error.report = quantized, report
+        raise error
+    return quantized, report
+
+
+def _split(
+    source: Quantizable, found: Observations | None, batches: Iterable[BatchLike], task: Task | None
+) -> tuple[Observations, Part, Part]:
+    """Statistics with examples, and the examples to tune and to judge on, none of them shared.
+
+    GPTQ does far better on the examples that it rounds for than on any others.
+    """
+    is_apart = found and found.examples and not have_common_examples(found.examples, batches)
+    eighths = [_CALIBRATING + _TUNING] if is_apart else [_CALIBRATING, _TUNING]
+    *parts, judging = (Part(batches, each) for each in (*eighths, _JUDGING))
+    if any(next(iter(part), None) is None for part in (*parts, judging)):
         raise ValueError(
             "there are too few distinct examples to tune on some and judge on others, or batches "
             "can be read only once; pass a list of more"
         )
-    ignore = ignore if isinstance(ignore, str) else tuple(ignore)
-    say = _say if progress else lambda _: None
+    if not (found and is_apart):
+        steps.step("calibrating on an eighth of the examples")
+        own = collect_statistics(source, parts[0], task=task)._found
+        found = found._replace(examples=own.examples) if found else own
+    return found, parts[-1], judging
 
-    compiled = source.compiled()
 
-    def read() -> Iterator[Batch]:
-        return task_batches(
-            tuning, task, lambda batch: compiled(copied(batch.inputs)), [source.model]
+def _ladders(
+    source: Quantizable,
+    found: Observations,
+    given: Mapping[str, Any],
+    method: str | None,
+    ignore: str | Iterable[str],
+    by: str,
+) -> list[Ladder]:
+    """One for each format of inputs that is worth trying."""
+    if "activations" in given:
+        inputs = [given["activations"]]
+    elif method or "symmetric" in given:
+        inputs = [INT8.name]
+    else:
+        inputs = [None, INT8.name] if by == "speed" else [None]
+    settled_smoothing = {"smooth": None} if method not in (None, "minmax", "dynamic") else {}
+    batch, ladders = found.examples[0], []
+    for activations in inputs:
+        schemes = []
+        for weights in [given["weights"]] if "weights" in given else ["int8", "int4", "uint4"]:
+            options = {"weights": weights, "embeddings": weights, "activations": activations}
+            if Scheme.of(weights=weights).weights.bits < 8:
+                options |= {"rounding": "gptq"}
+                options |= {"block_size": _BLOCK_SIZE} if _has_blocks(found) else {}
+            schemes.append(settled(options | dict(given), method, found, None))
+        first = source.with_scheme(schemes[0])
+        if (
+            not ladders
+        ):  # This raises for the user's own faults, where `Forms` would pass over them.
+            check_tables(make_recipe(first, found, "minmax", ignore, batch.inputs), given)
+        forms = Forms(first, found, ignore, batch.inputs, method or "percentile", batch)
+        # With quantized inputs, 4-bit weights only slow a product down.
+        tried = schemes[:1] if activations and by == "speed" else schemes
+        choices = [forms.smoothed(each, settled_smoothing | dict(given)) for each in tried]
+        ladders += [Ladder(forms, choices)] if any(choices) else []
+    return ladders
+
+
+def _has_blocks(found: Observations) -> bool:
+    return not 0 < max(it.terms for it in found.model.layers) < _BLOCK_SIZE
+
+
+def _finalists(trials: list[_Trial]) -> list[_Trial]:
+    """The safest first, from `trials` that have the smallest first. If none passes, the nearest."""
+    passing = [it for it in trials if it.verdict] or trials[-1:]
+    chosen = {}
+    for margin in _MARGINS:
+        within = (
+            at
+            for at, (_, report, verdict) in enumerate(passing)
+            if report.verdict(margin * verdict.max_drop, verdict.metric)
         )
-
-    sample = FirstExamples(_SAMPLE).fill(read())
-    inputs = sample.batches[0].inputs
-    plans = {m: make_recipe(source, statistics, m, ignore, inputs) for m in METHODS}
-    judge = Objective(compiled, read, metrics, metric, task)
-    say(f"float: {judge.name} {judge.baseline:.4g} on the half of the examples that tunes")
-    budget = allowed_drop(max_drop, judge.name, judge.baseline)
-
-    first = LayerProbe(source, plans[METHODS[0]].ranges, sample, judge.members)
-    snr_db = {}
-    for method, plan in plans.items():
-        snr_db[method] = first.measure(plan.ranges)
-        say(f"{method} ranges: {snr_db[method]:.1f} dB of signal to noise")
-    methods = _ranked(snr_db)[::-1]
-
-    @functools.cache
-    def drop(method: str, in_float: frozenset[str]) -> float:
-        found = judge.drop(source.trial(without(plans[method].ranges, in_float)))
-        say(f"{method} ranges, {len(in_float)} back in float: {judge.name} is worse by {found:.3g}")
-        return found
-
-    chosen: frozenset[str] = frozenset()
-    method = next((each for each in methods if drop(each, chosen) <= budget), methods[0])
-    probe = LayerProbe(source, plans[method].ranges, sample, judge.members)
-    if drop(method, chosen) > budget:
-        for index, name in enumerate(probe.names, 1):
-            say(f"layer {index} of {len(probe.names)}, {name}: {probe.alone(name):.1f} dB")
-        # The least harmful layer is never returned to float, so that something is quantized.
-        chosen = fewest(_ranked(probe.snr_db)[:-1], functools.partial(drop, method), budget)
-    probe.in_float = chosen
-
-    plan = plans[method].in_float(chosen, f"tuned for a drop of at most {budget:g}")
-    quantized = quantize_model(source, plan=Plan(plan))
-    say("judging on the other half")
-    report = compare(source, quantized, judging, metrics, task=task)
-    verdict = report.verdict(max_drop, judge.name)
-
-    names = [name for name in probe.names if name in chosen]
-    notes = [
-        f"Tuned on other examples than these: {method} ranges, with {len(names)} of "
-        f"{len(probe.names)} layers back in float{': ' + listing(names) if names else ''}."
-    ]
-    if drop(method, chosen) > budget:
-        notes.append(
-            f"The budget of {budget:g} can't be met with any layer in int8: in tuning, "
-            f"{judge.name} dropped by {drop(method, chosen):.3g} at best."
-        )
-    elif verdict == "fail":
-        notes.append(f"The budget was met in tuning, but not on the rest: {verdict.reason}")
-    for note in notes[1:]:
-        warn(printable(note))
-    notes += report.notes
-    found = dataclasses.replace(report, notes=tuple(notes), _layers=probe, _tuned_for=verdict)
-    return quantized, found
+        at = next(within, len(passing) - 1)
+        chosen[at] = passing[at]
+    return list(chosen.values())
 
 
-def _ranked(snr_db: dict[str, float]) -> list[str]:
-    """The names in order of signal-to-noise ratio, with the noisiest first."""
-    return sorted(snr_db, key=lambda name: np.nan_to_num(snr_db[name], nan=-math.inf))
-
-
-def _say(line: str) -> None:
-    print(f"tune: {printable(line)}", file=sys.stderr, flush=True)
+def _miss(trial: _Trial) -> str:
+    verdict = trial.verdict
+    nearest = f"with {trial.recipe.summary}, {verdict.reason}"
+    if verdict == "fail":
+        return f"the budget can't be met. In the nearest miss, {nearest} Allow a larger max_drop="
+    return (
+        f"the {trial.report.num_examples:,} held-out examples, about half of all, are too few to "
+        f"show that the budget is met. In the nearest miss, {nearest} Give more examples, or allow "
+        "a larger max_drop="
+    )

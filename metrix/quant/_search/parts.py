@@ -1,12 +1,11 @@
-"""Splits a stream's examples in two, the same way on every pass."""
+"""Splits a stream's examples into parts, the same way on every pass."""
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
 from metrix._data.batch import (
     Batch,
@@ -23,15 +22,15 @@ from metrix._util.typing import HostArray
 
 
 @dataclasses.dataclass(frozen=True)
-class Half:
-    """The examples on one `side`, 0 or 1, in batches of the original size.
+class Part:
+    """The examples whose hash, from 0 to 7, is among `eighths`, in batches of the original size.
 
-    A hash of its inputs decides an example's side, so a loader may shuffle, and copies of an
-    example stay together. If it has a cluster, a hash of that does.
+    The hash is of an example's inputs, so a loader may shuffle, and copies of an example stay
+    together. If it has a cluster, the hash is of that.
     """
 
     batches: Iterable[BatchLike]
-    side: int
+    eighths: Sequence[int]
 
     def __iter__(self) -> Iterator[Batch]:
         waiting: Batch | None = None
@@ -39,7 +38,9 @@ class Half:
         for given in read_batches(self.batches):
             batch = _on_host(given)
             size = max(size, num_rows(batch))
-            rows = np.flatnonzero(kept_rows(batch) & (_sides(batch) == self.side))
+            hashes = _digests(batch, batch.inputs if batch.cluster is None else batch.cluster)
+            is_inside = np.isin([each[0] % 8 for each in hashes], self.eighths)
+            rows = np.flatnonzero(kept_rows(batch) & is_inside)
             if not len(rows):
                 continue
             if not all(getattr(x, "is_fully_replicated", 1) for x in jax.tree.leaves(given.inputs)):
@@ -58,17 +59,23 @@ class Half:
             yield waiting
 
 
+def have_common_examples(few: Iterable[Batch], batches: Iterable[BatchLike]) -> bool:
+    known = {digest for each in map(_on_host, few) for digest in _digests(each, each.inputs)}
+    on_host = map(_on_host, read_batches(batches))
+    return any(known.intersection(_digests(each, each.inputs)) for each in on_host)
+
+
 def _on_host(batch: Batch) -> Batch:
     return Batch(**map_in_order(lambda x: on_host(x) if is_array(x) else x, vars(batch)))
 
 
-def _sides(batch: Batch) -> NDArray[np.int_]:
+def _digests(batch: Batch, arrays: object) -> list[bytes]:
     digests = [hashlib.sha256() for _ in range(num_rows(batch))]
-    for leaf in jax.tree.leaves(batch.inputs if batch.cluster is None else batch.cluster):
+    for leaf in jax.tree.leaves(arrays):
         if np.shape(leaf)[:1] == (len(digests),):
             for digest, row in zip(digests, leaf, strict=True):
                 digest.update(row.tobytes())
-    return np.array([digest.digest()[0] % 2 for digest in digests])
+    return [digest.digest() for digest in digests]
 
 
 def _layout(batch: Batch) -> object:
