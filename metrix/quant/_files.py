@@ -164,6 +164,7 @@ class _StoredPlan(_StoredModel):
     scheme: dict[str, Any] = {}
     smoothing: dict[str, Annotated[tuple[Factor, ...], Meta(min_length=1)]] | None = None
     note: str | None = None
+    gptq_version: Literal[1, 2] = 1
 
     def read(self) -> Recipe:
         is_whole = self.smoothing is not None and self.scheme.keys() == Scheme().arguments().keys()
@@ -173,7 +174,7 @@ class _StoredPlan(_StoredModel):
         _check(not any(it.name in self.tensors for it in self.layers), "two layers share a name")
         _check_ranges(self.tensors)
         exceptions = {it.name: self._scheme(it.scheme) for it in self.layers if it.scheme}
-        scheme = replace(self._scheme({}), exceptions=exceptions)
+        scheme = replace(self._scheme({}), exceptions=exceptions, gptq_version=self.gptq_version)
         layers, smoothing = tuple(it.choice(scheme) for it in self.layers), self.smoothing or {}
         record = self.record()
         return Recipe(record, layers, self.method, scheme, self.tensors, smoothing, self.note)
@@ -319,6 +320,7 @@ def plan_text(recipe: Recipe) -> str:
         "smoothing": recipe.smoothing,
         "parameters": list(map(_encode_layer, recipe.model.parameters)),
     }
+    head |= {"gptq_version": recipe.scheme.gptq_version} if recipe.scheme.needs_examples else {}
     head |= {"note": recipe.note} if recipe.note else {}
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
     pairs = zip(recipe.layers, recipe.model.layers, strict=True)

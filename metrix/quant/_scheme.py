@@ -6,6 +6,7 @@ from typing import Self
 
 from metrix._util import checks
 from metrix.quant._kernels.formats import FORMATS, INT8, Format, find_format
+from metrix.quant._kernels.gptq import LATEST_VERSION
 
 WEIGHT_FORMATS = {name: each for name, each in FORMATS.items() if each.bits <= 8}
 ACTIVATION_FORMATS = {name: it for name, it in FORMATS.items() if it.bits == 8 and it.is_signed}
@@ -25,6 +26,7 @@ class Scheme:
         smooth: SmoothQuant's migration strength, or None for no smoothing.
         rounding: "nearest" or "gptq".
         dynamic: whether inputs find their ranges as the model runs. Equality ignores it.
+        gptq_version: which form of GPTQ rounds the weights. Equality ignores it too.
         exceptions: the layers that follow another scheme, by name. Those have no exceptions.
     """
 
@@ -36,6 +38,7 @@ class Scheme:
     smooth: float | None = None
     rounding: str = "nearest"
     dynamic: bool = dataclasses.field(default=False, compare=False)
+    gptq_version: int = dataclasses.field(default=LATEST_VERSION, compare=False)
     exceptions: Mapping[str, "Scheme"] = dataclasses.field(default_factory=dict, hash=False)
 
     def for_layer(self, name: str) -> "Scheme":
@@ -79,7 +82,8 @@ class Scheme:
 
     def arguments(self) -> dict[str, str | float | None]:
         """The plain values from which `of` makes this scheme."""
-        fields = {k: v for k, v in vars(self).items() if k not in ("dynamic", "exceptions")}
+        others = "dynamic", "gptq_version", "exceptions"
+        fields = {k: v for k, v in vars(self).items() if k not in others}
         return {name: str(it) if isinstance(it, Format) else it for name, it in fields.items()}
 
     def __str__(self) -> str:

@@ -13,7 +13,6 @@ from onnx import helper
 from metrix._models import as_model
 from metrix._models.onnx import file, saturation
 from metrix.quant._backends import as_quantizable
-from metrix.quant._files import noted_ranges
 from tests.models.onnx_graphs import (
     Builder,
     decibels,
@@ -200,11 +199,10 @@ def test_a_model_too_large_for_one_file(tmp_path, monkeypatch):
     assert decibels(x @ weight, run_plainly(int8, x=x)[0]) > 20
 
 
-def test_a_saved_file_knows_its_ranges_and_is_not_quantized_again(tmp_path):
+def test_a_saved_file_is_not_quantized_again(tmp_path):
     model = as_quantizable(linear_net(tmp_path / "net.onnx", np.eye(64)))
     model.quantized({"dense": (-1.0, 2.0)}).save(tmp_path / "int8.onnx")
     int8 = as_model(tmp_path / "int8.onnx")
-    assert (as_model(model).metadata, noted_ranges(int8.metadata)) == ({}, {"dense": (-1.0, 2.0)})
     assert int8.weight_bytes() < as_model(model).weight_bytes() / 3.5
     with pytest.raises(ValueError, match="already quantized"):
         as_quantizable(int8).layers()

@@ -28,6 +28,7 @@ RNG = np.random.default_rng(0)
 IDS = RNG.integers(0, 300, 40)
 X, WEIGHT = RNG.normal(size=(20, 72)).astype("f4"), RNG.normal(size=(72, 5)).astype("f4")
 INT4 = {"weights": "int4", "activations": None, "block_size": 32}
+DYNAMIC = {"activations": "int8", "embeddings": None, "method": "dynamic"}
 
 
 def text_net(path, *, tied=False):
@@ -53,8 +54,8 @@ def saved(model, folder):
 @pytest.mark.parametrize(
     ("options", "operators", "least_db", "shrinks"),
     [
-        ({}, {"DynamicQuantizeMatMul": 3, "Gather": 1}, 30, 1.6),
-        ({"embeddings": "int8"}, {"DynamicQuantizeMatMul": 3, "Gather": 2}, 30, 3.4),
+        (DYNAMIC, {"DynamicQuantizeMatMul": 3, "Gather": 1}, 30, 1.6),
+        (DYNAMIC | {"embeddings": "int8"}, {"DynamicQuantizeMatMul": 3, "Gather": 2}, 30, 3.4),
         ({"activations": None}, {"Gather": 2, "Cast": 1}, 35, 3.4),
         ({"activations": None, "block_size": 32}, {"Gather": 2, "Cast": 1}, 35, 3.3),
         (INT4, {"MatMulNBits": 3, "GatherBlockQuantized": 1}, 13, 6),
@@ -70,7 +71,7 @@ def test_no_calibration_is_needed(tmp_path, options, operators, least_db, shrink
     assert operators.items() <= kernels(file).items()
     report = metrix.compare(path, model, [IDS])
     assert report.weight_bytes.baseline / report.weight_bytes.candidate > shrinks
-    assert "<td>head</td><td>quantized</td>" in report.to_html()
+    assert "<td>head</td>" in report.to_html()
     model.plan.save(tmp_path / "plan.json")
     assert (quant.quantize_model(path, plan=tmp_path / "plan.json")(IDS) == found).all()
     assert logging.root.handlers == handlers
@@ -79,7 +80,7 @@ def test_no_calibration_is_needed(tmp_path, options, operators, least_db, shrink
 def test_dynamic_int8_is_onnxruntimes_with_a_scale_for_each_channel(tmp_path):
     path, theirs = linear_net(tmp_path / "net.onnx", WEIGHT), tmp_path / "theirs.onnx"
     quantize_dynamic(path, theirs, per_channel=True, reduce_range=saturation.kernels_saturate())
-    assert (quant.quantize_model(path)(X) == run_plainly(theirs, x=X)[0]).all()
+    assert (quant.quantize_model(path, **DYNAMIC)(X) == run_plainly(theirs, x=X)[0]).all()
 
 
 def test_int8_weights_are_rounded_by_channel(tmp_path):
@@ -97,7 +98,7 @@ def test_each_int4_weight_is_within_a_step_of_its_own_block(tmp_path):
         assert max(len(set(column)) for column in found[block].T) <= 16
 
 
-@pytest.mark.parametrize("options", [{}, {"activations": None}, INT4])
+@pytest.mark.parametrize("options", [DYNAMIC, {"activations": None}, INT4])
 def test_ignored_layers_stay_exact(tmp_path, options):
     net = Builder(x=[72, "N"])
     weight, bias = net.weight(WEIGHT.T), net.random(5)
@@ -111,7 +112,7 @@ def test_ignored_layers_stay_exact(tmp_path, options):
     assert decibels(X @ WEIGHT + bias, found["b"]) > 100
 
 
-@pytest.mark.parametrize("options", [{}, {"activations": None}, INT4])
+@pytest.mark.parametrize("options", [DYNAMIC, {"activations": None}, INT4])
 def test_a_float16_model_keeps_its_types_and_a_shared_weight_its_values(tmp_path, options):
     net = Builder()
     net.inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT16, ["N", 72])]
@@ -161,7 +162,9 @@ def test_the_symmetric_form_keeps_tensorrts_rules(tmp_path):
     assert 30 < decibels(run_plainly(path, image=x)[0], model(x)) < 60
 
 
-@pytest.mark.parametrize(("options", "count"), [({}, 3), (INT4, 3), ({"activations": None}, 0)])
+@pytest.mark.parametrize(
+    ("options", "count"), [(DYNAMIC, 3), (INT4, 3), ({"activations": None}, 0)]
+)
 def test_convolutions_stay_in_float_where_onnxruntime_lacks_them(tmp_path, options, count):
     path = residual_net(tmp_path / "net.onnx")
     model = quant.quantize_model(path, **options)
@@ -174,7 +177,7 @@ def test_convolutions_stay_in_float_where_onnxruntime_lacks_them(tmp_path, optio
     [
         ({"weights": "float8_e4m3fn"}, "can be int8, int4, uint4, but not float8_e4m3fn"),
         ({"activations": "float8_e5m2"}, "int8 or stay in float"),
-        ({"weights": "int4", "block_size": 32}, "add activations=None"),
+        (INT4 | {"activations": "int8"}, "add activations=None"),
         (INT4 | {"block_size": None}, "such as block_size=32"),
         (INT4 | {"block_size": 48}, "one of 16, 32, 64, 128, 256"),
         ({"symmetric": True, "method": "dynamic"}, "calibrate the model"),

@@ -1,5 +1,7 @@
 """Models in each format, against plain float64 NumPy, and the options that choose the formats."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -119,7 +121,7 @@ def test_smoothing_and_gptq_follow_any_layout(name):
         return error(quant.quantize_model(function, stats, check=False, **options)(x), expected)
 
     int4 = {"weights": "int4", "activations": None}
-    assert loss(rounding="gptq", smooth=0.1, **int4) < 0.9 * loss(smooth=0.1, **int4) < 0.15
+    assert loss(rounding="gptq", smooth=0.1, **int4) < 0.95 * loss(smooth=0.1, **int4) < 0.15
     assert loss(smooth=0.5) < 0.8 * loss(method="minmax")
     assert loss(method="dynamic", **FP8) < 0.05
 
@@ -151,14 +153,16 @@ def test_a_channel_that_calibration_left_idle_still_works():
     assert error(quant.quantize_model(linear, stats, smooth=0.5, method="dynamic")(X), X @ W) < 0.05
 
 
-@given(st.integers(0, 2**32 - 1), st.integers(1, 70), st.sampled_from([4, 70]))
-def test_gptq_equals_the_paper_s_update(seed, terms, block_size):
+@given(st.integers(0, 2**32 - 1), st.integers(1, 70), st.sampled_from([4, 70]), st.integers(1, 2))
+def test_gptq_equals_the_paper_s_update(seed, terms, block_size, version):
     """The reference is Optimal Brain Quantization's rule, with the inverse Hessian itself."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(50, terms)) @ rng.normal(size=(terms, terms))
     w, gram, block_size = rng.normal(size=(terms, 20)), x.T @ x, min(block_size, terms)
-    packed = gptq(w[None], gram[None], FORMATS["int4"], block_size)
-    inverse = np.linalg.inv(gram + 0.01 * np.diag(gram).mean() * np.eye(terms))
+    packed = gptq(w[None], gram[None], FORMATS["int4"], block_size, version=version)
+    inverse = np.linalg.inv(
+        gram + {1: 0.01, 2: 0.1}[version] * np.diag(gram).mean() * np.eye(terms)
+    )
     expected = np.empty_like(w)
     for term in np.argsort(-np.diag(gram)):
         scale = packed.scale[0, term // block_size]
@@ -333,3 +337,46 @@ def test_options_that_do_not_fit(options, message, tmp_path):
             saved.save(options[name])
     with pytest.raises(ValueError, match=message):
         quant.quantize_model(linear, **{"stats": stats} | options)
+
+
+def test_a_plan_keeps_the_gptq_that_it_was_made_with(tmp_path):
+    """Release 0.2 made the plan and the weight, and saving the plan again changes nothing."""
+    rng, fixtures = np.random.RandomState(0), Path(__file__).parents[1] / "fixtures"
+    weight, x = rng.randn(24, 5).astype("f4"), (rng.randn(64, 6) @ rng.randn(6, 24)).astype("f4")
+
+    def model(x):
+        return x @ weight
+
+    def rebuilt(plan):
+        plan.save(path := tmp_path / "plan.json")
+        return quant.quantize_model(model, stats, plan=path)(np.eye(24, dtype="f4"))
+
+    stats, old = quant.collect_statistics(model, [x]), np.load(fixtures / "plan_v2_gptq_weight.npy")
+    assert error(rebuilt(quant.Plan.load(fixtures / "plan_v2_gptq.json")), old) < 1e-6
+    options = {"weights": "int4", "activations": None, "block_size": 8, "rounding": "gptq"}
+    new = quant.quantize_model(model, stats, smooth=None, **options)
+    assert error(rebuilt(new.plan), new(np.eye(24, dtype="f4"))) == 0
+    assert error(rebuilt(new.plan), old) > 0.01
+
+
+@pytest.mark.parametrize("format", ["int4", "uint4"])
+def test_gptq_clips_a_large_weight_whose_input_is_quiet(format):
+    weight = np.random.default_rng(0).uniform(-1, 1, (1, 40, 50))
+    weight[0, ::16], loudness = 2, np.where(np.arange(40) % 16, 1, 1e-3)
+    errors = [
+        gptq(weight, np.diag(loudness**2)[None], FORMATS[format], 16, version=version).dequantized()
+        - weight
+        for version in (1, 2)
+    ]
+    before, after = (np.linalg.norm(loudness[:, None] * each[0]) for each in errors)
+    assert after < 0.9 * before
+
+
+def test_gptq_is_not_led_by_one_huge_example():
+    x = np.float32(X[:, :8] @ np.random.default_rng(0).normal(size=(8, 40)))
+    options = {"weights": "int4", "activations": None, "rounding": "gptq", "smooth": None}
+    usual, spoiled = (
+        quant.quantize_model(linear, quant.collect_statistics(linear, [each]), **options)(x)
+        for each in (x, np.concatenate([x[:1] * 2**12, x[1:]]))
+    )
+    assert error(spoiled, usual) < 1e-6

@@ -69,12 +69,12 @@ class OnnxModel(Model):
         provider = find_provider(provider)
         return self if provider == self.provider else self.copy(provider, self._proto)
 
-    def save(self, path: PathLike, metadata: Mapping[str, str]) -> None:
+    def save(self, path: PathLike, metadata: Mapping[str, str] | None = None) -> None:
         target = Path(path)
         if target.exists() and any(each.exists() and target.samefile(each) for each in self.files):
             raise FileExistsError(f"{path} holds the float model; save under another name")
         model = self.loaded()
-        helper.set_model_props(model, {**self.metadata, **metadata})
+        helper.set_model_props(model, {**self.metadata, **(metadata or {})})
         file.write(model, target)
 
     def copy(self, provider: str, proto: ModelProto | None) -> "OnnxModel":

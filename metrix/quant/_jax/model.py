@@ -70,7 +70,7 @@ class QuantizableFunction(Quantizable):
 
     def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
         calibration, other = calibration or Calibration(), copy.copy(self)
-        find_grams = functools.partial(self._grams, calibration.examples)
+        find_grams = functools.partial(self._grams, calibration.examples, scheme.gptq_version)
         other.scheme, other._weights = scheme, WeightStore(scheme, calibration, find_grams)
         return other
 
@@ -129,13 +129,17 @@ class QuantizableFunction(Quantizable):
                 ) from error
         return self._programs[signature], arrays
 
-    def _grams(self, examples: Sequence[tuple[ModelInputs, Mask]]) -> dict[str, HostArray]:
+    def _grams(
+        self, examples: Sequence[tuple[ModelInputs, Mask]], version: int
+    ) -> dict[str, HostArray]:
         """X^T X of the inputs X of each weight, by the name of the layer that owns it."""
         in_float = self.compiled()
         totals: Seen = {}
         for inputs, mask in examples:
             program, arrays = self.program_and_arrays(inputs)
-            _, seen = program.observe(in_float.arguments(program), arrays, GramWatcher(mask))
+            _, seen = program.observe(
+                in_float.arguments(program), arrays, GramWatcher(mask, version)
+            )
             for name, gram in jax.device_get(seen).items():
                 owner = program.owners[name]
                 totals[owner] = merge(totals[owner], gram) if owner in totals else gram

@@ -13,6 +13,7 @@ from metrix._util.typing import AnyArray
 from metrix.accumulators import Accumulator
 from metrix.quant._calibration.activations import Activations, fitted
 from metrix.quant._jax.graph import Site
+from metrix.quant._kernels.gptq import unit_length
 
 
 class ActivationWatcher(NamedTuple):
@@ -36,13 +37,18 @@ class Gram(Accumulator):
         return type(self)(self.matrices + other.matrices)
 
 
-class GramWatcher(NamedTuple):
-    """Takes what GPTQ needs."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GramWatcher:
+    """Takes what this `version` of GPTQ needs."""
 
     mask: Mask
+    version: int = dataclasses.field(metadata={"static": True})
 
     def summary(self, site: Site, x: Array) -> Gram:
         rows = _rows(site, x, self.mask)
+        if self.version > 1 and site.kind == "linear":
+            rows = unit_length(rows)
         return Gram(jnp.einsum("gri,grj->gij", rows, rows, precision="highest"))
 
     def empty(self, site: Site) -> Gram:

@@ -166,7 +166,7 @@ class WeightStore:
         if saved:
             weight = PackedWeight.from_arrays(saved, format, matrices.shape, block_size)
         elif gram is not None and np.isfinite(gram).all():
-            weight = gptq(matrices, gram, format, block_size)
+            weight = gptq(matrices, gram, format, block_size, version=self.scheme.gptq_version)
         else:
             weight = PackedWeight.nearest(matrices, format, block_size)
         placed: PackedWeight = jax.device_put(weight.ready_for(inputs))

@@ -3,7 +3,7 @@
 import collections
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -37,13 +37,26 @@ class Graph:
 
 
 class FloatGraph(Graph):
-    """`model` in float32, after onnxruntime has folded its constants and batch norms.
+    """A model in float32, after onnxruntime has folded its constants and batch norms.
 
     Attributes:
         copies: for each matrix that repeats another, the operator that makes it, and that other.
     """
 
-    def __init__(self, model: ModelProto, title: str) -> None:
+    def __init__(self, load: Callable[[], ModelProto], title: str) -> None:
+        with file.scratch_folder() as folder:
+            # The loaded model is dropped before onnxruntime reads it, so it is never held twice.
+            self._prepare(load(), title, folder / "model.onnx")
+            model, constants = _optimized(folder / "model.onnx", title)
+        for node in model.graph.node:
+            if node.op_type == "Gemm":  # Users know a layer by its name in their own file.
+                node.name = node.name.partition("/MatMulAddFusion")[0]
+        _name_nodes(model.graph)
+        super().__init__(model, constants, title)
+        self.copies = self._merge_copies()
+        self.layers = self.in_order(filter(None, map(self._layer, model.graph.node)))
+
+    def _prepare(self, model: ModelProto, title: str, path: Path) -> None:
         if found := [node.op_type for node in model.graph.node if _QUANTIZED.search(node.op_type)]:
             raise ValueError(
                 f"{title} is already quantized (it has a {found[0]} node); it can be scored and "
@@ -53,15 +66,7 @@ class FloatGraph(Graph):
         self._order = {node.name: index for index, node in enumerate(model.graph.node)}
         _modernize(model, title)
         self.was_float16 = _widen(model)
-        model, constants = _optimized(model, title)
-        graph = model.graph
-        for node in graph.node:
-            if node.op_type == "Gemm":  # Users know a layer by its name in their own file.
-                node.name = node.name.partition("/MatMulAddFusion")[0]
-        _name_nodes(graph)
-        super().__init__(model, constants, title)
-        self.copies = self._merge_copies()
-        self.layers = self.in_order(filter(None, map(self._layer, graph.node)))
+        onnx.save_model(model, path, save_as_external_data=True)
 
     @functools.cached_property
     def tables(self) -> tuple[Layer, ...]:
@@ -267,25 +272,25 @@ def _widen(model: ModelProto) -> bool:
     return True
 
 
-def _optimized(model: ModelProto, title: str) -> tuple[ModelProto, Constants]:
+def _optimized(source: Path, title: str) -> tuple[ModelProto, Constants]:
     """The model after the optimizations that hold for every provider, and apart its constants.
 
     onnxruntime's `quant_pre_process` does the same, but some releases of it discard the result.
     """
-    with file.scratch_folder() as folder:
-        options, path = onnxruntime.SessionOptions(), folder / "optimized.onnx"
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(path)
-        options.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name", "weights"
-        )
-        session.load(model, title, session.CPU, options)
-        with explaining(f"onnx can't infer the types in {title}"):
-            onnx.shape_inference.infer_shapes_path(path)
-        model = file.read(path, weights=False)
-        constants = take_constants(model, path)
-        for tensor in filter(uses_external_data, file.tensors(model)):
-            file.load_weight(tensor, path)
+    options, path = onnxruntime.SessionOptions(), source.with_stem("optimized")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", "weights"
+    )
+    options.add_session_config_entry("session.disable_prepacking", "1")  # It never runs.
+    session.load(source, title, session.CPU, options)
+    with explaining(f"onnx can't infer the types in {title}"):
+        onnx.shape_inference.infer_shapes_path(path)
+    model = file.read(path, weights=False)
+    constants = take_constants(model, path)
+    for tensor in filter(uses_external_data, file.tensors(model)):
+        file.load_weight(tensor, path)
     # onnxruntime declares every domain that it knows, and other runtimes refuse some of them.
     used = {"", *(node.domain for node in file.nodes(model))}
     for each in [each for each in model.opset_import if each.domain not in used]:

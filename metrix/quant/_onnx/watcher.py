@@ -11,6 +11,7 @@ from metrix._models.onnx.model import OnnxModel
 from metrix._util.typing import HostArray
 from metrix.accumulators import Extremes
 from metrix.quant._calibration.activations import Activations, added
+from metrix.quant._kernels.gptq import unit_length
 from metrix.quant._onnx.graph import FloatGraph, channel_axis
 from metrix.quant._onnx.matrices import as_rows, rows_key
 from metrix.quant._onnx.observer import Observer
@@ -25,7 +26,7 @@ class Watcher:
 
     @functools.cached_property
     def graph(self) -> FloatGraph:
-        return FloatGraph(self._model.loaded(), self._model.title)
+        return FloatGraph(self._model.loaded, self._model.title)
 
     def summaries(self, inputs: ModelInputs, mask: Mask) -> tuple[Outputs, dict[str, Activations]]:
         """The outputs, and a summary of each layer's input and each other tensor with a range."""
@@ -60,10 +61,13 @@ class Watcher:
     def grams(
         self, examples: Sequence[tuple[ModelInputs, Mask]], layers: Collection[str]
     ) -> dict[Hashable, HostArray]:
-        """X^T X of the rows X that these layers' matrices multiply, by `rows_key`."""
+        """X^T X of the rows X that these layers' matrices multiply, as GPTQ takes it."""
         totals: dict[Hashable, HostArray] = {}
+        graph = self.graph
+        linear = {rows_key(graph, it) for it in layers if graph.nodes[it].op_type != "Conv"}
         for inputs, mask in examples:
-            for key, rows in self._rows(inputs, mask, layers):
+            for key, found in self._rows(inputs, mask, layers):
+                rows = unit_length(found) if key in linear else found
                 gram = rows.mT @ rows
                 totals[key] = np.add(totals[key], gram, out=totals[key]) if key in totals else gram
         return totals

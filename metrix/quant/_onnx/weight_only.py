@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Hashable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from onnx import NodeProto, TensorProto
 
@@ -96,7 +97,7 @@ def _store_4_bit_blocks(
     codes = format.unpack(np.asarray(packed.codes), packed.shape) + np.int8(8 * format.is_signed)
     blocks = by_channel(codes, block_size).reshape(channels, -1, block_size // 2)
     values = draft.add_constant(f"{like}_{format}", blocks)
-    grid = [draft.add_constant(f"{like}_scales", np.asarray(packed.scale[0]).T)]
+    grid = [_add_scales(draft, f"{like}_scales", np.asarray(packed.scale[0]).T)]
     if packed.zero_point is not None:
         zero_points = format.unpack(np.asarray(packed.zero_point), packed.scale.shape)
         grid.append(draft.add_constant(f"{like}_zeros", by_channel(zero_points, 2)))
@@ -115,3 +116,10 @@ def _store_4_bit_blocks(
         # The slice drops the padding of a short last block.
         bounds = (draft.add_constant("bound", np.array([it], np.int64)) for it in (0, terms, -1))
         draft.rewrite(node, "Slice", rows, *bounds)
+
+
+def _add_scales(draft: Draft, like: str, scales: HostArray) -> str:
+    """Scales that are exact in bfloat16, as GPTQ's are, are stored so and widened on loading."""
+    if not np.array_equal(narrow := scales.astype(jnp.bfloat16), scales):
+        return draft.add_constant(like, scales)
+    return draft.add_node("Cast", draft.add_constant(like, narrow), to=TensorProto.FLOAT)
