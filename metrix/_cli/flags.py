@@ -12,7 +12,8 @@ from metrix._cli.data.sources import DEFAULTS
 from metrix._cli.output import note
 from metrix._data.tasks import TASKS
 from metrix.quant._calibration.ranges import METHODS
-from metrix.quant._scheme import ACTIVATION_FORMATS, WEIGHT_FORMATS
+from metrix.quant._scheme import ACTIVATION_FORMATS, ROUNDINGS, WEIGHT_FORMATS
+from metrix.quant._search.tune import AIMS
 
 _MODEL = "file.onnx, or a Python callable as package.module:name"
 _STATUS = "exit status: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive"
@@ -34,12 +35,12 @@ _EXAMPLES = {
         "metrix calibrate net.onnx --data train/ --shuffle-seed 0 --max-examples 256",
     ],
     "quantize": [
-        "metrix quantize net.onnx                         # after metrix calibrate",
-        "metrix quantize net.onnx --data calibration.npz  # calibrates as well",
-        "metrix quantize net.onnx --method dynamic --embeddings int8  # needs no data",
-        "metrix quantize net.onnx --weights int4 --activations none --block-size 32",
+        "metrix quantize net.onnx                         # int8 weights, with no data",
+        "metrix quantize net.onnx --data calibration.npz  # int8 inputs as well",
+        "metrix quantize net.onnx --weights int4 --block-size 32 --rounding gptq --data x.npy",
         "metrix quantize net.onnx --method entropy --ignore '/head/*'",
         "metrix quantize net.onnx --data val.npz --max-drop 0.005 --html report.html",
+        "metrix quantize net.onnx --data val.npz --max-drop 0.01 --by speed",
     ],
     "compare": [
         "metrix compare net.onnx net_int8.onnx --data val.npz --max-drop 0.01",
@@ -99,7 +100,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         return each
 
     score = command("score", "measure a model's metrics and speed", "model")
-    calibrate = command("calibrate", "gather the statistics that quantize needs", "model")
+    calibrate = command("calibrate", "gather statistics, for quantized inputs", "model")
     quantize = command("quantize", "make an INT8 or a 4-bit model", "model")
     compare = command("compare", "judge models against a baseline", "baseline", "candidate...")
     commands.add_parser("demo", help="show the whole job on a small model")
@@ -152,20 +153,24 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
     methods = [*METHODS, "dynamic"]
     choice("--method", methods, f"how to pick ranges: {', '.join(methods)} (default: percentile)")
     choice("--weights", [*WEIGHT_FORMATS], "the weights' format, such as int4 (default: int8)")
-    summary = "the format of the layers' inputs; none leaves them in float (default: int8)"
+    summary = "the format of the layers' inputs; none leaves them in float (default: by layer)"
     choice("--activations", [*ACTIVATION_FORMATS, "none"], summary)
     summary = (
-        "the format of embedding tables (default: none, or with --activations none, --weights)"
+        "the format of embedding tables (default: --weights, but none with --activations int8)"
     )
     choice("--embeddings", [*WEIGHT_FORMATS, "none"], summary)
     _flag(parser, "--block-size", "N", values.whole(1), "give each N weights a scale of their own")
-    _flag(parser, "--smooth", "ALPHA", float, "for a callable: SmoothQuant's strength, such as 0.5")
+    _flag(
+        parser, "--smooth", "ALPHA", values.strength, "SmoothQuant's strength, such as 0.5, or none"
+    )
+    choice("--rounding", ROUNDINGS, "nearest, or gptq for the least error on --data")
     summary = "use zero points of 0 and float biases, as TensorRT asks"
     parser.add_argument("--symmetric", action="store_const", const=True, help=summary)
     many = {"action": "append", "default": []}
     _flag(parser, "--ignore", "LAYERS", str, "names, globs or types to leave in float", **many)
     _file(parser, "--ignore-file", "the same, from a text file", **many)
-    _verdict_flags(parser, "tune on --data, until the first metric is at most DROP worse")
+    _verdict_flags(parser, "find the smallest model whose first metric is at most DROP worse")
+    choice("--by", AIMS, "what --max-drop searches for: size (the default) or speed")
 
 
 def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:

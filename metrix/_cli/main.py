@@ -11,6 +11,7 @@ from typing import Any
 from metrix._cli import flags
 from metrix._cli.commands import demo, judging, quantizing
 from metrix._cli.output import describe, note
+from metrix._util import progress
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -45,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def _results_kept_apart() -> Iterator[None]:
-    """Warnings, and whatever a user's model prints, must not land among the results."""
-    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+    """Warnings, progress, and whatever a user's model prints, must not land among the results."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr), progress.shown():
         warnings.showwarning = _show_warning
         yield
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 _END = r"(?=[.,;:)]?(?:\s|$))"
 # A keyword's value as a message writes it. It is empty where the reader is to choose one.
 _VALUE = rf"""("[^"]*"|'[^']*'|[\d.]*\d|True|False|None|){_END}"""
-_FLAGS = "activations|block_size|embeddings|ignore|max_drop|method|provider|smooth|task|weights"
+_FLAGS = (
+    "activations|block_size|embeddings|ignore|max_drop|method|provider|rounding|smooth|task|weights"
+)
 _METRIC_OPTIONS = (
     "axis|channel_axis|from_logits|ignore_label|multilabel|num_classes|num_outputs|on_invalid|"
     "one_hot|pooled|threshold"
@@ -39,7 +41,9 @@ _TABLE: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"batch's mask=": "batch's --mask-key KEY",
     rf"(?<!\S)symmetric=True{_END}": "--symmetric",
     r"^ignore=(?=['\"])": "",
-    r'rounding="gptq", with statistics': "GPTQ rounding, from Python",
+    r'rounding="gptq", with statistics': "--rounding gptq, with --data",
+    r"needs stats; get them from collect_statistics.*": "needs statistics; give --data",
+    r"needs calibration examples, which only stats.*": "needs examples; give --data",
     r", or batches can be read only once; pass a list of more": "; give more with --data",
     r", and `statistics.counts\(layer\)` counts them": "",
     rf"(?<!\S)({_FLAGS})={_VALUE}": _flag,

@@ -126,3 +126,8 @@ def _number(text: str) -> float:
 
 def task(text: str) -> str:
     return text.lower().replace("-", "_")
+
+
+def strength(text: str) -> float | str:
+    """SmoothQuant's strength, or "none"."""
+    return "none" if text.lower() == "none" else float(text)

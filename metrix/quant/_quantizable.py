@@ -109,10 +109,6 @@ class Quantizable(Handle, abc.ABC):
     def quantized(self, ranges: Ranges) -> Model:
         """A copy with the layers in `ranges` quantized. `ranges` is keyed as for `observe`."""
 
-    def trial(self, ranges: Ranges) -> Forward:
-        """The same function as `quantized(ranges)`, perhaps quicker to build and slower to run."""
-        return self.quantized(ranges)
-
     def compiled(self) -> Forward:
         """The float model, compiled as its quantized copies are, so that their times compare."""
         return self._model

@@ -125,7 +125,8 @@ def quantize_model(
         if is_open and found:
             yield from default_recipes(Forms(source, found, ignore, inputs), made, given)
         else:
-            yield dataclasses.replace(made, note=None if given or method else WITHOUT_STATISTICS)
+            is_plain = is_open and scheme == Scheme.of(activations=None)
+            yield dataclasses.replace(made, note=WITHOUT_STATISTICS if is_plain else None)
 
     def planner(_: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
         made = next(recipes(inputs))

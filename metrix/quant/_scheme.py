@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from metrix._util import checks
 from metrix.quant._kernels.formats import FORMATS, INT8, Format, find_format
@@ -57,7 +57,7 @@ class Scheme:
         block_size: object = None,
         symmetric: object = False,
         smooth: object = None,
-        rounding: str = "nearest",
+        rounding: Any = "nearest",
     ) -> Self:
         """The scheme for these arguments of `quantize_model`, once each is known to be valid."""
         if isinstance(embeddings, str) and embeddings == "auto":

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from metrix.quant._search.layers import worst_first
 from scipy.special import log_softmax
 
 from metrix import quant
@@ -24,13 +23,13 @@ def fragile(x):
 
 
 def test_a_model_without_statistics_is_checked_on_its_first_batch_only():
-    model = quant.quantize_model(fragile)
+    model = quant.quantize_model(fragile, activations="int8")
     jax.jit(model)(X)  # There are no values to check here.
     with pytest.warns(RuntimeWarning, match=r"int8 ruins 'fragile'\. On its first batch.* smooth="):
         model(X)
     model(X)
     assert "On its first batch" in str(model)
-    quant.quantize_model(fragile, check=False)(X)
+    quant.quantize_model(fragile, activations="int8", check=False)(X)
 
 
 def test_harm_to_a_language_model_is_seen_behind_its_offsets():
@@ -44,12 +43,14 @@ def test_harm_to_a_language_model_is_seen_behind_its_offsets():
 
     stats = quant.collect_statistics(model, [x])
     with pytest.warns(RuntimeWarning, match="most likely to help is smooth=0.8") as caught:
-        ruined = quant.quantize_model(model, stats)
+        ruined = quant.quantize_model(model, stats, activations="int8")
     before, after = (log_softmax(np.delete(np.float64(f(x)), 7, 1), 1) for f in (model, ruined))
     divergence = np.mean(np.sum(np.exp(before) * (before - after), axis=1))
     assert f"KL divergence is {divergence:.2g}" in str(caught[0].message)
     assert float(re.search(r"ratio is (\S+) dB", str(ruined))[1]) > 20
-    quant.quantize_model(model, stats, smooth=0.8)  # The advice works: this doesn't warn.
+    quant.quantize_model(
+        model, stats, activations="int8", smooth=0.8
+    )  # The advice works: this doesn't warn.
 
 
 def test_the_advice_for_a_four_bit_table():
@@ -62,15 +63,3 @@ def test_the_advice_for_a_four_bit_table():
     with pytest.warns(RuntimeWarning, match=r"int4 ruins 'table'\. .* is embeddings=\"int8\""):
         quant.quantize_model(model, **options)(np.arange(50))
     quant.quantize_model(model, embeddings="int8", **options)(np.arange(50))
-
-
-def test_the_worst_layers_are_found_without_trying_each():
-    harm, tried = dict.fromkeys(map(str, range(64)), 0.01) | {"50": 9, "3": 4, "4": 2}, []
-
-    def severity(names):
-        tried.append(names)
-        return sum(harm[name] for name in names)
-
-    worst = worst_first(list(harm), severity)
-    assert [next(worst) for _ in range(3)] == ["50", "3", "4"]
-    assert len(tried) < 30

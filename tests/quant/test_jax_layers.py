@@ -211,19 +211,6 @@ def test_side_effects_survive():
     assert len(calls) == 2
 
 
-def test_trials_equal_quantized_models_and_share_one_compilation(caplog):
-    model = as_quantizable(functools.partial(mlp, PARAMS))
-    choices = [{"hidden": (-2.0, 2.0)}, {"head": (0.0, 1.0)}, {}]
-    with jax.log_compiles():
-        tried = [model.trial(choices[0])(X)]
-        assert "Compiling" in caplog.text
-        caplog.clear()
-        tried += [model.trial(ranges)(X) for ranges in choices[1:]]
-    assert "Compiling" not in caplog.text
-    for ranges, outputs in zip(choices, tried, strict=True):
-        np.testing.assert_allclose(outputs, model.quantized(ranges)(X), atol=1e-5)
-
-
 def test_a_model_that_jax_cannot_trace_runs_but_has_no_layers():
     model = as_quantizable(lambda x: np.asarray(x) @ np.asarray(W))
     assert metrix.compare(model, quant.quantize_model(lambda x: x @ W), [X]).snr_db > 30

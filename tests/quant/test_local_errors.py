@@ -40,7 +40,7 @@ def test_a_simulated_layer_has_the_error_of_the_real_one(kind, options, rng):
     real = quant.quantize_model(source, quant.collect_statistics(source, [x]), **options)
     recipe, (layer,) = real.plan._recipe, source.layers(x)
     how = recipe.scheme, recipe.ranges[layer.name], recipe.smoothing.get(layer.name)
-    found = LocalErrors(source, Batch(x)).snr_db(layer, *how)
+    found = LocalErrors.on_batch(source, Batch(x)).snr_db(layer, *how)
     assert found == pytest.approx(snr_db(model(x), real(x)), abs=0.1)
 
 

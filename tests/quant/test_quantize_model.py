@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import metrix
 from metrix import quant
-from metrix.quant._backends import as_quantizable
 from metrix.quant._kernels import integer_dot
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -225,10 +224,3 @@ def test_the_check_finds_the_floats_among_any_outputs():
 
     with pytest.warns(RuntimeWarning, match="int8 ruins 'weight'"):
         quant.quantize_model(model, quant.collect_statistics(model, [x]))
-
-
-def test_a_trial_of_a_tied_layer_gives_what_the_quantized_model_gives():
-    table, ids = jnp.asarray(PARAMS["block.up"]), np.arange(8)
-    model = as_quantizable(lambda i: table[i] @ table.T)
-    for ranges in ({"table": (-1.0, 1.0)}, {}):
-        assert_allclose(model.trial(ranges)(ids), model.quantized(ranges)(ids), atol=1e-5)

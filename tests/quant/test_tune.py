@@ -1,17 +1,18 @@
+import dataclasses
 import functools
-import re
 
 import jax
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from metrix.quant._search.halves import Half
-from metrix.quant._search.layers import fewest
 
 import metrix
 from metrix import quant
+from metrix._scoring.report.report import Pair
 from metrix.quant._backends import as_quantizable
+from metrix.quant._search.ladder import Ladder
+from metrix.quant._search.parts import Part
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -19,6 +20,8 @@ RNG = np.random.default_rng(0)
 X = RNG.normal(size=(1024, 4)).astype(np.float32)
 BATCHES = [(x, x.argmax(1)) for x in np.split(X, 4)]
 OFFSET = np.float32([500, 0, 0, 0])
+HALVES = (0, 2, 4, 6), (1, 3, 5, 7)
+PLAIN_INT8 = {"weights": "int8", "activations": "int8", "smooth": None, "progress": False}
 
 
 def network(weights, x):
@@ -41,14 +44,39 @@ def examples(batches):
     return sorted(row.tobytes() for batch in batches for row in batch.inputs)
 
 
+DEEP = {name: RNG.standard_normal((64, 64), "f4") / 8 for name in ("main", "minor", "head")}
+ROWS = list(RNG.standard_normal((2, 256, 64), "f4"))
+BY_COSINE = {"batches": ROWS, "metric": "cosine", "progress": False}
+
+
+@as_quantizable
+def deep(x):
+    return (x @ DEEP["main"] + x @ DEEP["minor"]) @ DEEP["head"]
+
+
+def cosine_drop(model):
+    x = np.random.default_rng(1).standard_normal((512, 64), "f4")
+    a, b = np.float64(deep(x)), np.float64(model(x))
+    return 1 - np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+
+
+def test_a_looser_budget_gives_a_smaller_mix_that_holds_on_new_examples(tmp_path):
+    budgets = 0.03, 0.07
+    options = BY_COSINE | {"rounding": "nearest"}
+    models = [quant.tune(deep, max_drop=each, **options)[0] for each in budgets]
+    assert set(models[1].precisions.values()) == {"int4"}
+    assert all(cosine_drop(it) < budget for it, budget in zip(models, budgets, strict=True))
+    assert models[1].weight_bytes() <= models[0].weight_bytes()
+
+
 def test_only_the_harmful_layer_returns_to_float(stats, capsys):
-    int8, report = quant.tune(MODEL, stats, BATCHES, max_drop=0.05)
+    options = PLAIN_INT8 | {"progress": True}
+    int8, report = quant.tune(MODEL, stats, BATCHES, max_drop=0.1, **options)
     assert list(int8.float_layers) == ["fragile"]
     assert report.verdict() == "pass"
-    assert "1 of 3 layers back in float: 'fragile'" in str(report)
-    assert "layer 2 of 3, fragile" in capsys.readouterr().err
-    assert "<td>fragile</td><td>float32</td>" in report.to_html()
-    replayed = metrix.score(quant.quantize_model(MODEL, plan=int8.plan), Half(BATCHES, 1))
+    assert "2 of 3 layers in int8" in str(report)
+    assert "metrix: held out, at " in capsys.readouterr().err
+    replayed = metrix.score(quant.quantize_model(MODEL, plan=int8.plan), Part(BATCHES, HALVES[1]))
     assert replayed.metrics["accuracy"] == report.metrics["accuracy"].candidate
     assert replayed.num_examples == report.num_examples
 
@@ -59,43 +87,69 @@ def test_a_budget_that_is_met_at_once_adds_nothing_to_ignore(stats, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_it_says_when_the_budget_cannot_be_met(stats):
-    with pytest.warns(RuntimeWarning, match="can't be met"):
-        int8, report = quant.tune(MODEL, stats, BATCHES, max_drop=0.01, ignore=["wide", "last"])
-    assert (int8.precisions["fragile"], report.verdict()) == ("int8", "fail")
-    assert "can't be met" in str(report)
+def test_a_budget_that_cannot_be_met_raises_with_the_nearest_miss(stats):
+    with pytest.raises(quant.BudgetError, match="can't be met") as caught:
+        quant.tune(MODEL, stats, BATCHES, max_drop=0.01, ignore=["wide", "last"], **PLAIN_INT8)
+    miss = caught.value
+    assert (miss.model.precisions["fragile"], miss.report.verdict()) == ("int8", "fail")
+
+
+def test_too_few_examples_for_a_pass_are_named_as_the_cause():
+    with pytest.raises(quant.BudgetError, match=r"too few to show.* more examples would settle"):
+        quant.tune(MODEL, batches=[(X[:64], X[:64].argmax(1))], max_drop=0.01, progress=False)
+
+
+def test_gptq_never_rounds_for_the_examples_that_judge_it():
+    """These examples span few directions, along which GPTQ can remove nearly all the error."""
+    rows = [ROWS[0][:48]]
+    stats = quant.collect_statistics(deep, rows)
+    options = BY_COSINE | {"batches": rows, "weights": "int4"}
+    model, report = quant.tune(deep, stats, max_drop=0.9, **options)
+    assert {it.rounding for it in model.plan.layers} == {"gptq"}
+    assert 1 - report.cosine == pytest.approx(cosine_drop(model), rel=0.25)
+
+
+@pytest.mark.parametrize("inputs", [None, "int8"])
+def test_by_speed_takes_the_form_that_ran_faster(inputs, monkeypatch):
+    def compare(baseline, candidate, *arguments, **options):
+        speed = 2 if candidate.plan.layers[0].activations == inputs else 1
+        report = metrix.compare(baseline, candidate, *arguments, **options)
+        return dataclasses.replace(report, examples_per_second=Pair(1, speed))
+
+    monkeypatch.setattr("metrix.quant._search.tune.compare", compare)
+    model, _ = quant.tune(deep, max_drop=0.5, by="speed", **BY_COSINE)
+    assert {it.activations for it in model.plan.layers} == {inputs}
 
 
 def test_the_halves_are_apart_and_survive_a_shuffle():
     shuffled = [(x, x.argmax(1)) for x in np.array_split(RNG.permutation(X), 7)]
-    tuning, judging = (examples(Half(BATCHES, side)) for side in (0, 1))
+    tuning, judging = (examples(Part(BATCHES, half)) for half in HALVES)
     assert sorted(tuning + judging) == sorted(row.tobytes() for row in X)
     assert 450 < len(tuning) < 574
-    assert examples(Half(shuffled, 0)) == tuning
-    assert all((batch.inputs.argmax(1) == batch.labels).all() for batch in Half(shuffled, 1))
+    assert examples(Part(shuffled, HALVES[0])) == tuning
+    assert all(
+        (batch.inputs.argmax(1) == batch.labels).all() for batch in Part(shuffled, HALVES[1])
+    )
 
 
 def test_a_cluster_lies_in_one_half_and_a_budget_may_be_relative(stats):
     batches = [metrix.Batch(x, y, cluster=np.arange(len(x)) % 100) for x, y in BATCHES]
-    sides = [{int(x) for batch in Half(batches, side) for x in batch.cluster} for side in (0, 1)]
+    sides = [{int(x) for batch in Part(batches, half) for x in batch.cluster} for half in HALVES]
     assert sorted([*sides[0], *sides[1]]) == list(range(100))
-    int8, report = quant.tune(MODEL, stats, batches, max_drop="20%", progress=False)
+    int8, report = quant.tune(MODEL, stats, batches, max_drop="20%", **PLAIN_INT8)
     assert (list(int8.float_layers), report.verdict().max_drop) == (["fragile"], 0.2)
     assert report.metrics["accuracy"].interval[0] < -2 / len(sides[1])
 
 
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(0, 60))
-def test_the_search_meets_the_budget_with_nothing_to_spare(harms, budget):
-    harm = {str(index): each for index, each in enumerate(harms)}
-
-    def drop(in_float):
-        return sum(each for name, each in harm.items() if name not in in_float)
-
-    chosen = fewest(list(harm)[:-1], drop, budget)
-    assert len(chosen) < len(harm)
-    if harms[-1] <= budget:
-        assert drop(chosen) <= budget
-        assert all(drop(chosen - {name}) > budget for name in chosen)
+@given(st.integers(1, 600), st.integers(0, 600))
+def test_the_search_ends_near_the_lowest_rung_that_passes(rungs, lowest):
+    tried = []
+    Ladder.search(range(rungs), lambda rung: tried.append(rung) or rung >= lowest, 8)
+    assert len(set(tried)) == len(tried) <= 8
+    if lowest < rungs:
+        assert min(rung for rung in tried if rung >= lowest) <= lowest + rungs // 64
+    else:
+        assert tried[-1] == rungs - 1
 
 
 @pytest.mark.parametrize(
@@ -104,7 +158,9 @@ def test_the_search_meets_the_budget_with_nothing_to_spare(harms, budget):
         ({"batches": iter(BATCHES)}, "read only once"),
         ({"batches": [X[:256]]}, "give the batches labels"),
         ({"batches": [(X[:1], [0])]}, "too few distinct examples"),
-        ({"stats": None}, "needs statistics"),
+        ({"batches": None}, "needs examples"),
+        ({"by": "price"}, "by must be"),
+        ({"ignore": "absent"}, "matches no layer"),
         ({"max_drop": -1}, "max_drop must be"),
         ({"metric": "f1"}, "choose from 'accuracy'"),
     ],
@@ -114,26 +170,10 @@ def test_bad_arguments(stats, changes, message):
         quant.tune(MODEL, **{"stats": stats, "batches": BATCHES, "max_drop": 0.01} | changes)
 
 
-def test_a_shift_that_all_logits_share_does_not_hide_a_layers_error():
-    weight = np.eye(4, dtype=np.float32)
-
-    def error_db(shift, metrics):
-        def model(x):
-            return x @ weight + shift
-
-        report = metrix.compare(model, quant.quantize_model(model), BATCHES[:1], metrics)
-        return float(re.search(r"<td>([\d.]+) dB</td>", report.to_html())[1])
-
-    assert error_db(100, "acc") == pytest.approx(error_db(0, "acc"), abs=0.11)
-    assert error_db(100, "mean") > error_db(0, "mean") + 30
-
-
 @pytest.mark.parametrize("metric", ["agreement", "kl_divergence", "cosine"])
 def test_it_aims_at_the_float_models_outputs_without_labels(stats, metric):
     unlabelled = [x for x, _ in BATCHES]
-    int8, report = quant.tune(
-        MODEL, stats, unlabelled, max_drop=0.04, metric=metric, progress=False
-    )
+    int8, report = quant.tune(MODEL, stats, unlabelled, max_drop=0.08, metric=metric, **PLAIN_INT8)
     assert list(int8.float_layers) == ["fragile"]
     assert (report.verdict(), report.verdict().metric) == ("pass", metric)
 

@@ -1,6 +1,5 @@
 """The commands `calibrate` and `quantize`."""
 
-import contextlib
 import json
 from argparse import Namespace
 from collections.abc import Sequence
@@ -14,27 +13,35 @@ from metrix._cli.commands.models import Opened, open_model
 from metrix._cli.data.layer_list import read_layer_list, split_layers
 from metrix._cli.data.sources import refuse, refuse_data_flags
 from metrix._cli.output import InputError, Outcome, as_json, note, prefixed
+from metrix._cli.respelling import in_flags
+from metrix._scoring import Report
+from metrix._util import progress
 from metrix._util.text import number, printable
 from metrix.quant._backends import as_quantizable
+from metrix.quant._kernels.formats import INT8
 from metrix.quant._layers import Layer
 from metrix.quant._matching import select
 from metrix.quant._scheme import Scheme
 
-_SCHEME_FLAGS = ("weights", "activations", "embeddings", "block_size", "symmetric", "smooth")
+_SCHEME_FLAGS = (
+    "weights",
+    "activations",
+    "embeddings",
+    "block_size",
+    "symmetric",
+    "smooth",
+    "rounding",
+)
 
 
 def calibrate(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
     output = args.output or _default_statistics(opened)
     batches = open_batches(args, [opened], outputs=[output])
-    in_float = as_quantizable(opened.model)
     with naming_files(args):
-        stats = quant.collect_statistics(in_float, batches, metrics)
+        stats = quant.collect_statistics(opened.model, batches, metrics)
         scores = stats.metrics
         stats.save(output)
-    # `quantize_model` needs examples to warn of layers that int8 ruins, and the file holds none.
-    with contextlib.suppress(ValueError):  # Any other fault is for `metrix quantize` to report.
-        quant.quantize_model(in_float, stats)
     lines = [f"FP32 {printable(name)}: {number(value)}" for name, value in scores.items()]
     lines.append(
         f"Wrote the statistics of {len(stats.layers)} layers on {stats.num_examples:,} examples "
@@ -46,12 +53,9 @@ def calibrate(args: Namespace) -> Outcome:
 
 def quantize(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
-    options = _scheme_options(args)
-    scheme = Scheme.of(**options)
-    in_float = as_quantizable(opened.model)
-    model = in_float.with_scheme(scheme)
+    options, in_float = _options(args, opened), as_quantizable(opened.model)
     suffix = ".onnx" if opened.is_onnx else ".json"
-    output = args.output or opened.beside(f"_{scheme.weights}{suffix}")
+    output = args.output or opened.beside(f"_{args.weights or 'int8'}{suffix}")
     if output.suffix.lower() != suffix:
         kind = "an ONNX model" if opened.is_onnx else "a callable's plan"
         raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
@@ -62,54 +66,71 @@ def quantize(args: Namespace) -> Outcome:
     ignore = []
     if args.ignore or args.ignore_file:  # These are checked before the long calibration.
         inputs = batches.first_inputs() if batches else stats and stats._found.model.inputs
-        ignore = _ignored(args, model.layers(inputs))
+        ignore = _ignored(args, in_float.with_scheme(Scheme(embeddings=INT8)).layers(inputs))
 
     report = None
     with naming_files(args, source):
-        if stats is None and batches is not None:
-            stats = quant.collect_statistics(in_float, batches, task=args.task)
-        if stats is not None and batches is not None and args.max_drop is not None:
-            aim = {"max_drop": args.max_drop, "metric": args.judge_by, "task": args.task}
-            result, report = quant.tune(in_float, stats, batches, metrics, ignore=ignore, **aim)
-        else:
-            options["method"] = args.method
+        if args.max_drop is None:
+            if batches is not None:
+                progress.step("calibrating")
+                stats = quant.collect_statistics(in_float, batches, task=args.task)
             result = quant.quantize_model(in_float, stats, ignore=ignore, **options)
+        else:
+            options |= {"max_drop": args.max_drop, "metric": args.judge_by, "by": args.by or "size"}
+            try:
+                result, report = quant.tune(
+                    in_float, stats, batches, metrics, ignore=ignore, task=args.task, **options
+                )
+            except quant.BudgetError as miss:
+                note(f"wrote no model: {in_flags(miss)}")
+                return _outcome(args, miss.model, miss.report, None)
     (result if opened.is_onnx else result.plan).save(output)
 
-    fields = {"method": result.plan.method, "precisions": result.precisions, "output": str(output)}
-    written = f"Wrote {printable(output)}, with {result.plan._recipe.summary}"
+    return _outcome(args, result, report, output)
+
+
+def _outcome(
+    args: Namespace, model: quant.QuantizedModel, report: Report | None, output: Path | None
+) -> Outcome:
+    """Without an `output`, the model is the nearest miss of a budget."""
+    fields: dict[str, object] = {"method": model.plan.method, "precisions": model.precisions}
+    fields |= {"output": output and str(output)}
+    last = f"Wrote {printable(output)}, with {model.plan._recipe.summary}"
+    last = last if output else "This nearest miss was not written"
     if report is None:
-        return Outcome(f"{result}\n\n{written}", as_json("quantize", fields, report=None))
+        return Outcome(f"{model}\n\n{last}", as_json("quantize", fields, report=None))
     judged = with_verdict(report, args, str(report), report.verdict(args.max_drop, args.judge_by))
-    text = f"{result}\n\n{judged.text}\n\n{written}"
     both = as_json("quantize", fields, report=json.loads(judged.json))
-    return judged._replace(text=text, json=both)
+    return judged._replace(text=f"{model}\n\n{judged.text}\n\n{last}", json=both)
 
 
 def _default_statistics(opened: Opened) -> Path:
     return opened.beside("_statistics.json")
 
 
-def _scheme_options(args: Namespace) -> dict[str, Any]:
-    """The arguments of `quantize_model` that the flags give."""
-    if args.max_drop is not None:
-        refuse(
-            args, _SCHEME_FLAGS, "with --max-drop, which tunes plain INT8; judge it with compare"
-        )
+def _options(args: Namespace, opened: Opened) -> dict[str, Any]:
+    """The arguments of `quantize_model` and `tune` that the flags give."""
     if args.activations == "none":
         refuse(args, ["method", "symmetric"], "with --activations none, which needs no ranges")
     given = {name: value for name in _SCHEME_FLAGS if (value := getattr(args, name)) is not None}
-    return {name: None if value == "none" else value for name, value in given.items()}
+    if not opened.is_onnx and given.setdefault("rounding", "nearest") == "gptq":
+        raise InputError(
+            "--rounding gptq: a callable's plan can't hold weights that were rounded so; quantize "
+            "it from Python, and keep it with save_weights"
+        )
+    options = {name: None if value == "none" else value for name, value in given.items()}
+    Scheme.of(**options)  # A fault in these must not wait for the calibration.
+    return options | {"method": args.method}
 
 
 def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
     """Where `quantize` reads statistics; None if it collects them from the data, or needs none."""
     default, tunes = _default_statistics(opened), args.max_drop is not None
     if tunes:
-        refuse(args, ["method"], "with --max-drop, which picks the method")
         if args.data is None:
             raise InputError("--max-drop tunes on examples; name them with --data")
     else:
+        refuse(args, ["by"], "without --max-drop")
         refuse(
             args,
             ["html", "metrics", "cluster_key"],
@@ -121,16 +142,16 @@ def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
             refuse(args, ["statistics"], "with --data, unless --max-drop tunes on that data")
     if args.statistics is not None:
         return Path(args.statistics)
-    # A callable's layers are found by running it, so it needs examples or statistics in any case.
-    if opened.is_onnx and (args.method == "dynamic" or args.activations == "none"):
+    has_no_ranges = args.method == "dynamic" or args.activations == "none"
+    if opened.is_onnx and has_no_ranges and args.smooth in (None, "none"):
         return None
     if default.exists() and (tunes or args.data is None):
         note(f"using the statistics in {default}")
         return default
-    if args.data is None:
+    # A callable's layers are found by running it, so it needs examples or statistics in any case.
+    if args.data is None and (args.method not in (None, "dynamic") or not opened.is_onnx):
         raise InputError(
             f"there is no {default}; run metrix calibrate first, or give --statistics or --data"
-            + ". --method dynamic needs neither" * opened.is_onnx
         )
     return None
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from metrix._cli.output import InputError, note
 from metrix._scoring import Batch
+from metrix._util import progress
 from metrix._util.extras import MissingExtraError, require
 from metrix._util.typing import HostArray
 
@@ -44,7 +46,7 @@ class Dataset:
 
 
 class Loader:
-    """The batches that the flags pick. They can be read again, and show progress on a terminal."""
+    """The batches that the flags pick. They can be read again, and show their progress."""
 
     def __init__(self, examples: Dataset, args: Namespace) -> None:
         self.examples, self._label_offset = examples, args.label_offset
@@ -118,10 +120,24 @@ def _is_sorted(labels: HostArray | None) -> bool:
 @contextlib.contextmanager
 def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
     if not sys.stderr.isatty() or (tqdm := _tqdm()) is None:
-        yield lambda _: None
+        yield _progress_lines(total)
         return
     with tqdm(total=total, unit=" examples", leave=False, file=sys.stderr) as bar:
         yield bar.update
+
+
+def _progress_lines(total: int) -> Callable[[int], None]:
+    """What stands for the bar in a log."""
+    done, said_at = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal done, said_at
+        done += count
+        if time.monotonic() - said_at >= progress.QUIET_SECONDS:
+            progress.step(f"{done:,} of {total:,} examples")
+            said_at = time.monotonic()
+
+    return advance
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from metrix._models import Mask
-from metrix._models.base import Forward, Model, ModelInputs, Outputs
+from metrix._models.base import Model, ModelInputs, Outputs
 from metrix._models.function import FunctionModel, Signature
 from metrix._util.messages import warn
 from metrix._util.typing import HostArray
@@ -98,9 +98,6 @@ class QuantizableFunction(Quantizable):
     def quantized(self, ranges: Ranges) -> Model:
         return QuantizedFunction(self, self._weights, ranges)
 
-    def trial(self, ranges: Ranges) -> Forward:
-        return QuantizedFunction(self, self._weights, ranges, is_trial=True)
-
     def compiled(self) -> "QuantizedFunction":
         # With a shared store, quantized models would keep these float weights on the device.
         return QuantizedFunction(self, WeightStore(Scheme()), {})
@@ -143,21 +140,10 @@ class QuantizableFunction(Quantizable):
 
 
 class QuantizedFunction(Model):
-    """A function's traces, with the layers in `ranges` quantized and the rest in float.
+    """A function's traces, with the layers in `ranges` quantized and the rest in float."""
 
-    A trial holds every layer in both forms, so that many choices share one compilation.
-    """
-
-    def __init__(
-        self,
-        source: QuantizableFunction,
-        weights: WeightStore,
-        ranges: Ranges,
-        *,
-        is_trial: bool = False,
-    ) -> None:
+    def __init__(self, source: QuantizableFunction, weights: WeightStore, ranges: Ranges) -> None:
         self._source, self._weights, self._ranges = source, weights, dict(ranges)
-        self._is_trial = is_trial
         self._arguments: dict[Executable, Arguments] = {}
         self._replicas: dict[tuple[int, Mesh], Array] = {}
 
@@ -185,7 +171,7 @@ class QuantizedFunction(Model):
             )
         # The caller may be inside jit, and what is kept here must outlive that trace.
         with jax.ensure_compile_time_eval():
-            arguments = self._weights.arguments(program, self._ranges, is_trial=self._is_trial)
+            arguments = self._weights.arguments(program, self._ranges)
         return self._arguments.setdefault(program, arguments)
 
     def _replicated(self, arguments: Arguments, arrays: list[Array]) -> Arguments:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from metrix.quant._jax.graph import Site, Value, constant
 from metrix.quant._kernels.formats import Format
@@ -80,23 +80,7 @@ def _product(site: Site, layer: Quantized, held: Array | None, x: Array) -> Arra
     return site.layout(_scaled(site, layer, x), weight, quantizer).astype(site.result.dtype)
 
 
-class Either(NamedTuple):
-    """A layer whose precision is chosen at run time, so that all choices share one compilation."""
-
-    is_quantized: Array
-    quantized: Quantized
-    in_float: Float
-
-    def apply(self, site: Site, x: Array, stored: Stored) -> Array:
-        chosen: Array = lax.cond(
-            self.is_quantized,
-            lambda: self.quantized.apply(site, x, stored),
-            lambda: self.in_float.apply(site, x, stored),
-        )
-        return chosen
-
-
-Operand: TypeAlias = Float | Quantized | Either
+Operand: TypeAlias = Float | Quantized
 
 
 @jax.tree_util.register_dataclass

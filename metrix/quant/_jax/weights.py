@@ -6,14 +6,13 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from metrix._models.jaxprs import array_key
 from metrix._util.typing import AnyArray, HostArray
 from metrix.quant._jax.graph import Site, Value, constant
-from metrix.quant._jax.operands import Arguments, Either, Float, Operand, Quantized, Table, Unpacked
+from metrix.quant._jax.operands import Arguments, Float, Operand, Quantized, Table, Unpacked
 from metrix.quant._jax.program import Executable
 from metrix.quant._kernels.formats import Format
 from metrix.quant._kernels.gptq import gptq
@@ -55,12 +54,12 @@ class WeightStore:
                 layers[site.name] = dataclasses.replace(layers[site.name], obstacle=None)
         return layers
 
-    def arguments(self, program: Executable, ranges: Ranges, *, is_trial: bool) -> Arguments:
+    def arguments(self, program: Executable, ranges: Ranges) -> Arguments:
         """All that `program` runs on, with the layers in `ranges` quantized."""
         layers = self.layers(program)
         chosen = [name for name, it in layers.items() if name in ranges and not it.obstacle]
         tied = self._tied_tables(program, chosen)
-        kept = program.kept_in_float([] if is_trial else chosen, tied)
+        kept = program.kept_in_float(chosen, tied)
         tables = {value: table for value, table in tied.items() if value not in kept}
         for name in chosen:
             if layers[name].kind == "embedding":
@@ -68,16 +67,9 @@ class WeightStore:
 
         def operand(site: Site) -> Operand:
             is_stored = site.weight.source in kept
-            if layers[site.name].obstacle or not (is_trial or site.name in chosen):
+            if layers[site.name].obstacle or site.name not in chosen:
                 return self._float(program, site, is_stored)
-            # A trial also compiles the quantized form of a float layer, for which any range does.
-            is_dynamic = self.scheme.for_layer(site.name).dynamic
-            bounds = ranges.get(site.name, None if is_dynamic else _any_range(ranges))
-            quantized = self._quantized(program, site, bounds, is_stored)
-            if not is_trial:
-                return quantized
-            in_float = self._float(program, site, is_stored)
-            return Either(jnp.asarray(site.name in chosen), quantized, in_float)
+            return self._quantized(program, site, ranges[site.name], is_stored)
 
         stored = [
             tables.get(value) or (self._on_device(value.stored) if value in kept else None)
@@ -209,8 +201,3 @@ class WeightStore:
             # Keeping the host array keeps its address from being used again.
             self._copies[key] = host, jax.device_put(host.copy())
         return self._copies[key][1]
-
-
-def _any_range(ranges: Ranges) -> Range | None:
-    """One of the fixed ranges, or None if there are layers and none has one."""
-    return next(filter(None, ranges.values()), None if ranges else (0.0, 1.0))

@@ -1,13 +1,12 @@
 """Which schemes an ONNX model can be quantized with, and which quantizer writes each."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterable
 
 from onnx import ModelProto
 
 from metrix.quant._kernels.formats import INT8
-from metrix.quant._layers import RANGES_KEY, Layer, Ranges
+from metrix.quant._layers import Layer, Ranges
 from metrix.quant._onnx import dynamic, qdq, weight_only
 from metrix.quant._onnx.draft import Draft
 from metrix.quant._onnx.graph import FloatGraph, channel_axis
@@ -88,11 +87,6 @@ def quantize(weights: Weights, ranges: Ranges) -> ModelProto:
     if fixed := [name for name, it in own.items() if it.activations and not it.dynamic]:
         is_symmetric = own[fixed[0]].symmetric
         qdq.quantize(draft, weights, fixed, ranges, symmetric=is_symmetric)
-        # A report finds each layer's error by quantizing it alone with these ranges. It does that
-        # asymmetrically and without smoothing, so other models' files leave them out.
-        if not is_symmetric and all(weights.factors(name) is None for name in fixed):
-            pairs = {name: list(map(float, pair)) for name, pair in ranges.items() if pair}
-            draft.model.metadata_props.add(key=RANGES_KEY, value=json.dumps(pairs))
     dynamic.quantize(
         draft, weights, [name for name, it in own.items() if it.activations and it.dynamic]
     )

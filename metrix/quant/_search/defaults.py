@@ -15,10 +15,10 @@ WITHOUT_STATISTICS = (
 
 # A product keeps its float input if int8 would put its signal-to-noise ratio below the first of
 # these. The later ones serve if the model then fails its check.
-_FLOORS_DB = (25, 32, math.inf)
+_FLOORS_DB = (32, 36, math.inf)
 # The noise of a convolution's many positions averages out in the layers after it.
-_CONVOLUTION_SLACK_DB = 13
-_LEAST_GAIN_DB = 3
+_CONVOLUTION_SLACK_DB = 20
+_LEAST_GAIN_DB = 1
 
 
 def tolerance(recipe: Recipe) -> float:

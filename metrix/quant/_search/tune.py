@@ -240,7 +240,7 @@ def _ladders(
     else:
         inputs = [None, INT8.name] if by == "speed" else [None]
     settled_smoothing = {"smooth": None} if method not in (None, "minmax", "dynamic") else {}
-    batch, ladders = found.examples[0], []
+    batch, ladders = found.examples[0], list[Ladder]()
     for activations in inputs:
         schemes = []
         for weights in [given["weights"]] if "weights" in given else ["int8", "int4", "uint4"]:
@@ -249,12 +249,10 @@ def _ladders(
                 options |= {"rounding": "gptq"}
                 options |= {"block_size": _BLOCK_SIZE} if _has_blocks(found) else {}
             schemes.append(settled(options | dict(given), method, found, None))
-        first = source.with_scheme(schemes[0])
-        if (
-            not ladders
-        ):  # This raises for the user's own faults, where `Forms` would pass over them.
-            check_tables(make_recipe(first, found, "minmax", ignore, batch.inputs), given)
-        forms = Forms(first, found, ignore, batch.inputs, method or "percentile", batch)
+        if not ladders:  # This raises for the user's own faults, which `Forms` would pass over.
+            source = source.with_scheme(schemes[0])
+            check_tables(make_recipe(source, found, "minmax", ignore, batch.inputs), given)
+        forms = Forms(source, found, ignore, batch.inputs, method or "percentile", batch)
         # With quantized inputs, 4-bit weights only slow a product down.
         tried = schemes[:1] if activations and by == "speed" else schemes
         choices = [forms.smoothed(each, settled_smoothing | dict(given)) for each in tried]

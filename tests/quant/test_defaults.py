@@ -1,0 +1,94 @@
+"""What `quantize_model` chooses when it is given no options, and how such a mix is kept."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import metrix
+from metrix import quant
+from metrix.quant._backends import as_quantizable
+from metrix.quant._search import defaults
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+RNG = np.random.default_rng(0)
+WEIGHTS = {name: RNG.standard_normal((64, 64), "f4") for name in ("plain", "channel", "token")}
+GAINS = np.float32([100] + [1] * 63)
+WEIGHTS["channel"] /= GAINS[:, None]
+X = RNG.standard_normal((256, 64), "f4")
+TOKENS = np.float32([1000] + [1] * 255)[:, None]
+
+
+@as_quantizable
+def model(x):
+    """One layer's input has a huge channel, and another's a huge row."""
+    huge_row = (x * TOKENS) @ WEIGHTS["token"] / TOKENS
+    return x @ WEIGHTS["plain"] + (x * GAINS) @ WEIGHTS["channel"] + huge_row
+
+
+def error(quantized):
+    return np.linalg.norm(quantized(X) - model(X)) / np.linalg.norm(model(X))
+
+
+def forms(quantized):
+    return {it.name: (it.activations, it.smooth is not None) for it in quantized.plan.layers}
+
+
+@pytest.fixture(scope="module")
+def stats():
+    return quant.collect_statistics(model, [X])
+
+
+def test_without_statistics_only_weights_and_tables_are_quantized():
+    table = jnp.asarray(RNG.standard_normal((50, 64), "f4"))
+    int8 = quant.quantize_model(lambda ids: table[ids] @ WEIGHTS["plain"])
+    int8(np.arange(50))
+    assert [(it.precision, it.activations) for it in int8.plan.layers] == [("int8", None)] * 2
+    assert "Without statistics, only the weights" in str(int8)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_each_layer_gets_the_form_that_suits_it(stats, from_file, tmp_path):
+    stats.save(tmp_path / "stats")
+    int8 = quant.quantize_model(model, tmp_path / "stats" if from_file else stats)
+    wanted = {"plain": ("int8", False), "channel": ("int8", True), "token": (None, False)}
+    assert forms(int8) == wanted
+    assert error(int8) < 0.02
+    assert re.search(r"token .* \(-?\d+ dB with an int8 input\)", str(int8))
+    assert "2 of 3 products have int8 inputs" in str(int8)
+
+
+def test_named_options_hold_for_every_layer(stats):
+    forced = quant.quantize_model(model, stats, activations="int8", check=False)
+    assert set(forms(forced).values()) == {("int8", False)}
+    assert error(forced) > 0.3
+    assert forms(quant.quantize_model(model, stats, smooth=None))["channel"] == (None, False)
+
+
+def test_a_choice_that_fails_the_check_is_taken_back(stats, monkeypatch):
+    monkeypatch.setattr(defaults, "_FLOORS_DB", (-100, 32))
+    assert error(quant.quantize_model(model, stats, check=False)) > 0.3
+    checked = quant.quantize_model(model, stats)
+    assert error(checked) < 0.02
+    assert "failed the check" in str(checked)
+
+
+def test_a_mix_survives_its_plan_and_its_weights_file(stats, tmp_path):
+    int8 = quant.quantize_model(model, stats)
+    int8.plan.save(tmp_path / "plan")
+    int8.save_weights(tmp_path / "weights")
+    replayed = quant.quantize_model(model, plan=tmp_path / "plan")
+    for each in (replayed, quant.load_weights(model, tmp_path / "weights")):
+        assert each.plan.layers == int8.plan.layers
+        assert str(each.plan) == str(int8.plan)
+        np.testing.assert_array_equal(each(X), int8(X))
+    with pytest.raises(ValueError, match="a scheme for each layer, so leave out activations"):
+        quant.quantize_model(model, plan=int8.plan, activations="int8")
+
+
+def test_the_page_lists_the_worst_layer_first(stats):
+    forced = quant.quantize_model(model, stats, activations="int8", check=False)
+    page = metrix.compare(model, forced, [X]).to_html()
+    assert re.findall(r"<td>(\w+)</td><td>int8</td>", page) == ["token", "channel", "plain"]
