@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -278,3 +279,13 @@ def test_a_table_that_a_product_reads_the_other_way(tmp_path, options, least_db)
     path = tied_net(tmp_path / "net.onnx", "upright")
     found = from_file(quant.quantize_model(path, **options), tmp_path, ids=IDS)
     assert least_db < decibels(run_plainly(path, ids=IDS)[0], found) < 60
+
+
+def test_a_released_plan_keeps_a_tied_layers_own_format(tmp_path):
+    """Release 0.2 made the plan and the outputs, with an int4 head beside its int8 table."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    model = quant.quantize_model(
+        tied_net(tmp_path / "net.onnx"), plan=fixtures / "plan_v2_tied.json"
+    )
+    assert (model.precisions["embed"], model.precisions["head"]) == ("int8", "int4")
+    assert_allclose(model(IDS[:4]), np.load(fixtures / "plan_v2_tied_outputs.npy"), atol=1e-6)

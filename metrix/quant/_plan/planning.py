@@ -92,7 +92,12 @@ def replay(
     layers = _same_layers(model, inputs, recipe.model, what)
     precisions = {it.name: it.precision for it in recipe.layers}
     for layer in layers:
-        precision, possible = precisions.get(layer.name, "float32"), layer.format(model.scheme).name
+        precision, own = precisions.get(layer.name, "float32"), recipe.scheme.for_layer(layer.name)
+        # A plan may give a tied layer codes of its own, as ONNX plans of release 0.2 do.
+        if layer.is_tied and layer.format(own).name != precision == own.weights.name:
+            exceptions = {**recipe.scheme.exceptions, layer.name: replace(own, embeddings=None)}
+            recipe = replace(recipe, scheme=replace(recipe.scheme, exceptions=exceptions))
+        possible = layer.format(recipe.scheme).name
         if precision != "float32" and (layer.obstacle or precision != possible):
             cause = layer.obstacle or f"its scheme gives that layer {possible}"
             raise ValueError(f"the plan has {layer.name!r} in {precision}, but {cause}")
