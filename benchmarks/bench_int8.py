@@ -82,7 +82,8 @@ def speed():
         yield speed_row("ResNet-18", model, int8, next(crops(32, seed=1)))
         model = distilbert_sst2.load_model()
         ids = np.random.default_rng(0).integers(1000, 20000, (32, 32), np.int32)
-        yield speed_row("DistilBERT, 32 tokens, dynamic", model, quant.quantize_model(model), ids)
+        int8 = quant.quantize_model(model, method="dynamic")
+        yield speed_row("DistilBERT, 32 tokens, dynamic", model, int8, ids)
 
     print(f"\nOne bare matrix product is {product_speed():.2f}x as fast in int8 as in float32.")
 
@@ -117,8 +118,8 @@ def sst2():
     answers = {batch.inputs.tobytes(): fp32(*model.args, batch.inputs) for batch in batches}
 
     def row(method, ignore=()):
-        ranges = {} if method == "dynamic" else {"stats": stats, "method": method}
-        int8 = quant.quantize_model(model, **ranges, ignore=ignore)
+        given = None if method == "dynamic" else stats
+        int8 = quant.quantize_model(model, given, method=method, ignore=ignore)
         report = metrix.compare(lambda ids: answers[ids.tobytes()], int8, batches)
         precisions = list(int8.precisions.values())
         title = f"{method}, with `{ignore}` in float" if ignore else method

@@ -107,11 +107,13 @@ def main():
     options = parser.parse_args()
 
     model, examples = load_model(), read_examples(options.data)
-    copies = {"dynamic": quant.quantize_model(model, embeddings="int8")}
+    copies = {
+        "no data": quant.quantize_model(model),
+        "dynamic": quant.quantize_model(model, method="dynamic", embeddings="int8"),
+    }
     if options.calibration:
         stats = quant.collect_statistics(model, calibration_batches(options.calibration))
-        copies["calibrated"] = quant.quantize_model(model, stats, embeddings="int8")
-        copies["smoothed"] = quant.quantize_model(model, stats, embeddings="int8", smooth=0.8)
+        copies["calibrated"] = quant.quantize_model(model, stats)
     table = metrix.compare(model, copies, in_batches(examples))
     print(table, *(f"{name}\n{table[name]}" for name in copies), sep="\n\n")
     print(

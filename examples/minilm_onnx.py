@@ -20,9 +20,9 @@ from tokenizers import Tokenizer
 
 REPOSITORY, MAX_TOKENS = "Xenova/all-MiniLM-L6-v2", 128
 RECIPES = {
-    "metrix_int8.onnx": "--method dynamic --embeddings int8",
-    "metrix_int8_weights.onnx": "--activations none",
-    "metrix_int4_weights.onnx": "--weights uint4 --activations none --block-size 32",
+    "metrix_default.onnx": "",
+    "metrix_calibrated.onnx": "--data tokens.npz --max-examples 128",
+    "metrix_tuned.onnx": "--data tokens.npz --task embedding --max-drop 0.01",
 }
 
 

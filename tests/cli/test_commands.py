@@ -320,7 +320,8 @@ def test_the_exit_status_is_the_verdict(run, candidate, drop, status, verdict):
         ("score net.onnx --data .", "not a batch of pictures"),
         ("score net.onnx --data val.npz --metrics acuracy", "--metrics acuracy: "),
         ("score net.onnx --data val.npz --metrics acc:5", "write options as in"),
-        ("quantize net.onnx", "run metrix calibrate first"),
+        ("quantize net.onnx --method mse", "run metrix calibrate first"),
+        ("quantize net.onnx --by speed", "--by can't be used without --max-drop"),
         ("quantize net.onnx --statistics val.npz", "val.npz"),
         ("quantize net.onnx --max-drop 0.1", "name them with --data"),
         ("quantize net.onnx --data val.npz --output ./net.onnx", "net.onnx is an input"),
@@ -438,10 +439,35 @@ def test_json_keeps_every_field_of_version_1(run, name, command):
     assert fields(first) - fields(found) == set()
 
 
-def test_calibrate_warns_of_ruined_layers_while_it_has_the_examples(run):
-    with warnings.catch_warnings(action="always"):
-        run("calibrate cli_nets:fragile --data x.npy")
-    assert re.search("int8 ruins .* --ignore", run.err)
+def test_quantize_needs_no_data_and_reaches_smoothing_and_gptq(run):
+    assert run("quantize net.onnx --json")["method"] == "weight-only"
+    assert run("compare net.onnx net_int8.onnx --data x.npy --json")["agreement"] == 1
+    flags = "--weights int4 --block-size 16 --activations none --smooth 0.5 --rounding gptq"
+    assert "smooth=0.5, rounding='gptq'" in run(f"quantize net.onnx --data x.npy {flags}")
+    run("compare net.onnx net_int4.onnx --data x.npy --html page.html")
+    assert "<td>int4</td>" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "cause"),
+    [
+        ("net.onnx --max-drop 0.0001", 3, "too few to show"),
+        ("cli_nets:fragile --max-drop 0.01 --activations int8 --smooth none", 1, "can't be met"),
+    ],
+)
+def test_a_missed_budget_writes_no_model(run, command, status, cause):
+    before = set(Path().glob("*.*"))
+    printed = run(f"quantize {command} --data val.npz", status=status)
+    assert set(Path().glob("*.*")) == before
+    assert cause in run.err
+    assert "nearest miss" in printed
+    assert "Not checked" not in printed
+
+
+def test_long_work_shows_progress_in_a_log(run, monkeypatch):
+    monkeypatch.setattr("metrix._util.progress.QUIET_SECONDS", 0)
+    run("quantize net.onnx --data x.npy")
+    assert re.search(r"(?s)calibrating.* of 320 examples.*checking", run.err)
 
 
 def test_several_candidates_are_ranked_and_the_best_verdict_is_the_status(run):
@@ -482,7 +508,7 @@ def test_a_language_model_is_scored_on_its_own_inputs(run):
 def test_quantize_tunes_without_labels(run):
     found = run("quantize net.onnx --data x.npy --max-drop 0.01 --judge-by kl_divergence --json")
     assert found["report"]["verdict"]["metric"] == "kl_divergence"
-    assert 0 < found["report"]["kl_divergence"] < 0.01
+    assert 0 <= found["report"]["kl_divergence"] < 0.01
 
 
 @pytest.mark.parametrize(
@@ -517,12 +543,13 @@ def test_quantize_writes_each_kind_of_onnx_model(run, options, output, operator)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("", "--method dynamic needs neither"),
-        ("--weights int4", "add --activations none"),
+        ("--rounding gptq", "--rounding gptq needs examples; give --data"),
+        ("--smooth 0.5", "--smooth needs statistics; give --data"),
+        ("--weights int4 --activations int8", "add --activations none"),
         ("--weights int4 --activations none", "such as --block-size 32"),
         ("--symmetric --method dynamic", "leave out --symmetric"),
         ("--activations none --method mse", "--method can't be used with --activations none"),
-        ("--embeddings int8 --data val.npz --max-drop 1", "--embeddings can't be used with"),
+        ("--embeddings int8 --data val.npz --max-drop 1", "has no embedding table"),
     ],
 )
 def test_bad_schemes(run, options, message):
@@ -532,7 +559,7 @@ def test_bad_schemes(run, options, message):
 
 def test_the_advice_for_a_ruined_model_is_a_flag_that_works(run):
     with warnings.catch_warnings(action="always"):
-        run("quantize cli_nets:fragile --data x.npy")
+        run("quantize cli_nets:fragile --data x.npy --activations int8")
     assert "most likely to help is --smooth 0.8" in run.err
     run("quantize cli_nets:model --data x.npy --smooth 0.8")
     assert run("compare cli_nets:model model_int8.json --data x.npy --json")["agreement"] == 1

@@ -137,7 +137,7 @@ def test_grids_are_those_of_qparams(bounds):
 def test_the_longest_sum_does_not_overflow_and_a_longer_one_stays_in_float():
     w, x = np.ones((MAX_TERMS + 1, 1), np.float32), np.ones((1, MAX_TERMS + 1), np.float32)
     longest = w[1:]
-    got = quant.quantize_model(lambda x: x @ longest)(x[:, 1:])
+    got = quant.quantize_model(lambda x: x @ longest, activations="int8")(x[:, 1:])
     np.testing.assert_allclose(got, MAX_TERMS, rtol=1e-5)
     with pytest.raises(ValueError, match="int32 is only safe up to"):
-        quant.quantize_model(lambda x: x @ w)(x)
+        quant.quantize_model(lambda x: x @ w, activations="int8")(x)

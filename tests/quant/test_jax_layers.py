@@ -41,7 +41,7 @@ def products(jaxpr):
 def quantized_closely(function, x=X):
     """Calibrate and quantize; every product is then in int8, and the outputs are close."""
     stats = quant.collect_statistics(function, [x])
-    int8 = quant.quantize_model(function, stats)
+    int8 = quant.quantize_model(function, stats, activations="int8")
     assert set(products(jax.make_jaxpr(int8)(x).jaxpr)) == {("int8", "int8", "int32")}
     for got, expected in zip(*map(jax.tree.leaves, (int8(x), function(x))), strict=True):
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
@@ -163,7 +163,10 @@ def test_each_branch_sees_only_the_batches_that_take_it():
 
     stats = quant.collect_statistics(model, [abs(X), abs(X)])
     assert [stats.counts(name).total for name in ("W", "V")] == [2 * X.size, 0]
-    int8 = quant.quantize_model(model, stats)
+    assert [
+        it.activations for it in quant.quantize_model(model, stats).plan.layers if it.name == "V"
+    ] == [None]
+    int8 = quant.quantize_model(model, stats, activations="int8")
     assert int8.float_layers == {"V": "calibration never reached it"}
     np.testing.assert_allclose(int8(-abs(X)), model(-abs(X)), atol=1e-5)
     assert 0 < abs(int8(abs(X)) - model(abs(X))).max() < 0.05

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 def snr_db(wanted, found):
     wanted, found = (np.asarray(x).reshape(-1, x.shape[-1]) for x in (wanted, found))
-    return -10 * np.log10(np.mean(((found - wanted) ** 2).sum(1) / (wanted**2).sum(1)))
+    signal = ((wanted - np.median(wanted, axis=0)) ** 2).sum(1)
+    return -10 * np.log10(np.mean(((found - wanted) ** 2).sum(1) / signal))
 
 
 @pytest.mark.parametrize("kind", ["linear", "conv"])

@@ -33,7 +33,9 @@ def stats():
 
 @pytest.fixture(scope="module", params=["calibrated", "dynamic"])
 def int8(request, stats):
-    model = quant.quantize_model(MODEL, stats if request.param == "calibrated" else None)
+    model = quant.quantize_model(
+        MODEL, stats if request.param == "calibrated" else None, activations="int8"
+    )
     model(X)
     return model
 
@@ -164,7 +166,9 @@ def test_pruned_and_tiny_channels_keep_their_bias(weight, bias, top):
 def test_a_tied_weight_is_held_once(head, shrinks, ignore):
     table, mix = (jnp.asarray(RNG.normal(size=(n, 64)), jnp.float32) for n in (1000, 64))
     ids = np.arange(8)
-    int8 = quant.quantize_model(lambda i: head(table[i] @ mix, table), ignore=ignore)
+    int8 = quant.quantize_model(
+        lambda i: head(table[i] @ mix, table), activations="int8", ignore=ignore
+    )
     expected = head(table[ids] @ mix, table)
     assert np.linalg.norm(int8(ids) - expected) < 0.02 * np.linalg.norm(expected)
     assert int8.precisions == {"mix": "int8", "table": "float32" if ignore else "int8"}
@@ -196,9 +200,11 @@ def test_the_layers_that_ruin_a_model_are_named():
         return (x @ weights["b"] + offset) @ weights["brittle"] - offset
 
     stats = quant.collect_statistics(model, [x])
-    with pytest.warns(RuntimeWarning, match=r"int8 ruins 'fragile', 'brittle'\. .* ignore="):
-        quant.quantize_model(model, stats)
-    mended = quant.quantize_model(model, stats, ignore=["fragile", "brittle"])
+    with pytest.warns(
+        RuntimeWarning, match=r"int8 ruins ('fragile', 'brittle'|'brittle', 'fragile')\. .* ignore="
+    ):
+        quant.quantize_model(model, stats, activations="int8")
+    mended = quant.quantize_model(model, stats, activations="int8", ignore=["fragile", "brittle"])
     snr_db = 10 * np.log10(x.var() / np.mean((mended(x) - model(x)) ** 2))
     assert f"On 60 calibration examples, the outputs' signal-to-noise ratio is {snr_db:.1f}" in str(
         mended
@@ -223,4 +229,4 @@ def test_the_check_finds_the_floats_among_any_outputs():
         return None, y.argmax(axis=1), [y]
 
     with pytest.warns(RuntimeWarning, match="int8 ruins 'weight'"):
-        quant.quantize_model(model, quant.collect_statistics(model, [x]))
+        quant.quantize_model(model, quant.collect_statistics(model, [x]), activations="int8")

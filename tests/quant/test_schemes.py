@@ -229,9 +229,9 @@ def test_embedding_tables(options, precision):
     assert model.precisions.get("TABLE") == precision
 
 
-def test_tables_stay_in_float_unless_they_are_asked_for():
+def test_named_int8_inputs_leave_tables_in_float_unless_they_are_asked_for():
     stats = quant.collect_statistics(embed, [IDS])
-    assert quant.quantize_model(embed, stats).precisions == {"MIX": "int8"}
+    assert quant.quantize_model(embed, stats, activations="int8").precisions == {"MIX": "int8"}
     small = quant.quantize_model(embed, stats, embeddings="int8")
     assert small.precisions == {"TABLE": "int8", "MIX": "int8"}
     report = metrix.compare(embed, small, [IDS])
@@ -333,7 +333,11 @@ def test_options_that_do_not_fit(options, message, tmp_path):
     for name in ("stats", "plan"):
         if options.get(name) == "saved":
             options = options | {name: tmp_path / name}
-            saved = stats if name == "stats" else quant.quantize_model(linear, stats).plan
+            saved = (
+                stats
+                if name == "stats"
+                else quant.quantize_model(linear, stats, activations="int8").plan
+            )
             saved.save(options[name])
     with pytest.raises(ValueError, match=message):
         quant.quantize_model(linear, **{"stats": stats} | options)

@@ -20,7 +20,7 @@ from metrix._util.typing import AnyArray, Value
 WIDTHS = {"hidden1": (64, 128), "hidden2": (128, 64), "output": (64, 10)}
 TRAINING_ROWS, BATCH_SIZE = 1000, 50
 EPOCHS, WINDOW, LEARNING_RATE = 4, 10, 0.3
-MAX_DROP = 0.01
+MAX_DROP, MAX_DIVERGENCE = 0.01, 0.01
 
 Params: TypeAlias = dict[str, dict[str, AnyArray]]
 DigitBatches: TypeAlias = list[tuple[NDArray[np.float32], NDArray[np.int32]]]
@@ -40,7 +40,7 @@ def run() -> None:
         result = metrix.score(jax.jit(functools.partial(network, weights)), held_out)
         print(f"{name} weights  {show(result.metrics)}  on {result.num_examples} rows")
 
-    print("\n3. Calibrate on training rows, and quantize weights and activations.\n")
+    print("\n3. Calibrate on training rows, and let metrix choose each layer's form.\n")
     stats = quant.collect_statistics(model, training[:5])
     int8 = quant.quantize_model(model, stats)
     print(int8)
@@ -50,6 +50,12 @@ def run() -> None:
     report = metrix.compare(model, int8, held_out, metrics)
     verdict = report.verdict(max_drop=MAX_DROP)
     print(f"{report}\n\n{verdict}: {verdict.reason}")
+
+    print(f"\n5. Find the smallest model whose KL divergence is at most {MAX_DIVERGENCE}.\n")
+    tuned, report = quant.tune(
+        model, stats, held_out, max_drop=MAX_DIVERGENCE, metric="kl_divergence", progress=False
+    )
+    print(f"{tuned}\n\n{report}")
 
 
 def load_digits() -> tuple[DigitBatches, DigitBatches]:

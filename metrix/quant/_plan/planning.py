@@ -91,12 +91,20 @@ def replay(
     """`recipe`, once it is known to fit `model`, with the layers in `ignore` in float too."""
     layers = _same_layers(model, inputs, recipe.model, what)
     precisions = {it.name: it.precision for it in recipe.layers}
+    # Version 0.2 took the last layer of an ONNX model for an ordinary one, even if it was tied.
+    untied = {
+        it.name: replace(own, embeddings=None)
+        for it in layers
+        if (own := recipe.scheme.for_layer(it.name)).weights != it.format(own)
+        if it.kind != "embedding" and precisions.get(it.name) == own.weights.name
+    }
+    scheme = replace(recipe.scheme, exceptions={**recipe.scheme.exceptions, **untied})
     for layer in layers:
-        precision, possible = precisions.get(layer.name, "float32"), layer.format(model.scheme).name
+        precision, possible = precisions.get(layer.name, "float32"), layer.format(scheme).name
         if precision != "float32" and (layer.obstacle or precision != possible):
             cause = layer.obstacle or f"its scheme gives that layer {possible}"
             raise ValueError(f"the plan has {layer.name!r} in {precision}, but {cause}")
-    return _apply_ignore(recipe, layers, ignore)
+    return _apply_ignore(replace(recipe, scheme=scheme), layers, ignore)
 
 
 def _same_layers(

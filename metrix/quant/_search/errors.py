@@ -130,7 +130,15 @@ def _rounded(matrices: HostArray, layer: Layer, scheme: Scheme) -> HostArray:
 
 
 def _snr_db(wanted: HostArray, found: HostArray) -> float:
-    """For outputs shaped `(groups, rows, channels)`."""
-    signal, noise = (np.square(x, dtype=np.float64).sum((0, 2)) for x in (wanted, found - wanted))
-    shares = (noise / signal)[signal > 0]
-    return float(-10 * np.log10(shares.mean())) if len(shares) else math.nan
+    """For outputs shaped `(groups, rows, channels)`. The signal is what varies from row to row."""
+    reached = wanted.any(axis=(0, 2))
+    if not reached.any():
+        return math.nan
+    wanted, errors = wanted[:, reached], (found - wanted)[:, reached]
+    varying = wanted - np.median(wanted, axis=1, keepdims=True)
+    whole, signal, noise = (
+        np.square(x, dtype=np.float64).sum((0, 2)) for x in (wanted, varying, errors)
+    )
+    # A row may lie near the median by chance, and a lone row is the median.
+    signal = np.maximum(signal, np.median(signal) / 10) if np.median(signal) else whole
+    return float(-10 * np.log10(np.mean(noise / signal)))
