@@ -155,7 +155,7 @@ def _first_good(
         finding = check.measure(planned)
         planned.verdict = finding.summary
         if finding.severity <= tolerance(recipe):
-            return planned
+            break
     assert check is not None
     check.warn_of_ruin(finding, recipe)
     return planned

@@ -53,6 +53,7 @@ def exiting(x):
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("metrix._util.progress.QUIET_SECONDS", 600)  # However slow the machine is.
     monkeypatch.setattr(sys, "path", list(sys.path))
     linear_net("net.onnx", np.eye(6))
     linear_net("worse.onnx", -np.eye(6))

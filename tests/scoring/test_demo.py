@@ -15,7 +15,7 @@ def test_the_demo_learns_and_ends_with_a_verdict(capsys):
     assert min(float(found["FP32"]), float(found["INT8"])) > 0.9
     first, second, whole = map(float, re.findall(r"epoch 1 .* accuracy (\S+)", out))
     assert abs(whole - (first + second) / 2) < 1e-4
-    assert out.splitlines()[-1].startswith("pass: accuracy")
+    assert re.findall(r"^pass: (\w+)", out, re.MULTILINE) == ["accuracy", "kl_divergence"]
 
 
 def test_the_digits_are_unchanged():

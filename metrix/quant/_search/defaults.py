@@ -16,14 +16,21 @@ WITHOUT_STATISTICS = (
 # A product keeps its float input if int8 would put its signal-to-noise ratio below the first of
 # these. The later ones serve if the model then fails its check.
 _FLOORS_DB = (32, 36, math.inf)
-# The noise of a convolution's many positions averages out in the layers after it.
-_CONVOLUTION_SLACK_DB = 20
+# In a convolutional network, noise averages out over the positions, and a float input costs much
+# speed, since the values stay in 8 bits from layer to layer.
+_CONVOLUTIONAL_SLACK_DB = 20
 _LEAST_GAIN_DB = 1
 
 
 def tolerance(recipe: Recipe) -> float:
     """The check's severity up to which a model is kept. A text model's errors add up by token."""
+    if _is_convolutional(recipe):
+        return 10
     return 0.3 if any(it.is_table for it in recipe.model.layers) else 1
+
+
+def _is_convolutional(recipe: Recipe) -> bool:
+    return 2 * sum(it.kind == "conv" for it in recipe.layers) >= len(recipe.layers)
 
 
 def default_recipes(
@@ -34,14 +41,16 @@ def default_recipes(
     scheme = dataclasses.replace(weight_only.scheme, activations=INT8, symmetric=symmetric)
     if symmetric:  # It is about int8 inputs, so a backend that can't have those must say so.
         forms.source.with_scheme(scheme)
+    slack = 0
+    if _is_convolutional(weight_only):
+        slack, given = _CONVOLUTIONAL_SLACK_DB, {"smooth": None, **given}
     products, plain = forms.smoothed(scheme, given), forms.smoothed(weight_only.scheme, given)
     kinds = {it.name: it.kind for it in weight_only.layers}
 
     def is_harmed(name: str, floor: float) -> bool:
         if name not in products:
             return True
-        floor -= _CONVOLUTION_SLACK_DB * (kinds[name] == "conv")
-        limit = min(floor, plain[name].snr_db - _LEAST_GAIN_DB)
+        limit = min(floor - slack, plain[name].snr_db - _LEAST_GAIN_DB)
         return kinds[name] != "embedding" and (floor == math.inf or products[name].snr_db < limit)
 
     before = None
