@@ -87,6 +87,13 @@ def candidate_interval(difference: Difference) -> tuple[float, float]:
     return difference.baseline + low, difference.baseline + high
 
 
+def largest_drop(difference: Difference, growth: float) -> float:
+    """The worse end of the interval that `growth` times as many such examples would give."""
+    sign = -1 if difference.higher_is_better else 1
+    drop = float(np.max(sign * np.array(difference._evidence.interval(growth, LEVEL))))
+    return math.inf if math.isnan(drop) else drop
+
+
 class Verdict(str):
     """The string "pass", "fail" or "inconclusive", as `Report.verdict` returns it.
 

@@ -76,7 +76,9 @@ def test_only_the_harmful_layer_returns_to_float(stats, capsys):
     assert report.verdict() == "pass"
     assert "2 of 3 layers in int8" in str(report)
     assert "metrix: held out, at " in capsys.readouterr().err
-    replayed = metrix.score(quant.quantize_model(MODEL, plan=int8.plan), Part(BATCHES, HALVES[1]))
+    replayed = metrix.score(
+        quant.quantize_model(MODEL, plan=int8.plan), Part(BATCHES, (1, 3, 5, 6, 7))
+    )
     assert replayed.metrics["accuracy"] == report.metrics["accuracy"].candidate
     assert replayed.num_examples == report.num_examples
 

@@ -56,7 +56,8 @@ def test_the_page_shows_each_layers_error_and_range(compared):
     page = Page(report.to_html())
     scale = (X.max() - X.min()) / 255
     exact, rounded = X @ WEIGHTS["last"], np.rint(X / scale) * scale @ WEIGHTS["last"]
-    expected = 10 * np.log10(np.sum(exact**2) / np.sum((exact - rounded) ** 2))
+    signal = np.sum((exact - np.median(exact, axis=0)) ** 2, axis=1)
+    expected = -10 * np.log10(np.mean(np.sum((exact - rounded) ** 2, axis=1) / signal))
     cells = page.texts[page.texts.index(LAYER) :]
     assert float(re.fullmatch(r"(.*) dB", cells[3])[1]) == pytest.approx(expected, abs=0.2)
     assert page.tags.count("figure") == 2

@@ -90,9 +90,15 @@ def test_tuning_and_the_quantizers_check_see_through_a_softmax():
 
     calibration = quant.collect_statistics(model, [x])
     int8, report = quant.tune(
-        model, calibration, [x], max_drop=0.1, metric="kl_divergence", progress=False
+        model,
+        calibration,
+        [x],
+        max_drop=0.1,
+        metric="kl_divergence",
+        progress=False,
+        weights="int8",
     )
     each_row = stats.entropy(model(x), int8(x), axis=1)
     assert report.kl_divergence == pytest.approx(each_row.mean(), rel=0.3)
-    checked = quant.quantize_model(model, calibration, method=int8.plan.method)
+    checked = quant.quantize_model(model, calibration, plan=int8.plan)
     assert f"KL divergence is {each_row.mean():.2g})" in str(checked)

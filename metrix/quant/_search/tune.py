@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple
 from jax.typing import DTypeLike
 
 from metrix._core.registry import MetricLike
-from metrix._data.batch import BatchLike
+from metrix._data.batch import BatchLike, count_examples
 from metrix._data.tasks import Task
 from metrix._models import ModelLike
 from metrix._scoring import Report, compare
-from metrix._statistics.verdict import Budget, Verdict, check_budget
+from metrix._scoring.report.cells import size
+from metrix._scoring.report.report import differences
+from metrix._statistics.verdict import Budget, Verdict, check_budget, largest_drop
 from metrix._util import checks
 from metrix._util import progress as steps
 from metrix._util.files import PathLike
@@ -34,9 +36,10 @@ AIMS = ("size", "speed")
 
 _RUNS = 8
 _BLOCK_SIZE = 32
-# The held-out half judges a model that kept within each of these shares of the budget in tuning.
+# The held-out examples judge a model that kept within each of these shares of the budget in tuning.
 _MARGINS = (0.6, 0.85, 1)
-_CALIBRATING, _TUNING, _JUDGING = (0,), (2, 4, 6), (1, 3, 5, 7)
+# The eighths of the examples for each job. A pass takes many more than a search does.
+_CALIBRATING, _TUNING, _JUDGING = (0,), (2, 4), (1, 3, 5, 6, 7)
 
 
 class BudgetError(ValueError):
@@ -64,9 +67,15 @@ class BudgetError(ValueError):
 
 
 class _Trial(NamedTuple):
+    """`bound` is the largest drop that the interval on the held-out examples is likely to hold."""
+
     recipe: Recipe
-    report: Report
-    verdict: Verdict
+    bound: float
+    allowed: float
+    speedup: float
+
+    def is_within(self, margin: float = 1) -> bool:
+        return self.bound <= margin * self.allowed
 
 
 def tune(
@@ -93,8 +102,8 @@ def tune(
 ) -> tuple[QuantizedModel, Report]:
     """Find the smallest mix of 4-bit, 8-bit and float layers whose drop is within `max_drop`.
 
-    The drop is how much worse `metric` is for the quantized model than for `model`. Half of the
-    examples are used to search, and the other half to judge the result. The options from `weights`
+    The drop is how much worse `metric` is for the quantized model than for `model`. Three eighths
+    of the examples are used to search, and the rest to judge. The options from `weights`
     to `ignore` are those of `quantize_model`, and each one that you name narrows the search.
 
     Args:
@@ -120,7 +129,7 @@ def tune(
         task: "next_token" or "embedding", as for `metrix.compare`.
 
     Returns:
-        The quantized model, and a report that compares it with `model` on the held-out half of the
+        The quantized model, and a report that compares it with `model` on the held-out
         examples. The report's `verdict()` is for this budget, and is a pass.
 
     Raises:
@@ -157,49 +166,54 @@ def tune(
         ladders = _ladders(source, found, given, method, ignore, by)
         note = f"Tuned for {by}, with a drop of at most {max_drop}."
 
-        def run(recipe: Recipe, part: Part) -> tuple[QuantizedModel, _Trial]:
+        held_out = sum(map(count_examples, judging))
+
+        def run(recipe: Recipe, part: Part) -> tuple[QuantizedModel, Report, Verdict]:
             planned = Planned.of(source, recipe, found.examples)
             planned.verdict = ""  # The report says more than the check would.
             report = compare(source, quantized := QuantizedModel(planned), part, metrics, task=task)
-            verdict = report.verdict(max_drop, metric)
-            megabytes = (report.weight_bytes.candidate or 0) / 1e6
-            stage = "held out" if part is judging else "tuning"
-            steps.step(f"{stage}, at {megabytes:.4g} MB: {verdict.reason}")
-            return quantized, _Trial(recipe, report, verdict)
+            return quantized, report, report.verdict(max_drop, metric)
+
+        def trial(recipe: Recipe) -> _Trial:
+            _, report, verdict = run(recipe, tuning)
+            difference = differences(report)[verdict.metric]
+            bound = largest_drop(difference, held_out / report.num_examples)
+            steps.step(f"tuning, at {_size(report)}: {verdict.metric} may be worse by {bound:.3g}")
+            return _Trial(recipe, bound, verdict.max_drop, report.speedup)
 
         def search(ladder: Ladder) -> list[_Trial]:
             trials: dict[int, _Trial] = {}
 
             def passes(rung: int) -> bool:
-                trial = run(ladder.recipe(rung, note), tuning)[1]
-                # A report's errors by layer hold the whole model.
-                trials[rung] = trial._replace(
-                    report=dataclasses.replace(trial.report, _layers=None)
-                )
-                return bool(trial.verdict)
+                trials[rung] = trial(ladder.recipe(rung, note))
+                return trials[rung].is_within()
 
             ladder.search(passes, _RUNS)
             return _finalists([trials[rung] for rung in sorted(trials)])
 
-        finalists = max(
-            map(search, ladders), key=lambda it: (bool(it[-1].verdict), it[-1].report.speedup)
-        )
-        # They are judged in a fixed order, and the first that doesn't pass ends it. A false pass
-        # is then no likelier than for one model alone (Maurer, Hothorn and Lehmacher, 1995).
-        quantized, best = run(finalists[0].recipe, judging)
-        for finalist in finalists[1:] if best.verdict else ():
-            smaller, trial = run(finalist.recipe, judging)
-            if not trial.verdict:
+        # The finalists are judged in a fixed order, and the first that doesn't pass ends it. A
+        # false pass is then no likelier than for one model alone. This is a fixed-sequence test.
+        judged: list[tuple[QuantizedModel, Report, Verdict]] = []
+        for each in max(map(search, ladders), key=lambda it: (it[-1].is_within(), it[-1].speedup)):
+            _, report, verdict = result = run(each.recipe, judging)
+            steps.step(f"held out, at {_size(report)}: {verdict.reason}")
+            judged = [result] if verdict or not judged else judged
+            if not verdict:
                 break
-            quantized, best = smaller, trial
 
-    notes = (f"Tuned on other examples than these: {best.recipe.summary}.", *best.report.notes)
-    report = dataclasses.replace(best.report, notes=notes, _tuned_for=best.verdict)
-    if not best.verdict:
-        error = BudgetError(_miss(best))
+    quantized, report, verdict = judged[0]
+    summary = quantized.plan._recipe.summary
+    notes = (f"Tuned on other examples than these: {summary}.", *report.notes)
+    report = dataclasses.replace(report, notes=notes, _tuned_for=verdict)
+    if not verdict:
+        error = BudgetError(_miss(summary, verdict, report.num_examples))
         error.model, error.report = quantized, report
         raise error
     return quantized, report
+
+
+def _size(report: Report) -> str:
+    return size(report.weight_bytes.candidate or 0)
 
 
 def _split(
@@ -266,26 +280,19 @@ def _has_blocks(found: Observations) -> bool:
 
 def _finalists(trials: list[_Trial]) -> list[_Trial]:
     """The safest first, from `trials` that have the smallest first. If none passes, the nearest."""
-    passing = [it for it in trials if it.verdict] or trials[-1:]
-    chosen = {}
-    for margin in _MARGINS:
-        within = (
-            at
-            for at, (_, report, verdict) in enumerate(passing)
-            if report.verdict(margin * verdict.max_drop, verdict.metric)
-        )
-        at = next(within, len(passing) - 1)
-        chosen[at] = passing[at]
-    return list(chosen.values())
+    passing = [it for it in trials if it.is_within()] or trials[-1:]
+    places = {
+        next((at for at, it in enumerate(passing) if it.is_within(margin)), len(passing) - 1)
+        for margin in _MARGINS
+    }
+    return [passing[at] for at in sorted(places, reverse=True)]
 
 
-def _miss(trial: _Trial) -> str:
-    verdict = trial.verdict
-    nearest = f"with {trial.recipe.summary}, {verdict.reason}"
+def _miss(summary: str, verdict: Verdict, examples: int) -> str:
+    nearest = f"In the nearest miss, with {summary}, {verdict.reason}"
     if verdict == "fail":
-        return f"the budget can't be met. In the nearest miss, {nearest} Allow a larger max_drop="
+        return f"the budget can't be met. {nearest} Allow a larger max_drop="
     return (
-        f"the {trial.report.num_examples:,} held-out examples, about half of all, are too few to "
-        f"show that the budget is met. In the nearest miss, {nearest} Give more examples, or allow "
-        "a larger max_drop="
+        f"the {examples:,} held-out examples, about five eighths of all, are too few to show that "
+        f"the budget is met. {nearest} Give more examples, or allow a larger max_drop="
     )
