@@ -2,6 +2,7 @@
 
     python examples/minilm_onnx.py sentences.txt results/
 
+It also finds the smallest copy whose cosine drops by at most 0.01.
 Each line of the UTF-8 file is a sentence; of a line with tabs, the longest field is. No labels are
 needed. It needs metrix's onnx extra, huggingface_hub and tokenizers, and downloads
 Xenova/all-MiniLM-L6-v2 (115 MB), an export of sentence-transformers/all-MiniLM-L6-v2.
@@ -20,9 +21,9 @@ from tokenizers import Tokenizer
 
 REPOSITORY, MAX_TOKENS = "Xenova/all-MiniLM-L6-v2", 128
 RECIPES = {
-    "metrix_default.onnx": "",
-    "metrix_calibrated.onnx": "--data tokens.npz --max-examples 128",
-    "metrix_tuned.onnx": "--data tokens.npz --task embedding --max-drop 0.01",
+    "metrix_int8.onnx": "--method dynamic --embeddings int8",
+    "metrix_int8_weights.onnx": "",
+    "metrix_int4_weights.onnx": "--weights uint4 --activations none --block-size 32",
 }
 
 
@@ -66,9 +67,11 @@ def main():
         command = f"quantize model.onnx {flags} --output {name}"
         metrix(command, folder, check=True, stdout=subprocess.DEVNULL)
 
+    budget = "--data tokens.npz --task embedding --max-drop 0.01"
+    metrix(f"quantize model.onnx {budget} --output tuned.onnx", folder)
+
     candidates = " ".join([*RECIPES, "model_quantized.onnx", "quantize_dynamic.onnx"])
-    flags = "--data tokens.npz --task embedding --max-drop 0.01 --html report.html"
-    sys.exit(metrix(f"compare model.onnx {candidates} {flags}", folder))
+    sys.exit(metrix(f"compare model.onnx {candidates} {budget} --html report.html", folder))
 
 
 if __name__ == "__main__":

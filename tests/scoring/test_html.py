@@ -55,7 +55,7 @@ def test_the_page_shows_each_layers_error_and_range(compared):
     int8, report = compared
     page = Page(report.to_html())
     scale = (X.max() - X.min()) / 255
-    exact, rounded = X @ WEIGHTS["last"], np.rint(X / scale) * scale @ WEIGHTS["last"]
+    exact, rounded = X, np.rint(X / scale) * scale  # The first weight is the identity.
     signal = np.sum((exact - np.median(exact, axis=0)) ** 2, axis=1)
     expected = -10 * np.log10(np.mean(np.sum((exact - rounded) ** 2, axis=1) / signal))
     cells = page.texts[page.texts.index(LAYER) :]
