@@ -68,7 +68,7 @@ class Ladder:
         for step in self._steps[:rung]:
             chosen |= step
         in_float = [name for name, recipe in chosen.items() if recipe is None]
-        first = self._recipes[0].in_float(in_float, "quantizing it would exceed the budget")
+        first = self._recipes[0].in_float(in_float, "the search spent the budget on other layers")
         quantized = {name: recipe for name, recipe in chosen.items() if recipe}
         return mixed([first, *self._recipes], quantized, note)
 
