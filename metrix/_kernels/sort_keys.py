@@ -24,7 +24,7 @@ def of(x: wide.Numbers) -> Keys:
     elif x.dtype.kind == "f":  # A sign and a size become a two's complement.
         is_negative = high >= _SIGN
         high = xp.where(is_negative, ~(high ^ _SIGN) + (low == 0).astype(np.uint32), high)
-        low = xp.where(is_negative, ~low + 1, low)
+        low = xp.where(is_negative, xp.negative(low), low)
     return high.astype(np.int32), (low ^ _SIGN).astype(np.int32)
 
 

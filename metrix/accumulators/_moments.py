@@ -22,7 +22,7 @@ _ROUNDING = 1.001
 class Moments(Accumulator, _knows_groups=True):
     """The weight, the mean and the sum of squared deviations of values.
 
-    >>> moments = Moments.of(jnp.array([1.0, 5.0]), Weights(jnp.ones(2, bool)))
+    >>> moments = Moments.of(np.array([1.0, 5.0]), Weights(np.ones(2, bool)))
     >>> float(moments.mean), float(moments.variance)
     (3.0, 4.0)
     """
@@ -75,8 +75,8 @@ class Moments(Accumulator, _knows_groups=True):
 class Comoments(Accumulator, _knows_groups=True):
     """The moments of two series, and the sum of the products of their deviations.
 
-    >>> x, y = jnp.array([1.0, 5.0]), jnp.array([2.0, 0.0])
-    >>> float(Comoments.of(x, y, Weights(jnp.ones(2, bool))).covariance)
+    >>> x, y = np.array([1.0, 5.0]), np.array([2.0, 0.0])
+    >>> float(Comoments.of(x, y, Weights(np.ones(2, bool))).covariance)
     -2.0
     """
 

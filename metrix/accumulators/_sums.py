@@ -35,8 +35,8 @@ class Total(Accumulator):
 class Sum(Total, _knows_groups=True, _adds=True):
     """The weighted sum of values.
 
-    >>> weights = Weights(jnp.array([True, True, False]), jnp.array([1.0, 2.0, 1.0]))
-    >>> float(Sum.of(jnp.array([1.0, 3.0, jnp.nan]), weights).value)
+    >>> weights = Weights(np.array([True, True, False]), np.array([1.0, 2.0, 1.0]))
+    >>> float(Sum.of(np.array([1.0, 3.0, np.nan]), weights).value)
     7.0
     """
 
@@ -67,7 +67,7 @@ class Tally(Total):
 class Count(Tally, _knows_groups=True, _adds=True):
     """The weight of the rows where a flag is set.
 
-    >>> int(Count.of(jnp.array([True, False]), Weights(jnp.ones(2, bool))).value)
+    >>> int(Count.of(np.array([True, False]), Weights(np.ones(2, bool))).value)
     1
     """
 
@@ -84,7 +84,7 @@ class Count(Tally, _knows_groups=True, _adds=True):
 class Average(Accumulator, _knows_groups=True, _adds=True):
     """The weighted mean of values, kept as a sum and a weight.
 
-    >>> float(Average.of(jnp.array([1.0, 4.0]), Weights(jnp.ones(2, bool))).value)
+    >>> float(Average.of(np.array([1.0, 4.0]), Weights(np.ones(2, bool))).value)
     2.5
     """
 

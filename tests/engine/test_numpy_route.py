@@ -61,7 +61,7 @@ def test_groups_that_are_summarized_in_turn_compile_one_program(rng, compilation
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_numpy_needs_less_memory_than_the_class_scores(dtype, rng):
-    logits, labels = rng.random((5000, 500), "f4").astype(dtype), rng.integers(500, size=5000)
+    logits, labels = rng.random((10_000, 500), "f4").astype(dtype), rng.integers(500, size=10_000)
     metric = metrix.CrossEntropy(from_logits=True)
     tracemalloc.start()
     try:
@@ -70,7 +70,7 @@ def test_numpy_needs_less_memory_than_the_class_scores(dtype, rng):
     finally:
         tracemalloc.stop()
     assert peak < logits.nbytes
-    losses = -log_softmax(logits.astype("f8"), 1)[np.arange(5000), labels]
+    losses = -log_softmax(logits.astype("f8"), 1)[np.arange(10_000), labels]
     np.testing.assert_allclose(metric.get()[1], losses.mean(), 1e-6)
 
 

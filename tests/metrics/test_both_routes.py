@@ -1,4 +1,4 @@
-"""NumPy and XLA give the same values, for every metric. XLA has the options that users get."""
+"""NumPy and XLA give the same values, for every metric."""
 
 import os
 
@@ -24,6 +24,11 @@ VARIANTS = {
     ),
     "own ids": lambda: metrix.Recall(class_names=[2, 0, 1], average=None),
 }
+# The tests of pictures and of numbers have those options already.
+ONE_OF_EACH_FAMILY = [
+    *("cross-entropy + brier score", "pcc", "auroc", "frechet", "detection", "bootstrap", "wer"),
+    "ndcg + mrr + map + precision at k + recall at k + hit rate",
+]
 # Each type takes a compilation, so a plain run gives each metric one of them.
 TYPES = ["float32", "float64"]
 
@@ -48,8 +53,20 @@ def outcome(metric, parts):
         return {}, str(error)
 
 
-@pytest.mark.parametrize("names", [*BUILT_IN, *VARIANTS])
+@pytest.mark.parametrize("names", ONE_OF_EACH_FAMILY)
+def test_the_route_never_matters_with_the_options_that_users_get(names, compilations):
+    check_routes(names, compilations)
+
+
+@pytest.mark.usefixtures("quick_compiles")  # It lasts to the end of the file.
+@pytest.mark.parametrize(
+    "names", [n for n in (*BUILT_IN, *VARIANTS) if n not in ONE_OF_EACH_FAMILY]
+)
 def test_the_route_never_matters(names, compilations):
+    check_routes(names, compilations)
+
+
+def check_routes(names, compilations):
     metric = metrix.create([(EVERY | VARIANTS)[name]() for name in names.split(" + ")])
     for member in metric.metrics:
         leaves = getattr(member, "metrics", [member])

@@ -58,7 +58,7 @@ def test_a_sigmoids_divergence_is_not_judged():
         (P, {"from_logits": True}, "each row of them is a distribution"),
         (A, {"from_logits": False}, "some are negative"),
         (np.log(P), {"from_logits": False}, "some are negative"),
-        (A, {"from_logits": True, "task": "embedding"}, "these outputs are not"),
+        (A, {"from_logits": True, "task": "embedding"}, "is for class scores"),
     ],
 )
 def test_outputs_that_contradict_from_logits_are_an_error(a, options, message):
