@@ -27,7 +27,7 @@ from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 from metrix.quant._search.check import Check
-from metrix.quant._search.defaults import WITHOUT_STATISTICS, default_recipes, tolerance
+from metrix.quant._search.defaults import WITHOUT_STATISTICS, default_recipes, is_good
 from metrix.quant._search.forms import AUTO, Forms, named
 
 Stored = TypeVar("Stored", Statistics, Plan)
@@ -154,7 +154,7 @@ def _first_good(
         planned = Planned.of(source, recipe, examples)
         finding = check.measure(planned)
         planned.verdict = finding.summary
-        if finding.severity <= tolerance(recipe):
+        if is_good(finding, recipe):
             break
     assert check is not None
     check.warn_of_ruin(finding, recipe)

@@ -289,3 +289,9 @@ def test_a_released_plan_keeps_a_tied_layers_own_format(tmp_path):
     )
     assert (model.precisions["embed"], model.precisions["head"]) == ("int8", "int4")
     assert_allclose(model(IDS[:4]), np.load(fixtures / "plan_v2_tied_outputs.npy"), atol=1e-6)
+
+
+def test_inputs_that_the_weights_rule_out_are_not_said_to_be_noisy(tmp_path):
+    path, x = residual_net(tmp_path / "net.onnx"), np.ones((16, 3, 8, 8), "f4")
+    int8 = quant.quantize_model(path, quant.collect_statistics(path, [x]), block_size=16)
+    assert "since int8 can't go with these weights" in str(int8)

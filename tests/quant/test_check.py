@@ -63,3 +63,12 @@ def test_the_advice_for_a_four_bit_table():
     with pytest.warns(RuntimeWarning, match=r"int4 ruins 'table'\. .* is embeddings=\"int8\""):
         quant.quantize_model(model, **options)(np.arange(50))
     quant.quantize_model(model, embeddings="int8", **options)(np.arange(50))
+
+
+def test_a_divergence_is_ruin_sooner_by_token_than_by_example(recwarn):
+    head = np.float32(np.random.default_rng(0).laplace(0, 0.65, (64, 300)))
+    for x, warnings in [(X, 0), (X.reshape(4, 8, 64), 1)]:
+        int4 = quant.quantize_model(lambda x: x @ head, weights="int4")
+        int4(x)
+        assert 0.1 < float(re.search(r"divergence is ([\d.]+)", str(int4))[1]) < 0.3
+        assert len(recwarn) == warnings

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -73,6 +74,29 @@ def test_a_choice_that_fails_the_check_is_taken_back(stats, monkeypatch):
     checked = quant.quantize_model(model, stats)
     assert error(checked) < 0.02
     assert "failed the check" in str(checked)
+
+
+def convolution_behind_an_offset(offset):
+    """The layer's inputs share a large part, which magnifies its weights' rounding errors."""
+    random = np.random.default_rng(0)
+    kernel = random.standard_normal((8, 64, 1, 1), "f4")
+    kernel -= kernel.mean(axis=1, keepdims=True)
+    x = random.standard_normal((32, 64, 4, 4), "f4") + offset * random.random((32, 1, 1, 1), "f4")
+
+    def network(x):
+        return jax.lax.conv(x, kernel, (1, 1), "VALID").mean(axis=(2, 3))
+
+    return network, x
+
+
+@pytest.mark.parametrize(
+    ("offset", "wanted"), [(0, ("int8", "nearest")), (40, ("int8", "gptq")), (300, (None, "gptq"))]
+)
+def test_a_convolutional_network_gives_up_speed_last_and_is_never_left_ruined(offset, wanted):
+    network, x = convolution_behind_an_offset(offset)
+    int8 = quant.quantize_model(network, quant.collect_statistics(network, [x]))
+    assert [(it.activations, it.rounding) for it in int8.plan.layers] == [wanted]
+    assert np.var(int8(x) - network(x)) < np.var(network(x)) / 10
 
 
 def test_a_mix_survives_its_plan_and_its_weights_file(stats, tmp_path):

@@ -32,8 +32,11 @@ NOT_CHECKED = "Not checked against the float model; metrix.compare does that on 
 # Below this signal-to-noise ratio, the error is about a third of the size of the outputs.
 RUINED_DB = 10
 # Most of a vocabulary is unlikely at any position, so that ratio misses harm to the likely words.
-# Outputs this wide are also read as class scores. This KL divergence adds 10% to a perplexity.
-RUINED_KL, _VOCABULARY = 0.1, 256
+# Outputs this wide are therefore also read as class scores.
+_VOCABULARY = 256
+# The first KL divergence adds 10% to a perplexity. The second is for one answer to each example,
+# where errors don't add up along a sequence.
+_RUINED_KL_BY_TOKEN, _RUINED_KL_BY_EXAMPLE = 0.1, 0.3
 # Wide outputs need not be logits, so the divergence only counts if the noise is this high too.
 _NOISY_DB = 20
 _LEAST_PROBABILITY = 2.0**-24
@@ -43,7 +46,9 @@ _MAX_VALUES = 2**23
 
 
 @np.errstate(all="ignore")
-def _judge(reference: Sequence[Floats], outputs: Sequence[Floats]) -> tuple[float, str]:
+def _judge(
+    reference: Sequence[Floats], outputs: Sequence[Floats], ruined_kl: float
+) -> tuple[float, str]:
     """How far the outputs are from the float model's: a number that is over 1 for ruin, and words.
 
     Both hold a matrix for each batch. Entries that are not finite in float don't count.
@@ -71,7 +76,7 @@ def _judge(reference: Sequence[Floats], outputs: Sequence[Floats]) -> tuple[floa
     found = np.concatenate(by_row).mean(), np.power(10, (_NOISY_DB - within_rows.snr_db) / 10)
     divergence, noisiness = np.nan_to_num(found, nan=math.inf)
     words += f" (as logits, their KL divergence is {divergence:.2g})"
-    return max(severity, min(divergence / RUINED_KL, noisiness)), words
+    return max(severity, min(divergence / ruined_kl, noisiness)), words
 
 
 class Finding(NamedTuple):
@@ -80,25 +85,31 @@ class Finding(NamedTuple):
     severity: float
     summary: str
 
+    @property
+    def is_ruin(self) -> bool:
+        return self.severity > 1
+
 
 class Check:
     """Compares models with `source` on `sample`. `examples` says what the sample is."""
 
     def __init__(self, source: Quantizable, sample: Sequence[Batch], examples: str) -> None:
         self._source, self._sample, self._examples = source, sample, examples
-        self._reference = list(_outputs(source.compiled(), sample))
+        self._reference, is_by_token = _outputs(source.compiled(), sample)
+        self._ruined_kl = _RUINED_KL_BY_TOKEN if is_by_token else _RUINED_KL_BY_EXAMPLE
 
     def measure(self, quantized: Model) -> Finding:
         if not any(np.isfinite(each).any() for each in self._reference):
             return Finding(0, NOT_CHECKED)
-        progress.step(f"checking the quantized model on {self._examples}")
-        severity, words = _judge(self._reference, list(_outputs(quantized, self._sample)))
+        progress.step(f"checking a quantized copy on {self._examples}")
+        outputs, _ = _outputs(quantized, self._sample)
+        severity, words = _judge(self._reference, outputs, self._ruined_kl)
         summary = f"On {self._examples}, the outputs' signal-to-noise ratio is {words}."
         return Finding(severity, summary)
 
     def warn_of_ruin(self, finding: Finding, recipe: Recipe) -> None:
         """If the model is ruined, name the layers with the largest errors of their own."""
-        if finding.severity <= 1:
+        if not finding.is_ruin:
             return
         progress.step("finding the layers that ruin it")
         scheme, batch = recipe.scheme, self._sample[0]
@@ -157,8 +168,12 @@ def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Sch
         yield 'weights="int8"', changed(weights=INT8)
 
 
-def _outputs(model: Forward, sample: Sequence[Batch]) -> Iterator[Floats]:
-    """Rows of the logits, or else of the first float output. Under `jit` there are none."""
+def _outputs(model: Forward, sample: Sequence[Batch]) -> tuple[list[Floats], bool]:
+    """Rows of the logits or else of the first float output, and whether each token has a row.
+
+    Under `jit` there are none.
+    """
+    found, is_by_token = [], False
     for batch in sample:
         outputs = model(batch.inputs)
         outputs = outputs.get("logits", outputs) if isinstance(outputs, Mapping) else outputs
@@ -169,4 +184,6 @@ def _outputs(model: Forward, sample: Sequence[Batch]) -> Iterator[Floats]:
             rows = kept.reshape(-1, kept.shape[-1] if kept.ndim > 1 else 1)
             # An odd stride doesn't keep to the same positions of sequences of the usual lengths.
             stride = (rows.size * len(sample) // _MAX_VALUES) | 1
-            yield rows[::stride].astype(np.float64)
+            found.append(rows[::stride].astype(np.float64))
+            is_by_token |= output.ndim > 2
+    return found, is_by_token

@@ -7,6 +7,7 @@ from typing import Any
 
 from metrix.quant._kernels.formats import INT8
 from metrix.quant._plan.recipe import Recipe, mixed
+from metrix.quant._search.check import Finding
 from metrix.quant._search.forms import Form, Forms
 
 WITHOUT_STATISTICS = (
@@ -18,52 +19,66 @@ WITHOUT_STATISTICS = (
 _FLOORS_DB = (32, 36, math.inf)
 # In a convolutional network, noise averages out over the positions, and a float input costs much
 # speed, since the values stay in 8 bits from layer to layer.
-_CONVOLUTIONAL_SLACK_DB = 20
+_CONVOLUTIONAL_FLOORS_DB = (12, 28, math.inf)
+# A float input has to lower a layer's noise by this much to be worth having.
 _LEAST_GAIN_DB = 1
+# GPTQ's memory grows as the square of the number of products that a layer sums.
+_MOST_GPTQ_TERMS = 1200
+# A text model's errors add up from token to token, so the default keeps it this far from ruin.
+_TEXT_SEVERITY = 0.3
 
 
-def tolerance(recipe: Recipe) -> float:
-    """The check's severity up to which a model is kept. A text model's errors add up by token."""
-    if _is_convolutional(recipe):
-        return 10
-    return 0.3 if any(it.is_table for it in recipe.model.layers) else 1
-
-
-def _is_convolutional(recipe: Recipe) -> bool:
-    return 2 * sum(it.kind == "conv" for it in recipe.layers) >= len(recipe.layers)
+def is_good(finding: Finding, recipe: Recipe) -> bool:
+    """Whether the default keeps this copy. It never keeps one that the check would warn of."""
+    has_table = any(it.is_table for it in recipe.model.layers)
+    return not finding.is_ruin and not (has_table and finding.severity > _TEXT_SEVERITY)
 
 
 def default_recipes(
     forms: Forms, weight_only: Recipe, given: Mapping[str, Any]
 ) -> Iterator[Recipe]:
-    """Up to three recipes, each with more of the layers' inputs in float than the one before."""
+    """Recipes to check in turn, from the fastest to the one with every input in float."""
     symmetric = given.get("symmetric", False)
     scheme = dataclasses.replace(weight_only.scheme, activations=INT8, symmetric=symmetric)
     if symmetric:  # It is about int8 inputs, so a backend that can't have those must say so.
         forms.source.with_scheme(scheme)
-    slack = 0
-    if _is_convolutional(weight_only):
-        slack, given = _CONVOLUTIONAL_SLACK_DB, {"smooth": None, **given}
-    products, plain = forms.smoothed(scheme, given), forms.smoothed(weight_only.scheme, given)
     kinds = {it.name: it.kind for it in weight_only.layers}
+    is_convolutional = 2 * [*kinds.values()].count("conv") >= len(kinds)
+    if is_convolutional:
+        given = {"smooth": None, **given}
+    products, plain = forms.smoothed(scheme, given), forms.smoothed(weight_only.scheme, given)
 
     def is_harmed(name: str, floor: float) -> bool:
         if name not in products:
             return True
-        limit = min(floor - slack, plain[name].snr_db - _LEAST_GAIN_DB)
+        limit = min(floor, plain[name].snr_db - _LEAST_GAIN_DB)
         return kinds[name] != "embedding" and (floor == math.inf or products[name].snr_db < limit)
 
-    before = None
-    for floor in _FLOORS_DB:
-        harmed = {name for name in plain if is_harmed(name, floor)}
+    def recipe(harmed: set[str], cause: str) -> Recipe:
+        chosen = {name: (plain if name in harmed else products)[name].recipe for name in plain}
+        notes = {name: products.get(name) for name in harmed}
+        return _explained(mixed(forms.recipes, chosen, remark), notes, cause)
+
+    floors = _CONVOLUTIONAL_FLOORS_DB if is_convolutional else _FLOORS_DB
+    first, *later = ({name for name in plain if is_harmed(name, floor)} for floor in floors)
+    cause = "would add too much noise" if products else "can't go with these weights"
+    remark = ""
+    yield recipe(first, cause)
+    if is_convolutional and products and "rounding" not in given:
+        # Much of its noise comes from the weights, and rounding those better costs no speed.
+        terms = {name: forms.errors.weight(name).matrices.shape[1] for name in plain}
+        small = [name for name in terms if terms[name] <= _MOST_GPTQ_TERMS]
+        for each, own in [(products, scheme), (plain, weight_only.scheme)]:
+            rounded = forms.under(dataclasses.replace(own, rounding="gptq"))
+            each.update({name: rounded[name] for name in small if name in rounded})
+        remark = " Rounding to nearest failed the check, so the smaller layers have GPTQ."
+        yield recipe(first, cause)
+    for before, harmed in zip([first, *later], later, strict=False):
         if harmed != before:
-            chosen = {name: (plain if name in harmed else products)[name].recipe for name in plain}
-            recipe = mixed(forms.recipes, chosen, "")
-            yield _explained(recipe, {name: products.get(name) for name in harmed}, before is None)
-        before = harmed
+            yield recipe(harmed, "failed the check on calibration examples")
 
 
-def _explained(recipe: Recipe, harmed: Mapping[str, Form | None], is_first: bool) -> Recipe:
+def _explained(recipe: Recipe, harmed: Mapping[str, Form | None], cause: str) -> Recipe:
     """`harmed` has the form that each layer with a float input would have had with an int8 one."""
     notes = {
         name: f"{form.snr_db:.0f} dB with an int8 input" if form else "its input can't be int8"
@@ -77,10 +92,7 @@ def _explained(recipe: Recipe, harmed: Mapping[str, Form | None], is_first: bool
     with_int8 = sum(it.activations is not None for it in products)
     note = f"{with_int8} of {len(products)} products have int8 inputs."
     if any(it.note for it in products):
-        cause = (
-            "would add too much noise" if is_first else "failed the check on calibration examples"
-        )
         note += f" The others keep float inputs, since int8 {cause}."
     if smoothed := sum(it.smooth is not None for it in products):
         note += f" Smoothing lowers the noise of {smoothed}."
-    return dataclasses.replace(recipe, layers=layers, note=note)
+    return dataclasses.replace(recipe, layers=layers, note=note + (recipe.note or ""))

@@ -75,7 +75,9 @@ class Forms:
             recipe = make_recipe(source, self.found, self.method, self.ignore, self.inputs)
         except ValueError:  # The backend or the model's shapes rule this scheme out.
             return {}
-        progress.step(f"simulating each layer with {scheme}")
+        inputs = scheme.activations or "float"
+        smoothed = "" if scheme.smooth is None else f", smoothed by {scheme.smooth}"
+        progress.step(f"simulating {scheme.weights} weights with {inputs} inputs{smoothed}")
         self.recipes.append(recipe)
         layers = recipe.model.layers
         found = self.errors.by_layer(layers, scheme, recipe.ranges, recipe.smoothing)
