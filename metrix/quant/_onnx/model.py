@@ -63,7 +63,14 @@ class QuantizableOnnx(Quantizable):
 
     def quantized(self, ranges: Ranges) -> Model:
         weights = Weights(self._watcher, self._memory, self.scheme, self._calibration)
-        return self._model.copy(self._model.provider, schemes.quantize(weights, ranges))
+        proto = schemes.quantize(weights, ranges)
+        self._watcher.unload()
+        return self._model.copy(self._model.provider, proto)
+
+    def compiled(self) -> Model:
+        """Each session holds all the weights, so this has its own, which is freed with it."""
+        self._watcher.unload()
+        return self._model.copy(self._model.provider, None)
 
     @property
     def _graph(self) -> FloatGraph:

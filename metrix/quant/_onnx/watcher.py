@@ -28,6 +28,10 @@ class Watcher:
     def graph(self) -> FloatGraph:
         return FloatGraph(self._model.loaded, self._model.title)
 
+    def unload(self) -> None:
+        """Free the session and its copy of the weights, until they are next needed."""
+        vars(self).pop("_observer", None)
+
     def summaries(self, inputs: ModelInputs, mask: Mask) -> tuple[Outputs, dict[str, Activations]]:
         """The outputs, and a summary of each layer's input and each other tensor with a range."""
         layers = {node.name: (node.input[0], channel_axis(node)) for node in self._region.layers}
