@@ -144,7 +144,7 @@ def _file(group: argparse._ActionsContainer, name: str, summary: str, **options:
 
 
 def _quantize_flags(parser: argparse.ArgumentParser) -> None:
-    _file(parser, "--output", "where to write (default: NAME_int8.onnx, or .json for a callable)")
+    _file(parser, "--output", "where to write (default: NAME_int8.onnx, or NAME_tuned.onnx)")
     _file(parser, "--statistics", "what calibrate wrote (default: where it writes by default)")
 
     def choice(name: str, choices: Sequence[str], summary: str) -> None:

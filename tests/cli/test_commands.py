@@ -259,9 +259,9 @@ def test_a_model_quantized_elsewhere_is_compared(run):
 
 
 def test_max_drop_tunes(run):
-    result = run("quantize net.onnx --data val.npz --max-drop 0.1 --output tuned.onnx --json")
+    result = run("quantize net.onnx --data val.npz --max-drop 0.1 --json")
     assert result["report"]["verdict"]["outcome"] == "pass"
-    assert run_plainly("tuned.onnx", x=X)[0].argmax(1).tolist() == X.argmax(1).tolist()
+    assert run_plainly("net_tuned.onnx", x=X)[0].argmax(1).tolist() == X.argmax(1).tolist()
 
 
 def test_layers_are_ignored_inline_or_from_a_file(run):

@@ -55,7 +55,8 @@ def quantize(args: Namespace) -> Outcome:
     opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
     options, in_float = _options(args, opened), as_quantizable(opened.model)
     suffix = ".onnx" if opened.is_onnx else ".json"
-    output = args.output or opened.beside(f"_{args.weights or 'int8'}{suffix}")
+    label = (args.weights or "int8") if args.max_drop is None else "tuned"
+    output = args.output or opened.beside(f"_{label}{suffix}")
     if output.suffix.lower() != suffix:
         kind = "an ONNX model" if opened.is_onnx else "a callable's plan"
         raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
