@@ -1,8 +1,10 @@
 """Exports a Hugging Face model as an ONNX file in float32, for any batch size and length.
 
     python examples/export_to_onnx.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2/model.onnx
+    python examples/export_to_onnx.py google/vit-base-patch16-224 vit/model.onnx
 
-It needs PyTorch, and the extras `hf` and `onnx`.
+The model's settings are written beside the file, where metrix reads how to prepare its pictures.
+It needs PyTorch, and the extras `hf`, `images` and `onnx`.
 """
 
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from PIL import Image
 
 
 class FirstOutput(torch.nn.Module):
@@ -42,8 +45,18 @@ def export(model, example, path, output="logits"):
     )
 
 
+def main(name, path):
+    folder, config = Path(path).parent, transformers.AutoConfig.from_pretrained(name)
+    model = getattr(transformers, config.architectures[0]).from_pretrained(name)
+    config.save_pretrained(folder)
+    if model.main_input_name == "pixel_values":
+        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+        processor.save_pretrained(folder)
+        example = dict(processor([Image.new("RGB", (256, 256))] * 2, return_tensors="pt"))
+    else:
+        example = {"input_ids": torch.ones((2, 8), dtype=torch.int64)}
+    export(model, example, path)
+
+
 if __name__ == "__main__":
-    name, path = sys.argv[1:]
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    export(model, {"input_ids": torch.ones((2, 8), dtype=torch.int64)}, path)
+    main(*sys.argv[1:])
