@@ -48,7 +48,8 @@ def speed_row(name, model, int8, inputs):
     assert np.linalg.norm(after.result - before.result) < 0.3 * np.linalg.norm(before.result)
 
     whole = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-    in_int8 = [each._layer for each in int8.plan.layers if each.precision == "int8"]
+    layers = int8.plan._recipe.model.layers
+    in_int8 = [each for each in layers if int8.precisions[each.name] == "int8"]
     replaced = sum(4 * math.prod(layer.shape) for layer in in_int8)
     return [
         name,
