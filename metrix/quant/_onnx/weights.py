@@ -152,7 +152,8 @@ class Weights:
         """A layer's Gram matrices. One pass also finds those of as many later layers as fit."""
         graph, memory = self.graph, self._memory
         if rows_key(graph, name) not in memory.grams:
-            names, wanted = list(self._products), dict[Hashable, str]()
+            names = [each for each in self._products if each == name or self._uses_gptq(each)]
+            wanted = dict[Hashable, str]()
             held = (it.nbytes for key, it in graph.constants.items() if key not in graph.copies)
             room, start = max(sum(held), MIN_GRAM_BYTES), names.index(name)
             for each in names[start:] + names[:start]:
