@@ -8,7 +8,7 @@ EXTRAS := .[images,onnx,plot,progress,testing,text]
 PYTEST := pytest -q -n auto --dist loadfile
 OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint docs bench gpu gpu-check versions oldest newest install-check
+.PHONY: demo test test-models lint docs bench gpu gpu-check versions oldest newest install-check
 
 demo: $(VENV)/.base
 	$(BIN)/metrix demo
@@ -16,6 +16,10 @@ demo: $(VENV)/.base
 test: $(VENV)/.test
 	$(MAKE) -j2 lint docs
 	$(BIN)/$(PYTEST)
+
+# This needs llama.cpp's programs on the PATH, and builds llama-cpp-python, which takes minutes.
+test-models: $(VENV)/.models
+	$(BIN)/pytest -q tests/real_models
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -64,6 +68,6 @@ $(CUDA_VENV)/.cuda: pyproject.toml
 
 # Most of what the test packages ship is never imported, so it is compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
-$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.test $(VENV)/.bench $(VENV)/.models: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/pip install -q --no-compile -e "$(EXTRAS)" --group $* $(PIN)
 	touch $@

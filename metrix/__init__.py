@@ -81,7 +81,10 @@ if _typing.TYPE_CHECKING:
         Score,
         Verdict,
         compare,
+        record,
         score,
+        text_batches,
+        with_size,
     )
 else:
 
@@ -199,8 +202,11 @@ __all__ = [
     "pad_batch",
     "plot",
     "quant",
+    "record",
     "register",
     "save",
     "score",
     "sync",
+    "text_batches",
+    "with_size",
 ]

@@ -15,7 +15,7 @@ from metrix.quant._calibration.ranges import METHODS
 from metrix.quant._scheme import ACTIVATION_FORMATS, ROUNDINGS, WEIGHT_FORMATS
 from metrix.quant._search.tune import AIMS
 
-_MODEL = "file.onnx, or a Python callable as package.module:name"
+_MODEL = "file.onnx, file.gguf, a Hugging Face folder or hf://name, or package.module:callable"
 _STATUS = "exit status: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive"
 _EXAMPLES = {
     "metrix": [
@@ -42,7 +42,13 @@ _EXAMPLES = {
         "metrix quantize net.onnx --data val.npz --max-drop 0.005 --html report.html",
         "metrix quantize net.onnx --data val.npz --max-drop 0.01 --by speed",
     ],
+    "record": [
+        "metrix record f16.gguf --data wiki.txt --output baseline.metrix",
+        "metrix record net.onnx --data val.npz",
+    ],
     "compare": [
+        "metrix compare hf://owner/model Q8_0.gguf Q4_0.gguf --data wiki.txt --max-drop 1%",
+        "metrix compare baseline.metrix tomorrow.gguf  # the record holds the tokens",
         "metrix compare net.onnx net_int8.onnx --data val.npz --max-drop 0.01",
         "metrix compare net.onnx a.onnx b.onnx --data x.npy --max-drop 0.02 --judge-by agreement",
         "metrix compare bert.onnx a.onnx b.onnx --data tokens.npz --task embedding",
@@ -103,19 +109,25 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     calibrate = command("calibrate", "gather statistics, for quantized inputs", "model")
     quantize = command("quantize", "make an INT8 or a 4-bit model", "model")
     compare = command("compare", "judge models against a baseline", "baseline", "candidate...")
+    record = command("record", "run a baseline once, and save what compare needs of it", "model")
     commands.add_parser("demo", help="show the whole job on a small model")
 
     _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
+    _file(record, "--output", "where to write (default: NAME.metrix, by the model)")
     _quantize_flags(quantize)
+    sizes = "state a model's size, as in nets:small=92MB, where metrix can't find it"
+    for each in (compare, record):
+        _flag(each, "--size", "MODEL=SIZE", values.named_size, sizes, action="append", default=[])
     _verdict_flags(compare, "give a verdict: is the first metric at most DROP worse?")
     summary = "the outputs must be probabilities, as a softmax gives; perplexity then reads them so"
     compare.add_argument("--probabilities", action="store_true", help=summary)
-    for each in (score, calibrate, quantize, compare):
+    for each in (score, calibrate, quantize, compare, record):
         _data_flags(each)
+        _text_flags(each)
         _picture_flags(each)
         each.set_defaults(random_input=False, input_shape=None, **DEFAULTS)
     tasks = "for a text model: predict each next token, or embed the text (mean over tokens)"
-    for each in (score, quantize, compare):
+    for each in (score, quantize, compare, record):
         each.add_argument("--task", type=values.task, choices=TASKS, help=tasks)
     calibrate.set_defaults(task=None)
     for each in (score, compare):
@@ -181,12 +193,15 @@ def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:
     clusters = "the .npz array of ids that join examples, such as the chunks of a document"
     _flag(parser, "--cluster-key", "KEY", str, clusters)
     _file(parser, "--html", "also write the report as one self-contained page")
+    _file(parser, "--markdown", "also write it for a model card or a pull request")
 
 
 def _data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data")
     count, natural = values.whole(1), values.whole(0)
-    _file(group, "--data", "an .npz file, a .npy file, or a folder of pictures")
+    _file(
+        group, "--data", "an .npz or .npy file, a folder of pictures, or text: a file or a folder"
+    )
     _file(group, "--labels", "a .npy file, or for pictures a list of file names and labels")
     keys = "the .npz array of inputs (default: x); repeat it for several inputs"
     _flag(group, "--input-key", "[INPUT=]KEY", str, keys, action="append")
@@ -202,6 +217,14 @@ def _data_flags(parser: argparse.ArgumentParser) -> None:
     _flag(group, "--max-examples", "N", count, "stop after N examples")
     metrics = "names with options, as in acc,top3,f1:num_classes=10:average=macro"
     _flag(group, "--metrics", "LIST", str, f"{metrics} (default: top-1 and top-5)", action="append")
+
+
+def _text_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("text", "Each window of tokens is an example.")
+    _flag(group, "--length", "N", values.whole(2), "the tokens in a window (default: 512)")
+    whose = "a GGUF file, a Hugging Face folder or hf://name (default: the first model's own)"
+    _flag(group, "--tokenizer", "MODEL", str, whose)
+    _flag(group, "--text-key", "KEY", str, "where a .jsonl file has its texts (default: text)")
 
 
 def _picture_flags(parser: argparse.ArgumentParser) -> None:

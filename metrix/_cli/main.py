@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "demo":
             demo.run()
             return 0
-        module = judging if args.command in ("score", "compare") else quantizing
+        module = judging if args.command in ("score", "compare", "record") else quantizing
         with _results_kept_apart():
             outcome = getattr(module, args.command)(args)
         _show(outcome.json if args.json else outcome.text)

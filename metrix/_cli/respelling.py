@@ -8,7 +8,8 @@ _END = r"(?=[.,;:)]?(?:\s|$))"
 # A keyword's value as a message writes it. It is empty where the reader is to choose one.
 _VALUE = rf"""("[^"]*"|'[^']*'|[\d.]*\d|True|False|None|){_END}"""
 _FLAGS = (
-    "activations|block_size|embeddings|ignore|max_drop|method|provider|rounding|smooth|task|weights"
+    "activations|block_size|embeddings|ignore|length|max_drop|method|provider|rounding|smooth|"
+    "task|weights"
 )
 _METRIC_OPTIONS = (
     "axis|channel_axis|from_logits|ignore_label|multilabel|num_classes|num_outputs|on_invalid|"
@@ -36,6 +37,8 @@ _TABLE: dict[str, str | Callable[[re.Match[str]], str]] = {
         "Pass --metrics, such as mse, acc:threshold=0.5, acc:one_hot=true or acc:axis=1"
     ),
     r'Pass metrics=, such as "wer".*': "Score such a model from Python",
+    r"with key=$": "with --text-key",
+    r"with metrix\.with_size": "with --size",
     r"pass as metric=": "give to --judge-by",
     r"another name=": "another --metrics NAME:name=OTHER",
     r"batch's mask=": "batch's --mask-key KEY",

@@ -131,3 +131,12 @@ def task(text: str) -> str:
 def strength(text: str) -> float | str:
     """SmoothQuant's strength, or "none"."""
     return "none" if text.lower() == "none" else float(text)
+
+
+def named_size(text: str) -> tuple[str, int]:
+    """A model's name and its bytes, as in "small.onnx=92MB"."""
+    match = re.fullmatch(r"(.+)=\s*(\d+\.?\d*)\s*([kmg]?)(i?)b?", text.strip(), re.IGNORECASE)
+    if match is None or not float(match[2]):
+        raise ArgumentTypeError(f"{text!r} is no MODEL=SIZE, as in nets:small=92.5MB")
+    unit = (1024 if match[4] else 1000) ** "bkmg".index(match[3].lower() or "b")
+    return match[1], math.ceil(float(match[2]) * unit)

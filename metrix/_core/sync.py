@@ -5,7 +5,7 @@ import functools
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ from metrix._engine.state import Packed, State
 from metrix._engine.store import Holdings, Slot
 
 M = TypeVar("M", bound=EvalMetric)
+T = TypeVar("T")
 
 
 class _Sent(NamedTuple):
@@ -59,10 +60,36 @@ def sync(metric: M, group: ProcessGroup = None) -> M:
     return sync_by(metric, functools.partial(all_gather, group=group))
 
 
-def sync_by(metric: M, gather: Callable[[bytes], list[bytes]]) -> M:
+def sync_in_place(metric: EvalMetric) -> None:
+    """`sync` for a metric that is metrix's own copy, and that others refer to."""
+    sync_by(metric, all_gather, into=metric)
+
+
+def gathered(own: T) -> list[T]:
+    """Every process's object, in the order of their ranks."""
+    return list(map(pickle.loads, all_gather(pickle.dumps(own))))
+
+
+class Absorbs(Protocol):
+    def absorb(self, other: Self) -> None:
+        """Take in what another of its kind has seen."""
+
+
+A = TypeVar("A", bound=Absorbs)
+
+
+def merged(own: A) -> A:
+    """Every process's object as one, which is the same in all of them."""
+    first, *others = gathered(own)
+    for other in others:
+        first.absorb(other)
+    return first
+
+
+def sync_by(metric: M, gather: Callable[[bytes], list[bytes]], into: M | None = None) -> M:
     """Merge a metric over the processes whose messages `gather` returns for this one's."""
     originals = leaves(metric)
-    total = copy.deepcopy(metric)
+    total = copy.deepcopy(metric) if into is None else into
     members = leaves(total)
     own = _Sent(
         ", ".join(map(arguments.identity, members)),
@@ -98,7 +125,7 @@ def _held_by(member: EvalMetric) -> object:
 
 
 def _merged(metric: Metric, everyone: Iterable[dict[Slot, Packed]]) -> Holdings:
-    merged: Holdings = {}
+    total: Holdings = {}
     common: dict[Slot, Packed] = {}
     for held in everyone:
         shared = {slot: packed for slot, packed in held.items() if slot.shared}
@@ -110,9 +137,9 @@ def _merged(metric: Metric, everyone: Iterable[dict[Slot, Packed]]) -> Holdings:
         for slot, packed in held.items():
             if not (slot.shared and common):
                 state, into = spec_of(metric).unpack(packed), slot._replace(shared=True)
-                merged[into] = merged[into].merge(state) if into in merged else state
+                total[into] = total[into].merge(state) if into in total else state
         common = common or shared
-    return merged
+    return total
 
 
 def _are_equal(metric: Metric, a: dict[Slot, Packed], b: dict[Slot, Packed]) -> bool:

@@ -26,13 +26,13 @@ def main_output(outputs: PyTree) -> ArrayLike:
     return outputs if hasattr(outputs, "shape") else as_array(outputs, "the model's output")
 
 
-def on_host(array: ArrayLike) -> HostArray:
-    """A NumPy copy, since a model or a loader may use its own buffer again."""
-    copy = np.array(by_example(from_torch(array, "a model's output")))
-    for at, entry in np.ndenumerate(copy) if copy.dtype == object else ():
+def on_host(array: ArrayLike, *, copy: bool | None = True) -> HostArray:
+    """A NumPy copy, since a model or a loader may use its own buffer again. None avoids one."""
+    own = np.array(by_example(from_torch(array, "a model's output")), copy=copy)
+    for at, entry in np.ndenumerate(own) if copy and own.dtype == object else ():
         if isinstance(entry, Mapping):
-            copy[at] = {key: on_host(x) if is_array(x) else x for key, x in entry.items()}
-    return copy
+            own[at] = {key: on_host(x) if is_array(x) else x for key, x in entry.items()}
+    return own
 
 
 def kept_positions(outputs: HostArray, mask: ArrayLike, *, own_axes: int = 1) -> HostArray:

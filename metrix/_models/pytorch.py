@@ -1,6 +1,7 @@
 """A PyTorch module as a model, Hugging Face's included. PyTorch is never imported here."""
 
 import inspect
+import math
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,12 +29,13 @@ class TorchModel(Model):
     Nothing in a module says which it takes: its `forward` may call `torch.from_numpy` itself.
     """
 
-    def __init__(self, function: Forward) -> None:
+    def __init__(self, function: Forward, *, takes_tensors: bool = False) -> None:
+        self.title = f"a {type(_owner(function)).__name__} in memory"
         self._function, self._modules = function, Modules(_owner(function))
         self._signature = _signature(function)
         floats = (each for each in torch_tensors(_owner(function)) if each.is_floating_point())
         self._weight = next((each for each in floats if each.ndim and each.itemsize > 1), None)
-        self._call: Forward = self._call_first
+        self._call: Forward = self._call_with_tensors if takes_tensors else self._call_first
 
     def __call__(self, inputs: ModelInputs) -> Outputs:
         with self._modules.evaluating():
@@ -58,6 +60,18 @@ class TorchModel(Model):
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         return self._modules.torch_bytes()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        owner = _owner(self._function)
+        is_marked = getattr(getattr(owner, "config", None), "quantization_config", None)
+        floats = sum(x.numel() * 2 for x in torch_tensors(owner)) if is_marked else math.inf
+        if self.stated_bytes is not None or (self.weight_bytes() or 0) < floats:
+            return ()
+        return (
+            f"{self.title} says that it is quantized, but holds 16 bits or more for each weight, "
+            "as if loading had turned it back into floats; state its size with metrix.with_size.",
+        )
 
     def _as_tensor(self, leaf: ArrayLike) -> ArrayLike:
         """An array as a tensor beside the weights: floats in their type, and indices as int64."""

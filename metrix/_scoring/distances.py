@@ -1,6 +1,7 @@
 """Distances between two models' outputs, on the host and in float64."""
 
 import math
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +32,13 @@ class Noise:
             error = a - b
             self._signal += float(_dots(a, a))
             self._noise += float(_dots(error, error))
+
+    def add_powers(self, signal: float, noise: float, count: int) -> None:
+        self._signal, self._noise = self._signal + signal, self._noise + noise
+        self.count += count
+
+    def absorb(self, other: Self) -> None:
+        self.add_powers(other._signal, other._noise, other.count)
 
     @property
     def snr_db(self) -> float:
@@ -72,6 +80,12 @@ class ScoreKind:
         if self.is_distribution and not self._has_fractions:
             self._has_fractions = bool(((rows > 0) & (rows < 1)).any())
 
+    def absorb(self, other: Self) -> None:
+        self.is_bounded &= other.is_bounded
+        self.is_distribution &= other.is_distribution
+        self.has_negatives |= other.has_negatives
+        self._has_fractions |= other._has_fractions
+
     def finish(self) -> None:
         if self.from_logits and self.is_softmax:
             raise ValueError(
@@ -101,6 +115,13 @@ def divergences(a: Floats, b: Floats) -> Floats:
     total, other_total = odds.sum(axis=1), np.exp(b).sum(axis=1)
     gaps[a == -np.inf] = 0
     return np.asarray(np.maximum(_dots(odds, gaps) / total + np.log(other_total / total), 0))
+
+
+@np.errstate(all="ignore")
+def normalizers(logits: HostArray) -> Floats:
+    """What turns each row into log-probabilities when it is taken off."""
+    top = logits.max(axis=1, keepdims=True)
+    return np.asarray(top[:, 0] + np.log(np.exp(logits - top).sum(axis=1).astype(np.float64)))
 
 
 @np.errstate(all="ignore")

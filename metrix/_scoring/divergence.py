@@ -1,7 +1,7 @@
 """The KL divergence between two models, each of which may give logits or probabilities."""
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -36,14 +36,36 @@ class Divergence:
         self._readings = {key: Interpretation(FoldedMean(DIVERGENCE), Quantiles()) for key in keys}
         self._waiting: list[dict[tuple[bool, ...], Floats]] = []
 
-    def measure(self, baseline: HostArray, candidate: HostArray) -> None:
-        """Take some rows of a batch's scores. `commit` follows the last of them."""
+    def watch(self, baseline: HostArray, candidate: HostArray) -> bool:
+        """See some rows of a batch's scores. Returns whether both are now known to be logits."""
         self._baseline.add(baseline)
         self._candidate.add(candidate)
         self._readings = {key: it for key, it in self._readings.items() if self._allows(*key)}
+        return list(self._readings) == [(False, False)]
+
+    def as_logits(self, baseline: HostArray, candidate: HostArray) -> tuple[Floats, Floats]:
+        """The rows under the reading that is preferred so far."""
+        return _logits(baseline, self._key[0]), _logits(candidate, self._key[1])
+
+    def measure(self, baseline: HostArray, candidate: HostArray) -> Floats:
+        """Take the rows that were last watched. `commit` follows the last of a batch."""
         a = {way: _logits(baseline, way) for way in {key[0] for key in self._readings}}
         b = {way: _logits(candidate, way) for way in {key[1] for key in self._readings}}
         self._waiting.append({key: divergences(a[key[0]], b[key[1]]) for key in self._readings})
+        return self._waiting[-1][self._key]
+
+    def take(self, values: Floats) -> Floats:
+        """`measure`, for divergences that have been found in another way."""
+        self._waiting.append(dict.fromkeys(self._readings, values))
+        return values
+
+    def absorb(self, other: Self) -> None:
+        self._baseline.absorb(other._baseline)
+        self._candidate.absorb(other._candidate)
+        self._readings = {key: it for key, it in self._readings.items() if key in other._readings}
+        for key, (mean, quantiles) in self._readings.items():
+            mean.absorb(other._readings[key].mean)
+            quantiles.absorb(other._readings[key].quantiles)
 
     def commit(self, positions: KeptPositions) -> None:
         """Add the rows that were measured, as `FoldedMean.add` does."""

@@ -15,6 +15,7 @@ from metrix._core.binding import Binding, Entries, Names, pick
 from metrix._core.composite import CompositeEvalMetric
 from metrix._core.metric import Metric
 from metrix._core.registry import MetricLike, create
+from metrix._core.sync import sync_in_place
 from metrix._data.batch import Batch
 from metrix._data.outputs import main_output, on_host
 from metrix._engine.convert import as_array, from_torch, holds_numbers
@@ -101,6 +102,11 @@ class Scorer:
             )
         return dict(pair for member in self.members for pair in member.get_name_value())
 
+    def sync(self) -> None:
+        """Give each member the rows of all processes."""
+        for member in with_rows(self.members):
+            sync_in_place(member)
+
     def directions(self) -> dict[str, bool | None]:
         """For each value, whether higher is better."""
         return {name: each.higher_is_better for each in self.members for name in names_of(each)}
@@ -134,9 +140,17 @@ def with_rows(members: Sequence[EvalMetric]) -> list[EvalMetric]:
     return [member for member in members if not member._is_derived]
 
 
-def check_read(batch: Batch, members: Sequence[EvalMetric], *, has_figures: bool = False) -> None:
-    """Raise for groups or weights that nothing reads. Figures, such as the cosine, read weights."""
-    if batch.group is not None and not any(map(_reads_own_groups, members)):
+def check_read(
+    batch: Batch,
+    members: Sequence[EvalMetric],
+    *,
+    has_figures: bool = False,
+    has_losses: bool = False,
+) -> None:
+    """Raise for groups or weights that nothing reads. Figures, such as the cosine, read weights,
+    and a report's losses are given by group.
+    """
+    if batch.group is not None and not (has_losses or any(map(_reads_own_groups, members))):
         raise TypeError(
             "no metric reads the batch's group=; leave it out, or for a value for each group, pass "
             "metrix.PerGroup(metric, num_groups) among the metrics"
@@ -186,9 +200,9 @@ def fields(
     return _dicts_as_list(labels), _dicts_as_list(preds), extras
 
 
-def outputs_read(members: Sequence[EvalMetric], outputs: Outputs) -> Outputs:
+def outputs_read(members: Sequence[EvalMetric], outputs: Outputs, *, are_new: bool) -> Outputs:
     """The main output and those that a member reads by name, on the host."""
-    main = on_host(main_output(outputs))
+    main = on_host(main_output(outputs), copy=None if are_new else True)
     if not isinstance(outputs, Mapping):
         return main
     bindings = [member._binding() for member in members]
@@ -196,7 +210,9 @@ def outputs_read(members: Sequence[EvalMetric], outputs: Outputs) -> Outputs:
     names.update(key for each in bindings for key in each.extras.values() if key)
     if any(_are_its_boxes(member, outputs) for member in members):
         names.update(outputs)
-    named = {name: on_host(outputs[name]) if name in names else None for name in outputs}
+    named = {
+        name: on_host(outputs[name]) if name in names - {"logits"} else None for name in outputs
+    }
     return named | {"logits": main}
 
 

@@ -14,6 +14,7 @@ from metrix._core.base import EvalMetric
 from metrix._core.composite import is_compiled
 from metrix._core.derived import with_derived_estimates
 from metrix._core.metric import Metric
+from metrix._core.sync import gathered
 from metrix._data.batch import Batch, kept_rows, take_rows
 from metrix._metrics.wrappers.bootstrap import Bootstrap, most_folds
 from metrix._models import Outputs
@@ -64,6 +65,11 @@ class FoldedMetrics:
         self._within.update(batch, outputs)
         if self._without:
             self._update_plain(batch, outputs, np.flatnonzero(kept))
+
+    def sync(self) -> None:
+        for scorer in (self._within, *self._without):
+            scorer.sync()
+        self._sizes = np.sum(gathered(self._sizes), axis=0)
 
     def estimates(self) -> dict[str, Estimate]:
         """Each value by name, unless leaving out a fold changes its name or its shape."""

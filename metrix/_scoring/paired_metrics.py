@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import cast
+from typing import Self, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jax import Array
 
 from metrix._core.metric import spec_of
 from metrix._core.registry import MetricLike
+from metrix._core.sync import merged
 from metrix._data.batch import Batch, num_rows
 from metrix._engine import host_memory
 from metrix._engine.convert import as_batches
@@ -55,6 +56,11 @@ class Scored:
         exact = [cast(MeanOf, each) for each in self.scorer.members if type(each) in _ACCURACIES]
         self.hits = {each.name: _hits(each, batch, outputs) for each in exact}
 
+    def sync(self) -> None:
+        self.scorer.sync()
+        if self._folds:
+            self._folds.sync()
+
     @functools.cached_property
     def values(self) -> dict[str, Value]:
         return self.scorer.values()
@@ -82,6 +88,11 @@ class Differences:
         self._candidate.update(batch, outputs)
         for name, hits in self._candidate.hits.items():
             self._counters[name].update(batch, self._baseline.hits[name], hits)
+
+    def sync(self) -> None:
+        """Take in the candidate's rows of all processes. The baseline's are synced apart."""
+        self._candidate.sync()
+        self._counters = {name: merged(each) for name, each in self._counters.items()}
 
     def found(self) -> dict[str, Difference]:
         both = self._baseline, self._candidate
@@ -145,6 +156,11 @@ class FlipCounter:
         is_unweighted = bool(((weights == 0) | (weights == 1)).all())
         is_paired = len(kept) == num_rows(batch) and np.array_equal(kept, also_kept)
         self._is_simple &= is_unweighted and is_paired and batch.cluster is None
+
+    def absorb(self, other: Self) -> None:
+        self.lost, self.won = self.lost + other.lost, self.won + other.won
+        self._rows += other._rows
+        self._is_simple &= other._is_simple
 
     @property
     def flips(self) -> Flips | None:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterable
 
 from metrix._core.registry import MetricLike
+from metrix._core.sync import gathered
 from metrix._data.batch import BatchLike, count_examples
 from metrix._data.devices import Devices
 from metrix._data.tasks import Task, task_metrics
@@ -12,7 +14,8 @@ from metrix._models import ModelLike, as_model
 from metrix._scoring.feeding import Scorer, check_read
 from metrix._scoring.logits import LogitCheck
 from metrix._scoring.stopwatch import Stopwatch
-from metrix._scoring.stream import Stream
+from metrix._scoring.stream import Stream, task_of
+from metrix._util import checks
 from metrix._util.text import number, printable, rate, table
 from metrix._util.typing import Value
 
@@ -24,7 +27,7 @@ class Score:
     Attributes:
         metrics: `{name: value}`; empty without labels.
         num_examples: the rows that were scored. Masked ones don't count.
-        examples_per_second: of the model alone, less compilation and data loading.
+        examples_per_second: of the model alone in one process, less compilation and data loading.
         notes: what else a reader should know, such as that int8 can overflow on this processor.
 
     >>> import numpy as np
@@ -54,13 +57,15 @@ def score(
     devices: Devices | None = None,
     from_logits: bool | None = None,
     provider: str | None = None,
+    sync: bool = False,
     task: Task | None = None,
 ) -> Score:
     """Run `model` over `batches`, and judge its outputs by `metrics`.
 
     Args:
-        model: a callable from one batch of inputs to outputs, a PyTorch module, or the path of an
-            ONNX file. Of several outputs, "logits" or else the first is scored.
+        model: a callable from one batch of inputs to outputs, a PyTorch module, the path of an
+            ONNX file, a GGUF file or a Hugging Face folder, or a name such as "hf://owner/model".
+            Of several outputs, "logits" or else the first is scored.
         batches: each `(inputs, labels)`, a `Batch`, or inputs alone. If the outputs are by token,
             the padding that an `attention_mask` among the inputs marks is left out.
         metrics: anything that `create` takes; instances are copied, and left as they are. By
@@ -70,6 +75,8 @@ def score(
         from_logits: whether the outputs are logits or probabilities, which they must bear out.
             With False, a language model's default perplexity reads probabilities.
         provider: the execution provider on which an ONNX model runs, such as "cuda".
+        sync: whether to give one result for the batches of all processes, under `jax.distributed`
+            or `torch.distributed`. Each must call this, with some examples of its own.
         task: "next_token" scores a language model: each position's label is the token after it,
             and the default metric is perplexity. With "embedding" there is no default metric.
 
@@ -86,15 +93,25 @@ def score(
     >>> result.metrics, result.num_examples
     ({'accuracy': 0.75}, 4)
     """
-    source, scorer = as_model(model, provider), Scorer(task_metrics(metrics, task, from_logits))
-    stream, run, check = Stream([source], task, devices), Stopwatch(source), LogitCheck(from_logits)
-    for batch in map(stream.spread, stream.read(batches, run.untimed, max_examples, "score")):
+    source = as_model(model, provider)
+    task = task_of(batches, task, source)
+    scorer, stream = (
+        Scorer(task_metrics(metrics, task, from_logits)),
+        Stream([source], task, devices),
+    )
+    run, check = Stopwatch(source), LogitCheck(from_logits)
+    for batch in map(stream.spread, stream.read(batches, run.untimed, max_examples)):
         outputs = run(batch.inputs, count_examples(batch))
         check.update(outputs, batch.mask, scorer.members)
         scorer.update(batch, outputs)
         check_read(batch, scorer.members)
-        if batch.cluster is not None:
+        if batch.cluster is not None and not stream.has_text:
             raise TypeError("cluster= bears on intervals, which only compare has; leave it out")
+    stream.finish("score", sync=checks.flag("sync", sync))
+    speed = run.examples_per_second()
+    if sync:
+        scorer.sync()
+        speed = statistics.fmean(gathered(speed))
     check.finish()
     notes = *stream.notes, *source.notes
-    return Score(scorer.values(), stream.num_examples, run.examples_per_second(), notes)
+    return Score(scorer.values(), stream.num_examples, speed, notes)

@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Hashable
+from typing import Self
 
 import jax
 
 from metrix._data.batch import Batch
 from metrix._models import ModelInputs, Outputs, wait_for
 from metrix._models.base import Forward
+from metrix._models.recorded.model import Recorded
 from metrix._statistics.proportions import special
 from metrix._util.trees import copied
 
@@ -62,6 +64,21 @@ class Stopwatch:
         return self._examples / self._seconds if self._examples and self._seconds else math.nan
 
 
+class RecordedTimes(Stopwatch):
+    """Gives the times that a record holds, in place of those of reading it."""
+
+    def __init__(self, record: Recorded) -> None:
+        super().__init__(record)
+        self._record, self.warm_up_seconds = record, record.header.warm_up_seconds
+
+    def __call__(self, inputs: ModelInputs, examples: int) -> Outputs:
+        self.last_seconds = self._record.seconds
+        return self._record(inputs)
+
+    def examples_per_second(self) -> float:
+        return self._record.header.examples_per_second or math.nan
+
+
 class PairedTimes:
     """Tests whether two models differ in speed, from their times on the same batches."""
 
@@ -73,6 +90,11 @@ class PairedTimes:
             self._count += 1
             self._sum += gap
             self._squares += gap**2
+
+    def absorb(self, other: Self) -> None:
+        self._count += other._count
+        self._sum += other._sum
+        self._squares += other._squares
 
     @property
     def is_significant(self) -> bool:

@@ -23,8 +23,12 @@ def torch_distributed() -> ModuleType | None:
 
 def is_first_process() -> bool:
     """Whether this is process 0 under both `jax.distributed` and `torch.distributed`."""
+    return process_index() == 0
+
+
+def process_index() -> int:
     share_gpus_with_torch()
-    return bool(_torch_rank()[0] <= 0 and jax.process_index() == 0)
+    return max(_torch_rank()[0], int(jax.process_index()))
 
 
 def jax_process_count() -> int:

@@ -13,9 +13,11 @@ import metrix
 from metrix._cli import values
 from metrix._cli.commands.models import Opened
 from metrix._cli.data.batches import Loader
-from metrix._cli.data.sources import open_data, refuse
+from metrix._cli.data.corpus import TextLoader, is_text, open_text
+from metrix._cli.data.sources import TEXT_FLAGS, open_data, refuse
 from metrix._cli.output import InputError, note, prefixed
 from metrix._data.outputs import main_output
+from metrix._models.recorded.model import Recorded
 from metrix._scoring.feeding import names_of
 from metrix._scoring.fidelity import FIGURES
 from metrix.quant._matching import OtherModelError
@@ -44,9 +46,17 @@ def open_batches(
     *,
     outputs: Sequence[Path | None] = (),
     needs_labels: bool = False,
-) -> Loader:
+) -> Loader | TextLoader:
+    """The batches that the flags name. Text also settles `args.task`."""
+    if is_text(args, [each.model for each in models]):
+        texts = open_text(args, [each.model for each in models])
+        check_outputs(outputs, [*(file for each in models for file in each.files), *texts.files])
+        return texts
+    refuse(args, TEXT_FLAGS, "without text as --data")
     declaring = next((each for each in models if each.inputs), None)
-    batches = open_data(args, *((declaring.inputs, declaring.stem) if declaring else ((), None)))
+    batches = open_data(
+        args, *((declaring.inputs, declaring.files[0]) if declaring else ((), None))
+    )
     examples = batches.examples
     files = [file for each in models for file in each.files]
     check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
@@ -62,9 +72,10 @@ def open_batches(
         )
     if examples.labels is None:
         refuse(args, ["label_offset"], "without labels")
+    runnable = next(each.model for each in models if not isinstance(each.model, Recorded))
     if examples.named_classes is not None:
         # If a class were missing from the names, each one after it would get the wrong id.
-        shape = np.shape(main_output(models[0].model(batches.first_inputs())))
+        shape = np.shape(main_output(runnable(batches.first_inputs())))
         named, offset = examples.named_classes, args.label_offset or 0
         if len(shape) == 2 and (classes := max(shape[1], 2)) != named + offset:
             source = args.class_names or args.labels or args.data

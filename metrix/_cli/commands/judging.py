@@ -1,19 +1,30 @@
-"""The commands `score` and `compare`."""
+"""The commands `score`, `record` and `compare`."""
 
+import contextlib
 import dataclasses
+import functools
+import gc
+import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import metrix
 from metrix import quant
 from metrix._cli import values
-from metrix._cli.commands.checks import chosen_metrics, naming_files, open_batches
+from metrix._cli.commands.checks import check_outputs, chosen_metrics, naming_files, open_batches
 from metrix._cli.commands.models import Opened, open_model
+from metrix._cli.data.corpus import check_tokenizers
+from metrix._cli.data.sources import refuse, refuse_data_flags
 from metrix._cli.output import InputError, Outcome, as_json, note
 from metrix._cli.respelling import in_flags
-from metrix._models import as_model
+from metrix._data.batch import Batch
+from metrix._models import Model, as_model, as_models
+from metrix._models.recorded.model import SUFFIX, Recorded
+from metrix._scoring.report.cells import size
 from metrix._scoring.report.leaderboard import Leaderboard
+from metrix._scoring.stream import task_of
 from metrix._util.text import printable
 
 _STATUS = {None: 0, "pass": 0, "inconclusive": 3, "fail": 1}
@@ -28,23 +39,44 @@ def score(args: Namespace) -> Outcome:
     return Outcome(str(result), as_json("score", vars(result)))
 
 
+def record(args: Namespace) -> Outcome:
+    refuse(args, ["metrics"], "with record; name them when you compare")
+    (opened,) = _sized(args, {args.model: open_model(args.model, args.provider)})
+    output = args.output or opened.beside(SUFFIX)
+    batches = open_batches(args, [opened], outputs=[output])
+    with naming_files(args):
+        metrix.record(opened.model, batches, output, task=args.task)
+    text = f"Wrote {printable(output)}, of {size(output.stat().st_size)}"
+    return Outcome(text, as_json("record", {"output": str(output)}))
+
+
 def compare(args: Namespace) -> Outcome:
-    baseline, metrics = open_model(args.baseline), chosen_metrics(args)
     if repeated := [text for text in args.candidate if args.candidate.count(text) > 1]:
         raise InputError(f"{repeated[0]} is given twice as a candidate")
-    names = _short_names(args.candidate)
-    candidates = {names[text]: _open_candidate(text, baseline, args) for text in args.candidate}
-    batches = open_batches(args, [baseline, *candidates.values()], outputs=[args.html])
-    with naming_files(args):
-        found = metrix.compare(
-            baseline.model,
-            {name: each.model for name, each in candidates.items()},
-            batches,
-            metrics,
-            from_logits=False if args.probabilities else None,
-            provider=args.provider,
-            task=args.task,
-        )
+    baseline = open_model(args.baseline)
+    named = {text: _open_candidate(text, baseline, args) for text in args.candidate}
+    (baseline,) = _sized(args, {args.baseline: baseline}, others=named)
+    opened = [baseline, *_sized(args, named, others=[args.baseline])]
+    outputs, batches = [args.html, args.markdown], None
+    if isinstance(baseline.model, Recorded):
+        args.task = task_of(None, args.task, baseline.model)
+    if isinstance(baseline.model, Recorded) and args.data is None and not args.random_input:
+        refuse_data_flags(args, but=["metrics", "task", "max_examples"])
+        check_outputs(outputs, [file for each in opened for file in each.files])
+    else:
+        batches = open_batches(args, opened, outputs=outputs)
+    first, *others = as_models(*(each.model for each in opened), provider=args.provider)
+    run: Callable[..., Any] = functools.partial(
+        metrix.compare,
+        batches=batches,
+        metrics=chosen_metrics(args),
+        max_examples=args.max_examples if batches is None else None,
+        from_logits=False if args.probabilities else None,
+        task=args.task,
+    )
+    candidates = dict(zip(_short_names(args.candidate), others, strict=True))
+    with naming_files(args), _stand_in(first, others, batches, args) as record:
+        found = _one_by_one(run, record, candidates) if record else run(first, candidates)
     reports = {
         name: dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
         for name, report in found.items()
@@ -60,6 +92,61 @@ def compare(args: Namespace) -> Outcome:
     return with_verdict(report, args, text, verdict)
 
 
+@contextlib.contextmanager
+def _stand_in(
+    baseline: Model, others: Sequence[Model], batches: Iterable[Batch] | None, args: Namespace
+) -> Iterator[Model | None]:
+    """A record of the baseline, where that lets the models be in memory one at a time.
+
+    Two small models are better run in turns, and a Python module stays in memory in any case.
+    """
+    is_large = len(others) > 1 or args.task == "next_token"
+    if isinstance(baseline, Recorded) or batches is None:
+        yield baseline
+    elif is_large and all(each.files for each in (baseline, *others)):
+        check_tokenizers(batches, others)
+        with tempfile.TemporaryDirectory(prefix="metrix-") as folder:
+            note(f"running {baseline.title}")
+            metrix.record(
+                baseline, batches, path := Path(folder, f"baseline{SUFFIX}"), task=args.task
+            )
+            _free(baseline)
+            yield Recorded(path, baseline.title)
+    else:
+        yield None
+
+
+def _one_by_one(
+    run: Callable[..., metrix.Comparison], record: Model, candidates: Mapping[str, Model]
+) -> dict[str, metrix.Report]:
+    found: dict[str, metrix.Report] = {}
+    for name, model in candidates.items():
+        note(f"running {model.title}")
+        found |= run(record, {name: model})
+        _free(model)
+    return found
+
+
+def _free(model: Model) -> None:
+    model.close()
+    gc.collect()  # A PyTorch module refers to itself.
+
+
+def _sized(
+    args: Namespace, models: Mapping[str, Opened], others: Collection[str] = ()
+) -> list[Opened]:
+    """The models, with the sizes that --size states."""
+    sizes = dict(args.size)
+    if unknown := sizes.keys() - {*models, *others}:
+        raise InputError(f"--size names {min(unknown)!r}; spell a model as on the command line")
+    return [
+        dataclasses.replace(it, model=as_model(metrix.with_size(it.model, sizes[text])))
+        if text in sizes
+        else it
+        for text, it in models.items()
+    ]
+
+
 def with_verdict(
     result: metrix.Report | metrix.Comparison, args: Namespace, text: str, verdict: str | None
 ) -> Outcome:
@@ -67,9 +154,10 @@ def with_verdict(
     aim = {"max_drop": args.max_drop, "metric": args.judge_by}
 
     def draw() -> None:
-        if args.html is not None:
-            result.to_html(args.html, **aim)
-            note(f"wrote {args.html}")
+        for path, write in (args.markdown, result.to_markdown), (args.html, result.to_html):
+            if path is not None:
+                write(path, **aim)
+                note(f"wrote {path}")
 
     return Outcome(text, result.to_json(**aim), _STATUS[verdict], draw)
 
@@ -81,7 +169,7 @@ def _open_candidate(text: str, baseline: Opened, args: Namespace) -> Opened:
         return Opened(as_model(quant.quantize_model(baseline.model, plan=plan)), [plan], plan)
 
 
-def _short_names(paths: Sequence[str]) -> dict[str, str]:
+def _short_names(paths: Sequence[str]) -> list[str]:
     """Each file's name without its folders, unless another file has that name too."""
     names = [Path(text).name for text in paths]
-    return {text: x if names.count(x) == 1 else text for text, x in zip(paths, names, strict=True)}
+    return [x if x and names.count(x) == 1 else text for text, x in zip(paths, names, strict=True)]

@@ -1,5 +1,6 @@
 """Opens the models that a command names."""
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -10,8 +11,11 @@ from pathlib import Path
 from metrix._cli import values
 from metrix._cli.output import InputError
 from metrix._models import Input, Model, as_model
+from metrix._models.hugging_face import HUB
+from metrix._models.recorded.model import SUFFIX
 from metrix._util.extras import require
 
+_SUFFIXES = (".onnx", ".gguf", SUFFIX)
 _IMPORTABLE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
 
@@ -34,16 +38,24 @@ class Opened:
 
 
 def open_model(text: str, provider: str | None = None) -> Opened:
-    path = values.path(text or ".")
+    is_on_hub, path = text.startswith(HUB), values.path(text or ".")
     if path.suffix.lower() == ".onnx":
         # Its warnings about a graph would go straight to the terminal.
         require("onnxruntime", extra="onnx").set_default_logger_severity(3)
-        model = as_model(path, provider)
-        return Opened(model, list(model.files), path.with_suffix(""), model.inputs)
+    if is_on_hub or path.suffix.lower() in _SUFFIXES or (text and path.is_dir()):
+        model = as_model(text if is_on_hub else path, provider)
+        stem = (
+            Path(path.stem)
+            if is_on_hub
+            else path.resolve()
+            if path.is_dir()
+            else path.with_suffix("")
+        )
+        return Opened(model, list(model.files), stem, model.inputs)
     if (match := _IMPORTABLE.fullmatch(text)) is None or match[1].endswith(".py"):
         raise InputError(
-            f"{text!r} is not a model: give file.onnx, or package.module:name for the callable "
-            "`name` in package/module.py"
+            f"{text!r} is not a model: give file.onnx, file.gguf, a Hugging Face folder or "
+            "hf://name, or package.module:name for the callable `name` in package/module.py"
         )
     return _imported(match[1], match[2], provider)
 
@@ -64,4 +76,6 @@ def _imported(module_name: str, name: str, provider: str | None) -> Opened:
         kind = "class" if isinstance(model, type) else type(model).__name__
         raise InputError(f"{module_name}:{name} is a {kind}; name a callable that takes a batch")
     source = getattr(module, "__file__", None)
-    return Opened(as_model(model, provider), [Path(source)] if source else [], Path(name))
+    opened = copy.copy(as_model(model, provider))
+    opened.title = f"{module_name}:{name}"
+    return Opened(opened, [Path(source)] if source else [], Path(name))

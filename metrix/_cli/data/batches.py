@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metrix._cli.output import InputError, note
+from metrix._data.source import Source
 from metrix._scoring import Batch
 from metrix._util import progress
 from metrix._util.extras import MissingExtraError, require
@@ -43,9 +44,10 @@ class Dataset:
     files: Sequence[Path] = ()
     named_classes: int | None = None
     clusters: HostArray | None = None
+    description: str = "noise"
 
 
-class Loader:
+class Loader(Source):
     """The batches that the flags pick. They can be read again, and show their progress."""
 
     def __init__(self, examples: Dataset, args: Namespace) -> None:
@@ -65,13 +67,14 @@ class Loader:
                 f"--skip-batches {args.skip_batches} leaves none of the {len(order)} examples"
             )
         order = order[args.skip_batches * size :][: args.max_examples]
+        self._order, self.description = order, examples.description
         self._rows = [order[start : start + size] for start in range(0, len(order), size)]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Batch]:
-        with _progress_bar(sum(map(len, self._rows))) as advance:
+        with progress_bar(len(self._order), "examples") as advance:
             for rows, inputs in zip(self._rows, self.examples.read(self._rows), strict=True):
                 columns = self.examples.labels, self.examples.mask, self.examples.clusters
                 labels, mask, cluster = (None if x is None else take(x, rows) for x in columns)
@@ -80,6 +83,10 @@ class Loader:
                     labels = np.where(labels < 0, labels, labels + np.int64(self._label_offset))
                 yield Batch(inputs, labels, mask=mask, cluster=cluster)
                 advance(len(rows))
+
+    def example_name(self, index: int) -> str:
+        row = self._order[index]
+        return str(self.examples.files[row]) if self.examples.files else f"row {row}"
 
     def first_inputs(self) -> HostInputs:
         (inputs,) = self.examples.read(self._rows[:1])
@@ -118,11 +125,11 @@ def _is_sorted(labels: HostArray | None) -> bool:
 
 
 @contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], object]]:
+def progress_bar(total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     if not sys.stderr.isatty() or (tqdm := _tqdm()) is None:
         yield _progress_lines(total)
         return
-    with tqdm(total=total, unit=" examples", leave=False, file=sys.stderr) as bar:
+    with tqdm(total=total, unit=f" {unit}", leave=False, file=sys.stderr) as bar:
         yield bar.update
 
 

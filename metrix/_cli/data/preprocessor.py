@@ -6,6 +6,7 @@ import numpy as np
 
 from metrix._cli.data.pictures import open_picture
 from metrix._cli.output import InputError
+from metrix._models.hugging_face import folders_of
 from metrix._util.extras import MissingExtraError, require
 from metrix._util.typing import HostArray
 
@@ -14,10 +15,7 @@ _BY_FLAGS = "give --mean and --std, and if the model needs them, --resize and --
 
 
 def config_beside(model: Path) -> Path | None:
-    """The hub keeps exports in a sub-folder "onnx", and their settings above that."""
-    folder = model.absolute().parent
-    folders = [folder, folder.parent] if folder.name == "onnx" else [folder]
-    return next((each / CONFIG for each in folders if (each / CONFIG).is_file()), None)
+    return next((x / CONFIG for x in folders_of(model) if (x / CONFIG).is_file()), None)
 
 
 class Preprocessor:
@@ -26,7 +24,9 @@ class Preprocessor:
     def __init__(self, config: Path, layout: str) -> None:
         self._config, self._axes = config, (0, 1, 2) if layout == "nchw" else (1, 2, 0)
         try:
-            self._process = require("transformers", extra="hf").AutoImageProcessor.from_pretrained(
+            self._process = require(
+                "transformers", extra="transformers"
+            ).AutoImageProcessor.from_pretrained(
                 config.parent, local_files_only=True, trust_remote_code=False, backend="pil"
             )
         except MissingExtraError as error:

@@ -20,6 +20,7 @@ from metrix._util.text import listing
 from metrix._util.typing import HostArray
 
 DEFAULTS = {"batch_size": 32, "skip_batches": 0}
+TEXT_FLAGS = ("tokenizer", "length", "text_key")
 _NOISE_BATCHES = 10
 _LABEL_FLAGS = ("labels", "label_offset", "metrics")
 _ARCHIVE_FLAGS = ("input_key", "label_key", "mask_key", "cluster_key")
@@ -45,23 +46,36 @@ def open_data(args: Namespace, inputs: Sequence[Input], model_file: Path | None)
         return Loader(_noise(args, inputs), args)
     refuse(args, ["input_shape"], "without --random-input")
     if args.data is None:
-        raise InputError("name the examples with --data: an .npz or .npy file, or a picture folder")
+        raise InputError("name the examples with --data: an .npz or .npy file, pictures or text")
     args.data.stat()
     if args.data.is_dir():
         refuse(args, _ARCHIVE_FLAGS, "with a folder of pictures")
         return Loader(_pictures(args, inputs, model_file), args)
     if args.data.suffix.lower() not in (".npy", ".npz"):
         raise InputError(
-            f"{args.data}: --data is an .npz or .npy file, or a folder of pictures; "
-            "a label list goes in --labels"
+            f"{args.data}: --data is an .npz or .npy file, a folder of pictures, or text for a "
+            "language model; a label list goes in --labels"
         )
     refuse(args, _PICTURE_FLAGS, "with arrays, which reach the model as they are")
     return Loader(_arrays(args, inputs, optional), args)
 
 
-def refuse_data_flags(args: Namespace) -> None:
-    unused = (*_LABEL_FLAGS, "task", "max_examples", "shuffle_seed", "skip_batches", "batch_size")
-    refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "without --data")
+def refuse_all_but_text(args: Namespace) -> None:
+    unused = ("labels", "label_offset", "shuffle_seed", "skip_batches", "batch_size", "input_shape")
+    refuse(args, (*unused, *_ARCHIVE_FLAGS, *_PICTURE_FLAGS), "with text")
+
+
+def refuse_data_flags(args: Namespace, but: Sequence[str] = ()) -> None:
+    unused: tuple[str, ...] = (
+        *_LABEL_FLAGS,
+        "task",
+        "max_examples",
+        "shuffle_seed",
+        "skip_batches",
+        "batch_size",
+    )
+    unused += (*_ARCHIVE_FLAGS, *_PICTURE_FLAGS, *TEXT_FLAGS)
+    refuse(args, [name for name in unused if name not in but], "without --data")
 
 
 def refuse(args: Namespace, names: Sequence[str], when: str) -> None:
@@ -98,7 +112,7 @@ def _arrays(args: Namespace, inputs: Sequence[Input], optional: Sequence[str]) -
         for rows in batches:
             yield jax.tree.map(lambda array, rows=rows: take(array, rows), x)
 
-    return Dataset(count, read, labels, mask, clusters=clusters)
+    return Dataset(count, read, labels, mask, clusters=clusters, description=str(args.data))
 
 
 def _from_archive(
@@ -143,14 +157,16 @@ def _pictures(args: Namespace, inputs: Sequence[Input], model_file: Path | None)
     if args.labels is not None and args.labels.suffix.lower() in (".npy", ".npz"):
         raise InputError(f"{args.labels}: pictures need a text list of file names and labels")
     paths, labels, named_classes = find_pictures(args.data, args.labels, args.class_names)
-    note(f"{args.data}: {len(paths)} pictures, read as {decoder}")
+    note(words := f"{args.data}: {len(paths)} pictures, read as {decoder}")
 
     def read(batches: Sequence[RowIndices]) -> Iterator[HostInputs]:
         files: Iterator[list[Path]] = ([paths[row] for row in rows] for rows in batches)
         return decoded_ahead(decoder, files, args.decode_threads or 4)
 
     ids = None if labels is None else np.array(labels)
-    return Dataset(len(paths), read, ids, files=paths, named_classes=named_classes)
+    return Dataset(
+        len(paths), read, ids, files=paths, named_classes=named_classes, description=words
+    )
 
 
 def _decoder(

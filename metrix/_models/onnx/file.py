@@ -19,24 +19,14 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from metrix._models.base import Input, packed_bytes
-from metrix._util.extras import MissingExtraError
+from metrix._models.onnx import decoder
 from metrix._util.files import replacing, write_atomically
+from metrix._util.messages import explaining as explaining
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29
 DEFAULTS_IR_VERSION = 4  # Earlier versions list every weight among the inputs.
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-
-
-@contextlib.contextmanager
-def explaining(what: str) -> Iterator[None]:
-    """Turn the errors of onnx and onnxruntime, which share no base class, into `ValueError`."""
-    try:
-        yield
-    except (MemoryError, MissingExtraError):
-        raise
-    except Exception as error:
-        raise ValueError(f"{what}: {' '.join(str(error).split())}") from error
 
 
 @contextlib.contextmanager
@@ -165,7 +155,8 @@ def inputs(model: ModelProto, title: str) -> tuple[Input, ...]:
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
         declared = shape if tensor.HasField("shape") else None
         found.append(Input(value.name, _dtype(tensor.elem_type), declared, has_default))
-    return tuple(found)
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.output}
+    return decoder.marked(found, has_logits_by_token=ranks.get("logits") == 3)
 
 
 def subgraphs(*nodes: NodeProto) -> Iterator[GraphProto]:

@@ -8,8 +8,11 @@ from typing import Any
 import jax
 from onnx import ModelProto, helper
 
+from metrix._data.source import Tokenizer
+from metrix._models import tokenizers
 from metrix._models.base import Model, ModelInputs, Outputs
-from metrix._models.onnx import file, saturation
+from metrix._models.hugging_face import folders_of
+from metrix._models.onnx import decoder, file, saturation
 from metrix._models.onnx.session import CPU, Session, find_provider
 from metrix._util.files import PathLike
 from metrix._util.messages import warn
@@ -23,6 +26,7 @@ class OnnxModel(Model):
     """
 
     provider: str
+    gives_new_arrays = True
 
     def __init__(
         self, path: PathLike, provider: str = CPU, proto: ModelProto | None = None
@@ -39,7 +43,8 @@ class OnnxModel(Model):
         with file.explaining(f"{path} can't be read as an ONNX model"):
             self._weight_bytes = file.weight_bytes(model) - file.tied_bytes(model, self._path)
             self._may_saturate = saturation.has_unsafe_weights(model, self._path)
-        self.files = [self._path, *weights]
+        self.files, self.is_in_files = [self._path, *weights], proto is None
+        self.predicts_tokens = any(decoder.is_past(each.name) for each in self.inputs)
         self.metadata = {each.key: each.value for each in model.metadata_props}
         self._rounds_inputs = any(
             node.op_type.endswith("QuantizeLinear") for node in model.graph.node
@@ -64,6 +69,14 @@ class OnnxModel(Model):
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int:
         return self._weight_bytes
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        found = (tokenizers.in_folder(folder, self.title) for folder in folders_of(self._path))
+        return next(filter(None, found), None)
+
+    def close(self) -> None:
+        vars(self).pop("_session", None)
 
     def on(self, provider: str) -> Model:
         provider = find_provider(provider)

@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from metrix._engine.convert import from_torch
 from metrix._models.base import LABEL_KEYS, Input, ModelInputs
-from metrix._models.onnx import file
+from metrix._models.onnx import decoder, file
 from metrix._models.onnx.file import explaining
 from metrix._util.telemetry import turn_off_telemetry
 
@@ -104,7 +104,8 @@ class Session:
             takes = ", ".join(map(str, fed))
             remedy = f"; leave out {', '.join(sorted(map(repr, unread)))}" * bool(unread)
             raise ValueError(f"{self._title} takes {takes}, but got {given}{remedy}")
-        return {each.name: self._fitted(x, each) for each, x in zip(fed, values, strict=True)}
+        feeds = {each.name: self._fitted(x, each) for each, x in zip(fed, values, strict=True)}
+        return feeds | decoder.made_up(self._inputs, feeds)
 
     def _fitted(self, value: Any, wanted: Input) -> NDArray[Any]:
         array = np.asarray(from_torch(value))

@@ -108,6 +108,22 @@ class Comparison(Mapping[str, Report]):
         """
         return written(Leaderboard(self, max_drop, metric).to_html(), path)
 
+    def to_markdown(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: Budget | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The table as Markdown, for a model card or a pull request.
+
+        Args:
+            path: if given, the text is also written there.
+            max_drop: as for `Report.verdict`. With this or `metric`, the text has the verdicts.
+            metric: as for `Report.verdict`.
+        """
+        return written(Leaderboard(self, max_drop, metric).to_markdown(), path)
+
     def __getitem__(self, name: str) -> Report:
         if name not in self._reports:
             raise KeyError(f"no candidate is named {name!r}; choose from {list(self)}")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from metrix._scoring.report import markdown
 from metrix._scoring.report.cells import FIGURE_TITLES, figure, size
 from metrix._scoring.report.charts import Point, Scatter
 from metrix._scoring.report.page import page
@@ -17,9 +18,11 @@ from metrix._scoring.report.report import (
     size_change,
     speed_change,
 )
+from metrix._scoring.report.sections import Section, damage
 from metrix._statistics.verdict import Budget, Difference, candidate_interval
 from metrix._util.text import number, printable, rate, table
 
+_SHOWN = 5  # So many of each candidate's worst examples are listed.
 _COSTS = (
     ("weight_bytes", "size of the weights", size),
     ("examples_per_second", "examples per second", rate),
@@ -106,7 +109,38 @@ class Leaderboard:
     def to_html(self) -> str:
         # A wide table scrolls, and the verdicts should stay in view.
         columns = sorted(self.columns(), key=lambda column: column.heading != "verdict")
-        return page(board=self, extent=extent(self._first), notes=self.notes, columns=columns)
+        return page(
+            board=self,
+            extent=extent(self._first),
+            notes=self.notes,
+            columns=columns,
+            damage=self._damage(),
+            provenance=self._provenance(),
+        )
+
+    def to_markdown(self) -> str:
+        sentences, tables = [*self.conclusions(), *self.notes], [markdown.table(self._rows())]
+        details = {f"Where {name} loses": each for name, each in self._damage().items()}
+        return markdown.document(
+            extent(self._first), sentences, tables, details, self._provenance()
+        )
+
+    def _damage(self) -> dict[str, list[Section]]:
+        return {name: list(damage(each, _SHOWN)) for name, each in self.reports.items()}
+
+    def _provenance(self) -> dict[str, str]:
+        """That of the reports, with a line for each candidate."""
+        found: dict[str, str] = {}
+        for key in self._first.provenance:
+            each = {name: report.provenance[key] for name, report in self.reports.items()}
+            # A later run may have imported more libraries.
+            own = {f"{key} {name}": text for name, text in each.items()}
+            found |= own if key == "candidate" else {key: max(each.values(), key=len)}
+        return found
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        columns = [Column("", "baseline", list(self.reports)), *self.columns()]
+        return list(zip(*([it.heading, it.baseline, *it.cells] for it in columns), strict=True))
 
     def charts(self) -> Iterator[Scatter]:
         """Quality against size and against speed, for the models of which both are known."""
@@ -127,10 +161,8 @@ class Leaderboard:
                 yield Scatter(f"{title} against {axis}", placed, show, limit, base.higher_is_better)
 
     def __str__(self) -> str:
-        columns = [Column("", "baseline", list(self.reports)), *self.columns()]
-        rows = zip(*([it.heading, it.baseline, *it.cells] for it in columns), strict=True)
         sentences = ("\n".join(map(printable, each)) for each in (self.notes, self.conclusions()))
-        parts = extent(self._first), table(list(rows), of_numbers=True), *sentences
+        parts = extent(self._first), table(self._rows(), of_numbers=True), *sentences
         return "\n\n".join(filter(None, parts))
 
     def _columns(self) -> Iterator[Column]:

@@ -1,4 +1,4 @@
-"""The result of `compare`, and its forms as text, JSON and HTML."""
+"""The result of `compare`, and its forms as text, JSON, HTML and Markdown."""
 
 import dataclasses
 import json
@@ -8,9 +8,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from metrix._scoring.damage import Example, Slice, Token
 from metrix._scoring.layers import LayerErrors
+from metrix._scoring.report import markdown
 from metrix._scoring.report.cells import FIGURE_TITLES, HEADINGS, Fact, figure, ratio, rows, size
 from metrix._scoring.report.page import page
+from metrix._scoring.report.sections import damage
 from metrix._statistics.proportions import LEVEL
 from metrix._statistics.verdict import Budget, Difference, Verdict, choose_metric, judge
 from metrix._util.files import PathLike, written
@@ -18,6 +21,7 @@ from metrix._util.text import printable, rate, table
 
 FORMAT, VERSION = "metrix.report", 1
 DEFAULT_MAX_DROP = 0.01
+_SHOWN, _PRINTED = 10, 3  # So many of the worst are on a page, and in a terminal.
 
 T = TypeVar("T")
 
@@ -38,6 +42,22 @@ class Report:
         kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
         kl_median: the median of that divergence over the examples, or over their tokens.
         kl_p99: its 99th percentile.
+        kl_p999: its 99.9th percentile.
+        kl_max: its maximum.
+        estimates: the names of those attributes that are estimates, since the baseline is a
+            language model's record.
+        flips: the share of top-1 answers that went from right to wrong or back; None unless the
+            labels are class ids.
+        probability_change: the mean change in the probability of the label; likewise.
+        worst: up to 20 examples that lost most, worst first. Each has its `index` in the stream,
+            its `loss`, and if known, its text or file as `name`.
+        worst_tokens: the same for a language model's tokens. Each has the `index` of its example,
+            its `position`, `loss`, `text` and `context`, and both models' `probabilities`.
+        loss_by: under "class", "group" and "position", slices with their `name`, `count`, mean
+            `loss` and its `interval`. Classes and groups come worst first, up to 20 of each.
+        loss_unit: what those losses are: the rise in the label's negative log-probability, or
+            without labels, the KL divergence, or for embeddings, 1 less the cosine.
+        provenance: the models, the data and the versions, in words and hashes.
         cosine: the mean cosine of the two models' embeddings; None if a metric reads the
             outputs as something else.
         intervals: the 95% interval of each of "agreement", "kl_divergence" and "cosine" that was
@@ -74,6 +94,16 @@ class Report:
     cosine: float | None = None
     intervals: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     num_tokens: int | None = None
+    kl_p999: float | None = None
+    kl_max: float | None = None
+    estimates: tuple[str, ...] = ()
+    flips: float | None = None
+    probability_change: float | None = None
+    worst: tuple[Example, ...] = ()
+    worst_tokens: tuple[Token, ...] = ()
+    loss_by: dict[str, tuple[Slice, ...]] = dataclasses.field(default_factory=dict)
+    loss_unit: str | None = None
+    provenance: dict[str, str] = dataclasses.field(default_factory=dict)
     _figures: dict[str, Difference] = dataclasses.field(default_factory=dict, repr=False)
     _layers: LayerErrors | None = dataclasses.field(default=None, repr=False)
     _tuned_for: Verdict | None = dataclasses.field(default=None, repr=False)
@@ -137,26 +167,66 @@ class Report:
             max_drop: as for `verdict`.
             metric: as for `verdict`.
         """
-        try:
-            verdict = self.verdict(max_drop, metric)
-        except ValueError:
-            if max_drop is not None or metric is not None:
-                raise
-            verdict = None
-        facts = list(self._facts())
-        sections = {"extent": extent(self), "notes": self.notes, "rows": list(rows(self.metrics))}
-        return written(page(self._layers, verdict=verdict, facts=facts, **sections), path)
+        sections = {
+            "extent": extent(self),
+            "verdict": self._verdict_if_any(max_drop, metric),
+            "notes": self.notes,
+            "rows": list(rows(self.metrics)),
+            "facts": list(self._facts()),
+            "damage": {"": list(damage(self, _SHOWN))},
+            "provenance": self.provenance,
+        }
+        return written(page(self._layers, **sections), path)
+
+    def to_markdown(
+        self,
+        path: PathLike | None = None,
+        *,
+        max_drop: Budget | None = None,
+        metric: str | None = None,
+    ) -> str:
+        """The report as Markdown, for a model card or a pull request.
+
+        Args:
+            path: if given, the text is also written there.
+            max_drop: as for `verdict`. With this or `metric`, the text holds a verdict.
+            metric: as for `verdict`.
+        """
+        asked = max_drop is not None or metric is not None
+        verdict = self.verdict(max_drop, metric) if asked else self._tuned_for
+        sentences = [*([] if verdict is None else [f"{verdict}: {verdict.reason}"]), *self.notes]
+        facts = [["figure", "value", ""], *map(list, self._facts())]
+        tables = [*map(markdown.table, self._metric_table()), markdown.table(facts, is_prose=True)]
+        details = {"Where the damage is": damage(self, _SHOWN)}
+        return written(
+            markdown.document(extent(self), sentences, tables, details, self.provenance), path
+        )
 
     def __str__(self) -> str:
-        parts = [extent(self)]
-        if self.metrics:
-            columns = zip(HEADINGS, *(cells for cells, _ in rows(self.metrics)), strict=True)
-            filled = [column for column in columns if any(column[1:])]
-            parts.append(table(list(zip(*filled, strict=True)), of_numbers=True))
+        parts = [extent(self), *(table(x, of_numbers=True) for x in self._metric_table())]
         parts.append(table([(x.name, f"{x.value} ({x.detail})") for x in self._facts()]))
+        # Without names, a few indices are of use only to a program, which has `worst`.
+        shown = (
+            x for x in damage(self, _PRINTED) if x.is_prose or x.rows[0][0] in ("group", "position")
+        )
+        parts += (table(each.rows, of_numbers=not each.is_prose) for each in shown)
         tuned = self._tuned_for
         closing = [*self.notes, *([] if tuned is None else [f"{tuned}: {tuned.reason}"])]
         return "\n\n".join([*parts, "\n".join(map(printable, closing))]).rstrip()
+
+    def _verdict_if_any(self, max_drop: Budget | None, metric: str | None) -> Verdict | None:
+        try:
+            return self.verdict(max_drop, metric)
+        except ValueError:
+            if max_drop is not None or metric is not None:
+                raise
+            return None
+
+    def _metric_table(self) -> Iterator[list[tuple[str, ...]]]:
+        """The metrics' table less its empty columns, if there are metrics."""
+        if self.metrics:
+            columns = zip(HEADINGS, *(cells for cells, _ in rows(self.metrics)), strict=True)
+            yield list(zip(*(column for column in columns if any(column[1:])), strict=True))
 
     def _facts(self) -> Iterator[Fact]:
         for name, difference in self._figures.items():
@@ -165,8 +235,12 @@ class Report:
             detail = f"{meaning}; 95% interval {low} to {high}"
             yield Fact(title, figure(name, difference.candidate), detail)
             if name == "kl_divergence":
-                tail = f"99th percentile {self.kl_p99:.3g}"
-                yield Fact("median KL", f"{self.kl_median:.3g}", tail)
+                tail = f"99th percentile {self.kl_p99:.3g}, 99.9th {self.kl_p999:.3g}"
+                yield Fact("median KL", f"{self.kl_median:.3g}", f"{tail}, most {self.kl_max:.3g}")
+        if self.flips is not None:
+            yield Fact("flips", f"{self.flips:.2%}", "of answers went from right to wrong, or back")
+            change = f"{self.probability_change:+.2%}"
+            yield Fact("label's probability", change, "in points, on average")
         if self.snr_db is not None:
             detail = "the outputs are equal" if self.snr_db == math.inf else "of the outputs"
             snr_db = self.snr_db
@@ -237,7 +311,7 @@ def json_text(fields: dict[str, object], path: PathLike | None = None) -> str:
 
 def jsonable(value: object) -> Any:
     """`value` in JSON's own types, without private fields."""
-    if isinstance(value, Report | Difference):
+    if isinstance(value, Report | Difference | Example | Token | Slice):
         value = {name: each for name, each in vars(value).items() if not name.startswith("_")}
     elif isinstance(value, Pair):
         value = value._asdict()

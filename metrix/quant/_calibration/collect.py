@@ -14,7 +14,7 @@ from metrix._models.function import shapes_of
 from metrix._scoring.feeding import Scorer, check_read, default_metrics
 from metrix._scoring.layers import FirstExamples
 from metrix._scoring.logits import LogitCheck
-from metrix._scoring.stream import Stream
+from metrix._scoring.stream import Stream, task_of
 from metrix._util.messages import warn
 from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
@@ -77,8 +77,9 @@ def collect_statistics(
         >>> stats.range("weight", "minmax"), stats.metrics
         ((-1.0, 3.0), {'accuracy': 1.0})
     """
-    metrics, check = task_metrics(metrics, task, from_logits), LogitCheck(from_logits)
-    source, scorer = as_quantizable(model, provider), Scorer(metrics)
+    source, check = as_quantizable(model, provider), LogitCheck(from_logits)
+    task = task_of(batches, task, source.model)
+    scorer = Scorer(metrics := task_metrics(metrics, task, from_logits))
     stream = Stream([source.model], task, devices, pad=False)
     examples = FirstExamples(EXAMPLES_TO_CHECK, VALUES_FOR_GPTQ)
     layers: tuple[Layer, ...] = ()
@@ -88,7 +89,7 @@ def collect_statistics(
     def peek(batch: Batch) -> Outputs:
         return source.observe(batch.inputs, position_mask(batch))[0]
 
-    read = stream.read(batches, peek, max_examples, "collect statistics from")
+    read = stream.read(batches, peek, max_examples)
     for batch in _without_masked_rows(read):
         examples.offer(batch)
         batch = stream.spread(batch)
@@ -100,6 +101,7 @@ def collect_statistics(
         check_read(batch, scorer.members)
         layers, totals = layers or source.layers(batch.inputs), added(totals, seen)
         shapes = larger_inputs(shapes, shapes_of(batch.inputs))
+    stream.finish("collect statistics from")
     check.finish()
     distributions = {name: Distribution.of(total) for name, total in totals.items()}
     _warn_of_non_finite(distributions)

@@ -1,0 +1,1 @@
+"""A model's recorded outputs, which stand in for it as a baseline."""
