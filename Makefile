@@ -18,8 +18,9 @@ test: $(VENV)/.test
 	$(BIN)/$(PYTEST)
 
 # This needs llama.cpp's programs on the PATH, and builds llama-cpp-python, which takes minutes.
-test-models: $(VENV)/.models
-	$(BIN)/pytest -q tests/real_models
+test-models:
+	$(MAKE) VENV=.venv-models .venv-models/.models
+	.venv-models/bin/pytest -q tests/real_models
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 """A GGUF file as a model, which llama.cpp runs."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -73,7 +75,9 @@ class GgufModel(Model):
     def _loaded(self, **options: object) -> Any:
         llama = require("llama_cpp", extra="gguf").Llama
         try:
-            return llama(str(self.files[0]), verbose=False, **options)
+            # Even when quiet, it warns that a vocabulary alone has no context.
+            with contextlib.redirect_stderr(io.StringIO()):
+                return llama(str(self.files[0]), verbose=False, **options)
         except ValueError:
             raise ValueError(
                 f"llama.cpp can't load {self.title}: it is damaged, cut short, or of a kind that "

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import importlib
+import os
 import re
 import sys
 from pathlib import Path
@@ -43,6 +44,8 @@ def open_model(text: str, provider: str | None = None) -> Opened:
         # Its warnings about a graph would go straight to the terminal.
         require("onnxruntime", extra="onnx").set_default_logger_severity(3)
     if is_on_hub or path.suffix.lower() in _SUFFIXES or (text and path.is_dir()):
+        if not sys.stderr.isatty():  # Hugging Face's progress bars would fill a log.
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         model = as_model(text if is_on_hub else path, provider)
         stem = (
             Path(path.stem)
