@@ -84,7 +84,7 @@ class Model(abc.ABC):
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         """The size of all the weights that the model runs on, or None if that can't be known."""
 
-    def size(self, inputs: ModelInputs) -> int | None:
+    def reported_bytes(self, inputs: ModelInputs) -> int | None:
         """The size that it is ranked by."""
         return self.weight_bytes(inputs) if self.stated_bytes is None else self.stated_bytes
 

@@ -182,7 +182,7 @@ class _Baseline:
 
     @functools.cached_property
     def weight_bytes(self) -> int | None:
-        return self.model.size(self.sample.batches[0].inputs)
+        return self.model.reported_bytes(self.sample.batches[0].inputs)
 
     @functools.cached_property
     def provenance(self) -> dict[str, str]:
@@ -246,7 +246,7 @@ class _Candidate:
             speedup_is_significant=times.is_significant,
             examples_per_second=Pair(*rates),
             warm_up_seconds=Pair(*warm_ups),
-            weight_bytes=Pair(baseline.weight_bytes, self._model.size(inputs)),
+            weight_bytes=Pair(baseline.weight_bytes, self._model.reported_bytes(inputs)),
             notes=(*stream.notes, *baseline.model.notes, *self._model.notes, *fidelity.notes),
             kl_median=fidelity.divergence_at(0.5),
             kl_p99=fidelity.divergence_at(0.99),

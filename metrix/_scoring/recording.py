@@ -126,7 +126,7 @@ def record(
             vocabulary=vocabularies.pop(),
             has_inputs=has_inputs,
             max_examples=max_examples and int(max_examples),
-            weight_bytes=source.size(batch.inputs),
+            weight_bytes=source.reported_bytes(batch.inputs),
             examples_per_second=speed if math.isfinite(speed) else None,
             warm_up_seconds=clock.warm_up_seconds,
             notes=list(source.notes),

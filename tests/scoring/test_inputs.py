@@ -79,7 +79,7 @@ def test_groups_and_weights_that_nothing_reads_are_refused():
     grouped, weighted = [metrix.Batch(X, Y, group=Y % 2)], [metrix.Batch(X, weight=Y)]
     for call in (
         lambda: metrix.score(model, grouped),
-        lambda: metrix.compare(model, model, [metrix.Batch(X, group=Y % 2)]),
+        lambda: metrix.compare(np.sin, np.sin, [metrix.Batch(X[:, 0], group=Y % 2)]),
         lambda: quant.collect_statistics(model, grouped, "acc"),
         lambda: metrix.score(model, weighted),
         lambda: quant.collect_statistics(model, weighted),
