@@ -66,4 +66,6 @@ def damage(report: HasDamage, most: int) -> Iterator[Section]:
 
 
 def shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+    """It keeps both ends, since a text is known by its start and a path by its end."""
+    half = _LONGEST_NAME // 2
+    return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
