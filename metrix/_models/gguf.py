@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,15 @@ from metrix._models.base import Model, ModelInputs, Outputs, check_length
 from metrix._util.extras import require
 from metrix._util.messages import explaining
 
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the files of a model that llama.cpp has split, or else this one."""
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, int(match[2]) + 1)] or [name]
+
 
 class GgufModel(Model):
     """Takes token ids, alone or as a dict's "input_ids", and returns every position's logits."""
@@ -24,7 +34,8 @@ class GgufModel(Model):
     predicts_tokens = gives_new_arrays = True
 
     def __init__(self, path: Path, title: str) -> None:
-        self.files, self.title, self._size = [path], title, path.stat().st_size
+        self.files, self.title = [path.with_name(name) for name in parts_of(path.name)], title
+        self._size = sum(each.stat().st_size for each in self.files)
         self._running: Any = None
         self._vocabulary = self._loaded(vocab_only=True)
 

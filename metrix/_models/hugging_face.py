@@ -1,6 +1,7 @@
 """A Hugging Face folder as a model, which transformers runs. Code in the folder never runs."""
 
 import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from metrix._data.source import Tokenizer
 from metrix._models import tokenizers
 from metrix._models.base import Model, ModelInputs, Outputs, check_length
+from metrix._models.gguf import parts_of
 from metrix._models.pytorch import TorchModel
 from metrix._util.extras import require
 from metrix._util.messages import explaining
@@ -17,6 +19,7 @@ from metrix._util.text import listing
 
 HUB = "hf://"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_OTHER_COPIES = ("*/*", "consolidated*")  # Repositories keep these for other runtimes.
 _LOCAL = {"local_files_only": True, "trust_remote_code": False}
 
 
@@ -28,10 +31,13 @@ def downloaded(name: str, *, weights: bool = True) -> Path:
     where = {"repo_id": repository, "revision": revision or None}
     with explaining(f"{name} can't be downloaded"):
         if file:
-            return Path(hub.hf_hub_download(filename=file, **where))
+            paths = [hub.hf_hub_download(filename=each, **where) for each in parts_of(file)]
+            return Path(paths[0])
         for pattern in _WEIGHTS:
             wanted = ["*.json", "*.txt", "*.model", *[pattern] * weights]
-            folder = hub.snapshot_download(allow_patterns=wanted, ignore_patterns="*/*", **where)
+            folder = hub.snapshot_download(
+                allow_patterns=wanted, ignore_patterns=list(_OTHER_COPIES), **where
+            )
             if not weights or any(Path(folder).glob(pattern)):
                 break
     return Path(folder)
@@ -43,6 +49,18 @@ def folders_of(export: Path) -> list[Path]:
     return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
 
+def _weights_in(folder: Path) -> list[Path]:
+    """The files that transformers loads. Other copies of the weights may lie beside them."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            with explaining(f"{index} is damaged"):
+                names = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / each for each in sorted(set(names))]
+    return []
+
+
 class HuggingFaceModel(Model):
     """It is loaded on first use. Its size is that of its files, whatever loading makes of them."""
 
@@ -50,7 +68,7 @@ class HuggingFaceModel(Model):
 
     def __init__(self, folder: Path, title: str) -> None:
         self._folder, self.title, self._loaded_bytes = folder, title, 0
-        self.files = next(filter(None, (sorted(folder.glob(each)) for each in _WEIGHTS)), [])
+        self.files = _weights_in(folder)
         if not (self.files and (folder / "config.json").is_file()):
             raise ValueError(
                 f"{title} is no Hugging Face model, which has a config.json and weights such as "

@@ -41,7 +41,11 @@ def in_folder(folder: Path, name: str) -> Tokenizer | None:
 
 
 class Sample(NamedTuple):
-    """Some of the data as text, and the ids that the tokenizer called `name` gives for it."""
+    """Some of the data as text, and the ids that the tokenizer called `name` gives for it.
+
+    Runtimes differ on whether a text gets a start token. All models get the same ids in any case,
+    so that is not compared.
+    """
 
     name: str
     text: str
@@ -52,11 +56,11 @@ class Sample(NamedTuple):
         if tokenizer.decode is None:
             return None
         text = tokenizer.decode([each for each in ids if each not in tokenizer.start])
-        return cls(tokenizer.name, text, [*tokenizer.start, *tokenizer.encode(text)])
+        return cls(tokenizer.name, text, list(tokenizer.encode(text)))
 
     def check(self, others: Iterable[Tokenizer]) -> None:
         for other in others:
-            if [*other.start, *other.encode(self.text)] != self.ids:
+            if list(other.encode(self.text)) != self.ids:
                 raise ValueError(
                     f"the tokenizers of {self.name} and {other.name} disagree on this text, so "
                     "the models' tokens don't line up; compare copies of one model"

@@ -35,9 +35,8 @@ def made_up(inputs: Sequence[Input], feeds: Mapping[str, Any]) -> dict[str, Any]
             is_text = feeds.get("attention_mask", np.ones_like(ids)) != 0
             found[each.name] = (is_text.cumsum(axis=1) - is_text).astype(each.dtype)
         else:
-            sizes = iter(
-                [len(ids)]
-            )  # The first open axis is the batch's, and any other the past's.
+            # The first open axis is the batch's, and any other is the past's.
+            sizes = iter([len(ids)])
             shape = [size or next(sizes, 0) for size in each.shape or ()]
             found[each.name] = np.zeros(shape, each.dtype)
     return found
