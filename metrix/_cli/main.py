@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             demo.run()
             return 0
         module = judging if args.command in ("score", "compare", "record") else quantizing
-        with _results_kept_apart():
+        with _stopping_cleanly(), _results_kept_apart():
             outcome = getattr(module, args.command)(args)
         _show(outcome.json if args.json else outcome.text)
         with _results_kept_apart():
@@ -42,6 +43,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         note(f"error: {describe(error)}")
         return BAD_INPUT
     return int(outcome.status)
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Take a job runner's SIGTERM as Ctrl-C, so that temporary files are removed."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ValueError):  # Only the main thread may handle signals.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
 
 
 @contextlib.contextmanager

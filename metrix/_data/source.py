@@ -60,4 +60,6 @@ def digest(batch: Batch) -> bytes:
             found.update(str(array.shape).encode())
             is_plain = array.dtype.kind not in "OT"
             found.update(array.tobytes() if is_plain else ascii(array.tolist()).encode())
+        elif isinstance(leaf, str | bytes | int | float):
+            found.update(ascii(leaf).encode())
     return found.digest()

@@ -89,8 +89,10 @@ def _from_files(name: str) -> Model:
     path = hugging_face.downloaded(name) if name.startswith(HUB) else Path(name)
     if path.is_dir():
         return hugging_face.HuggingFaceModel(path, name)
-    if kind := {".gguf": GgufModel, SUFFIX: Recorded}.get(path.suffix.lower()):
-        return kind(path, name)
+    if path.suffix.lower() == ".gguf":
+        return GgufModel(path, name)
+    if path.suffix.lower() == SUFFIX:
+        return Recorded(path, name)
     require("onnx", extra="onnx")
     require("onnxruntime", extra="onnx")
     from metrix._models.onnx.model import OnnxModel

@@ -115,7 +115,7 @@ def compare(
     named = _by_name(candidate)
     models = as_models(baseline, *named.values(), provider=provider)
     task = task_of(batches, task, models[0])
-    stream = Stream(models, task, devices)
+    stream = Stream(models, task, devices, hashes=True)
     first = _Baseline(models, task_metrics(metrics, task, from_logits), from_logits, stream)
     others = {name: _Candidate(name, it, first) for name, it in zip(named, models[1:], strict=True)}
     clocks = first.clock, *(each.clock for each in others.values())
@@ -189,7 +189,8 @@ class _Baseline:
         if self.record is None:
             return {"baseline": provenance.of_model(self.model)}
         then = self.record.header.provenance
-        return {"baseline": then["baseline"], "recorded with": then["versions"]}
+        versions = {} if self.record.original else {"recorded with": then["versions"]}
+        return {"baseline": then["baseline"], **versions}
 
 
 class _Candidate:
@@ -208,9 +209,11 @@ class _Candidate:
         before, after = main_output(expected).shape, main_output(outputs).shape
         if before != after:
             whose = f"those of {self._name!r}" if self._name else "the candidate's"
+            remedy = "wrap one of the models so that they agree"
+            if self._baseline.stream.task == "next_token" and before[:-1] == after[:-1]:
+                remedy = "if one vocabulary is only padded, cut that model's logits to the other's"
             raise ValueError(
-                f"the baseline's outputs have shape {before} and {whose} {after}; wrap one of the "
-                "models so that they agree"
+                f"the baseline's outputs have shape {before} and {whose} {after}; {remedy}"
             )
         baseline = self._baseline
         self._times.add(baseline.clock, self.clock)
@@ -227,7 +230,7 @@ class _Candidate:
         decode = stream.tokenizer.decode if stream.tokenizer else None
         speeds = [(clock.examples_per_second(), clock.warm_up_seconds) for clock in clocks]
         fidelity, damage, times = self._fidelity, self._damage, self._times
-        damage.named(Naming(decode, stream.example_name), process_index() if sync else 0)
+        damage.finish(Naming(decode, stream.example_name), process_index() if sync else 0)
         if sync:
             self._differences.sync()
             fidelity, damage, times = merged(fidelity), merged(damage), merged(times)
@@ -279,5 +282,6 @@ class _Candidate:
         return Fidelity(baseline.scored.scorer.members, baseline.from_logits, baseline.stream.task)
 
     def _probe(self) -> LayerErrors | None:
-        given = self._baseline.model, self._baseline.sample
+        first = self._baseline
+        given = (first.record and first.record.original) or first.model, first.sample
         return next(filter(None, (probe(self._model, *given) for probe in layer_probes)), None)

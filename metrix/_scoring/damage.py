@@ -4,18 +4,19 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from metrix._data.batch import Batch
 from metrix._scoring.fidelity import Compared, spread
-from metrix._scoring.summaries import LOSS, FoldedMean
+from metrix._scoring.summaries import LOSS, FoldedMean, KeptPositions
 from metrix._util.typing import HostArray
 
 KEPT = 20  # So many of the worst examples, tokens and classes are reported.
 _CONTEXT = 12
+_MOST_WAITING = 2**14
 _FIRST_POSITIONS = 16  # Each later range of positions ends four times as far on.
 
 
@@ -104,6 +105,9 @@ class Damage:
         self._slices: dict[tuple[str, Any], FoldedMean] = collections.defaultdict(
             functools.partial(FoldedMean, LOSS)
         )
+        # Batches are gathered first, since a call for each class of each batch would be slow.
+        self._waiting: dict[tuple[str, bool, bool], list[Any]] = collections.defaultdict(list)
+        self._num_waiting = 0
 
     @np.errstate(all="ignore")
     def add(self, batch: Batch, first_index: int, found: Compared) -> None:
@@ -113,10 +117,13 @@ class Damage:
             losses, self.unit = np.where(before == after, 0, before - after), "nats of loss"
             self.flips.add(np.not_equal(*(found.answers == found.labels)), positions)
             self.change.add(np.exp(after) - np.exp(before), positions)
+        in_stream = positions._replace(examples=positions.examples + first_index)
         for kind, keys in self._keys(batch, found).items():
-            for key in np.unique(keys).tolist():
-                own = keys == key
-                self._slices[kind, key].add(losses[own], positions.among(own))
+            form = kind, positions.weights is None, positions.clusters is None
+            self._waiting[form].append((keys, losses, *in_stream))
+        self._num_waiting += len(losses)
+        if self._num_waiting >= _MOST_WAITING:
+            self._sort_into_slices()
         # A NaN is the worst that a model can give.
         losses, ids = np.nan_to_num(losses, nan=math.inf, posinf=math.inf), self._text(batch)
         totals = np.bincount(positions.examples, losses)
@@ -128,14 +135,15 @@ class Damage:
             ),
         )
         for at in _highest(losses) if self._is_text else ():
-            row, before = divmod(int(positions.indices[at]), found.shape[-1])
+            row, before = divmod(int(positions.indices[at]), batch.labels.shape[1])
             chances = np.exp(found.log_probabilities[:, at]).tolist()
             token = Token(first_index + row, before + 1, float(losses[at]), tuple(chances))
             seen = ids(row)[: before + 2][-1 - _CONTEXT :]
             self.tokens = _worst(self.tokens, [dataclasses.replace(token, _ids=seen)])
 
-    def named(self, naming: Naming, process: int) -> None:
-        """Put the names and the texts in, which only this process knows."""
+    def finish(self, naming: Naming, process: int) -> None:
+        """End the stream, and put in the names and the texts, which only this process knows."""
+        self._sort_into_slices()
 
         def decode(ids: list[int]) -> str:
             return (naming.decode or str)([each for each in ids if each >= 0])
@@ -173,10 +181,20 @@ class Damage:
             found[kind] = tuple(_slice(kind, key, means[key]) for key in keys[:KEPT])
         return found
 
+    def _sort_into_slices(self) -> None:
+        for (kind, *_), batches in self._waiting.items():
+            keys, losses, *rest = (_joined(column) for column in zip(*batches, strict=True))
+            for key in np.unique(keys).tolist():
+                own = keys == key
+                self._slices[kind, key].add(losses[own], KeptPositions._make(rest).among(own))
+        self._waiting.clear()
+        self._num_waiting = 0
+
     def _keys(self, batch: Batch, found: Compared) -> dict[str, HostArray]:
         keys, at = {}, found.positions.indices
         if self._is_text:
-            doublings = np.log2((at % found.shape[-1] + 1) / _FIRST_POSITIONS)
+            # The ranges are 1 to 15, 16 to 63, 64 to 255, and so on.
+            doublings = np.log2((at % batch.labels.shape[1] + 1) / _FIRST_POSITIONS)
             keys["position"] = np.maximum(doublings // 2 + 1, 0).astype(int)
         elif found.labels is not None:
             keys["class"] = found.labels
@@ -201,6 +219,10 @@ def _slice(kind: str, key: Hashable, mean: FoldedMean) -> Slice:
         end = _FIRST_POSITIONS * 4**key
         key = f"{end // 4 if key else 1} to {end - 1}"
     return Slice(str(key), mean.count, mean.mean, mean.interval())
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return None if parts[0] is None else np.concatenate(parts)
 
 
 def _highest(losses: HostArray) -> list[int]:

@@ -10,7 +10,6 @@ import numpy as np
 
 from metrix._data.batch import Batch, BatchLike, count_examples, num_rows
 from metrix._data.outputs import main_output, on_host
-from metrix._data.source import digest
 from metrix._data.tasks import Task
 from metrix._data.texts import TextBatches
 from metrix._models import ModelLike, as_model, as_tokenizer
@@ -105,16 +104,24 @@ def record(
     if Path(path).suffix.lower() != SUFFIX:
         raise ValueError(f"the name of a record must end in {SUFFIX}; got {path}")
     source = as_model(model, provider)
-    stream, clock = Stream([source], task_of(batches, task, source), None), Stopwatch(source)
-    count, vocabularies, has_inputs = 0, set[int | None](), True
+    stream = Stream([source], task_of(batches, task, source), None, hashes=True)
+    clock = Stopwatch(source)
+    count, next_index, vocabularies, has_inputs = 0, 0, set[int | None](), True
     with file.writing(path) as add:
         for count, batch in enumerate(stream.read(batches, clock.untimed, max_examples), 1):
-            tokens, identity = tokens_of(batch), np.frombuffer(digest(batch), np.uint8)
+            tokens, identity = tokens_of(batch), np.frombuffer(stream.digest, np.uint8)
             outputs = on_host(main_output(clock(batch.inputs, count_examples(batch))), copy=None)
             kept = _kept(outputs, batch, stream.task, seed=count)
             vocabularies.add(None if "outputs" in kept else outputs.shape[-1])
+            if len(vocabularies) > 1:
+                raise ValueError(
+                    f"the outputs for batch {count}, of shape {outputs.shape}, have another "
+                    "vocabulary than those before; record one model at a time"
+                )
             has_inputs &= bool(tokens)
             facts = {"rows": num_rows(batch), "seconds": clock.last_seconds, "digest": identity}
+            facts["skipped_rows"] = stream.first_index - next_index
+            next_index = stream.first_index + num_rows(batch)
             add(tokens | kept | {name: np.asarray(x) for name, x in facts.items()})
         stream.finish("record")
         speed = clock.examples_per_second()
@@ -157,4 +164,5 @@ def _kept(outputs: HostArray, batch: Batch, task: Task | None, seed: int) -> dic
         )
     (kind := ScoreKind()).add(outputs.reshape(-1, size)[batch.mask.argmax(), None])
     logits = log_probabilities(outputs) if kind.is_softmax else outputs
-    return Sketch.of(logits, labels, batch.mask, seed)._asdict()
+    form = {"is_softmax": np.array(kind.is_softmax), "is_flat": np.array(outputs.ndim == 2)}
+    return Sketch.of(logits, labels, batch.mask, seed)._asdict() | form

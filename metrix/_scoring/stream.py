@@ -26,12 +26,18 @@ class Stream:
     Attributes:
         task: the one that was given, or else that of the record or of batches of text.
         first_index: the place in the stream of the latest batch's first row.
+        digest: the latest batch's hash. Hashing copies it to the host, so `hashes` must ask.
         tokenizer: that of the batches, or else of a model, if the task is "next_token".
         sample: what other tokenizers must agree on.
     """
 
     def __init__(
-        self, models: Sequence[Model], task: Task | None, devices: Devices | None, pad: bool = True
+        self,
+        models: Sequence[Model],
+        task: Task | None,
+        devices: Devices | None,
+        pad: bool = True,
+        hashes: bool = False,
     ) -> None:
         self._record = models[0] if isinstance(models[0], Recorded) and models[1:] else None
         self._models, self.task = models[1:] if self._record else models, task
@@ -42,6 +48,7 @@ class Stream:
         self.tokenizer: Tokenizer | None = None
         self.sample = self._record.header.sample if self._record else None
         self._source: Source | None = None
+        self._hashes, self.digest = hashes, b""
         self._hash, self._shared_examples = hashlib.sha256(), 0
 
     def read(
@@ -70,7 +77,9 @@ class Stream:
                 self.num_examples += examples
                 self._shared_examples += examples * _is_shared(batch)
                 self.notes |= dict.fromkeys(_overlooked(batch))
-                self._hash.update(digest(batch))
+                self.first_index += self._record.skipped_rows if self._record else 0
+                self.digest = digest(batch) if self._hashes else b""
+                self._hash.update(self.digest)
                 yield batch
             self.first_index += num_rows(batch)
 
@@ -97,7 +106,7 @@ class Stream:
     def provenance(self) -> str:
         what = self._source.description if self._source else "batches from Python"
         if self._record and not self._source:
-            what = self._record.header.provenance["data"].rpartition("; ")[0]
+            what = self._record.data
         return f"{what}; SHA-256 of the batches {self._hash.hexdigest()}"
 
     def _check_tokenizers(self, batch: Batch) -> None:

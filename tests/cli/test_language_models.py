@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from onnx import TensorProto, helper
 
 import metrix
 from metrix._cli import main
+from metrix._models import as_tokenizer
+from metrix._models.gguf import parts_of
 from metrix._models.hugging_face import HuggingFaceModel
 from tests.models.onnx_graphs import Builder
 from tests.scoring.test_text_batches import TEXT, pre_tokenizers, trained
@@ -140,3 +143,58 @@ def test_an_export_for_generating_gets_positions_and_an_empty_past(tmp_path, rng
 
     batches = metrix.text_batches(["abcdef", "gh"], lambda text: [ord(x) - 97 for x in text])
     assert metrix.compare(plain, tmp_path / "lm.onnx", batches).snr_db > 100
+
+
+def test_a_start_token_in_one_runtime_only_is_no_disagreement(run):
+    shutil.copytree("float", "bare")
+    settings = json.loads(Path("float/tokenizer.json").read_text())
+    Path("bare/tokenizer.json").write_text(json.dumps(settings | {"post_processor": None}))
+    assert as_tokenizer("bare").start != as_tokenizer("float").start
+    assert run("compare float bare --data text.txt --length 32 --json")["agreement"] == 1
+
+
+def test_a_metric_that_no_record_serves_runs_on_the_baseline_itself(run):
+    metrics = "--metrics brier:from_logits=true"
+    found = run(f"compare float half --data text.txt --length 32 --json {metrics}")
+    assert (len(found["metrics"]), found["estimates"]) == (1, [])
+
+
+def test_only_the_weights_that_are_loaded_count_and_no_setting_is_overwritten(run):
+    model = transformers.AutoModelForCausalLM.from_pretrained("float")
+    model.save_pretrained("parts", max_shard_size="10kB")
+    size = sum(each.stat().st_size for each in Path("parts").glob("*.safetensors"))
+    shutil.copy("float/model.safetensors", "parts/consolidated.safetensors")
+    assert HuggingFaceModel(Path("parts"), "parts").weight_bytes() == size
+    assert parts_of("a-00001-of-00002.gguf") == ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf"]
+    assert "is an input" in run("compare float half --data text.txt --html half/config.json", 2)
+
+
+def test_a_record_is_named_after_the_whole_name_on_the_hub(run, monkeypatch):
+    monkeypatch.setattr("metrix._models.hugging_face.downloaded", lambda _: Path("float"))
+    run("record hf://owner/Model-3.2-1B --data text.txt --length 32")
+    assert "only as compare's first" in run("score Model-3.2-1B.metrix --data text.txt", 2)
+    assert Path("Model-3.2-1B.metrix").is_file()
+
+
+def test_a_terminated_command_removes_its_temporary_record(run, monkeypatch):
+    Path("scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", "scratch")
+    monkeypatch.setattr(HuggingFaceModel, "close", lambda _: signal.raise_signal(signal.SIGTERM))
+    run("compare float half --data text.txt --length 32", status=130)
+    assert list(Path("scratch").glob("metrix-*")) == []
+
+
+def test_files_that_metrix_quantized_are_judged_against_a_record(run, rng):
+    net = Builder(x=["N", 4])
+    weight = rng.standard_normal((4, 3), "f4")
+    onnx.save(net.model(net.add("MatMul", "logits", "x", weight)), "net.onnx")
+    np.savez("val.npz", x=rng.standard_normal((8, 4), "f4"), y=rng.integers(3, size=8))
+    run("quantize net.onnx --data val.npz --method minmax --output a.onnx")
+    shutil.copy("a.onnx", "b.onnx")
+    several = run("compare net.onnx a.onnx b.onnx --data val.npz --json")["candidates"]
+    run("record net.onnx --data val.npz")
+    assert (
+        run("compare net.metrix a.onnx --data val.npz --json")["snr_db"]
+        == several["b.onnx"]["snr_db"]
+    )
+    assert "give the same --data" in run("compare net.metrix a.onnx", status=2)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import metrix
 from tests.scoring.language import model_of, reference, sequences, table
@@ -122,3 +123,49 @@ def test_version_1_opens_whole():
         found = metrix.compare(FIXTURES / "record_v1.metrix", model_of(b), given)
         assert found.metrics["perplexity"].baseline == pytest.approx(np.exp(-before.mean()), 1e-6)
         assert found.kl_divergence == pytest.approx(divergences.mean(), 0.02)
+
+
+@pytest.mark.parametrize("form", ["probabilities", "flat"])
+def test_outputs_are_replayed_in_the_form_that_the_model_gave(tmp_path, form):
+    a, b, batches = table(300), table(300) + table(300, 2, 0.3), sequences(4, 9, 300)
+
+    def model(logits):
+        if form == "flat":
+            return lambda inputs: model_of(logits)(inputs).reshape(-1, 300)
+        return model_of(softmax(logits, axis=1))
+
+    metrix.record(model(a), batches, path := tmp_path / "a.metrix", task="next_token")
+    found = metrix.compare(path, model(b), from_logits=form == "flat")
+    divergences, before, after = reference(a, b, batches)
+    assert found.metrics["perplexity"].baseline == pytest.approx(np.exp(-before.mean()), 1e-5)
+    assert found.kl_divergence == pytest.approx(divergences.mean(), 0.02)
+    row, position = np.unravel_index((before - after).argmax(), before.shape)
+    assert (found.worst_tokens[0].index, found.worst_tokens[0].position) == (row, position + 1)
+    assert [each.name for each in found.loss_by["position"]] == ["1 to 15"]
+
+
+def test_examples_keep_their_places_after_a_batch_that_is_wholly_masked(tmp_path):
+    x, labels = np.eye(3, dtype="f4"), np.arange(3)
+    batches = [metrix.Batch(x, labels, mask=np.full(3, kept)) for kept in (False, True)]
+    metrix.record(np.abs, batches, path := tmp_path / "a.metrix")
+    assert metrix.compare(path, lambda x: x * [1, -1, 1], batches).worst[0].index == 4
+
+
+def test_a_vocabulary_that_changes_is_refused(tmp_path):
+    sizes, batches = iter([300, 100]), sequences(4, 8, 100)
+    with pytest.raises(ValueError, match="another vocabulary"):
+        metrix.record(
+            lambda _: np.zeros((2, 8, next(sizes))),
+            batches,
+            tmp_path / "a.metrix",
+            task="next_token",
+        )
+
+
+def test_texts_beside_the_arrays_must_be_those_that_were_recorded(tmp_path):
+    def model(inputs):
+        return inputs["x"] * len(inputs["prompt"])
+
+    metrix.record(model, [{"x": np.eye(2), "prompt": "a"}], path := tmp_path / "a.metrix")
+    with pytest.raises(ValueError, match="is not the one"):
+        metrix.compare(path, model, [{"x": np.eye(2), "prompt": "bb"}])

@@ -48,9 +48,11 @@ def open_batches(
     needs_labels: bool = False,
 ) -> Loader | TextLoader:
     """The batches that the flags name. Text also settles `args.task`."""
+    files = [file for each in models for file in each.files]
     if is_text(args, [each.model for each in models]):
         texts = open_text(args, [each.model for each in models])
-        check_outputs(outputs, [*(file for each in models for file in each.files), *texts.files])
+        tokenizer = values.path(args.tokenizer) if args.tokenizer else None
+        check_outputs(outputs, [*files, *texts.files, tokenizer])
         return texts
     refuse(args, TEXT_FLAGS, "without text as --data")
     declaring = next((each for each in models if each.inputs), None)
@@ -58,7 +60,6 @@ def open_batches(
         args, *((declaring.inputs, declaring.files[0]) if declaring else ((), None))
     )
     examples = batches.examples
-    files = [file for each in models for file in each.files]
     check_outputs(outputs, [*files, args.data, args.labels, args.class_names, *examples.files])
     needs_labels |= any(x is not None for x in (args.metrics, args.class_names, args.label_offset))
     if judges := getattr(args, "max_drop", None) is not None:
@@ -72,8 +73,8 @@ def open_batches(
         )
     if examples.labels is None:
         refuse(args, ["label_offset"], "without labels")
-    runnable = next(each.model for each in models if not isinstance(each.model, Recorded))
     if examples.named_classes is not None:
+        runnable = next(each.model for each in models if not isinstance(each.model, Recorded))
         # If a class were missing from the names, each one after it would get the wrong id.
         shape = np.shape(main_output(runnable(batches.first_inputs())))
         named, offset = examples.named_classes, args.label_offset or 0

@@ -6,22 +6,26 @@ import functools
 import gc
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import metrix
 from metrix import quant
 from metrix._cli import values
 from metrix._cli.commands.checks import check_outputs, chosen_metrics, naming_files, open_batches
 from metrix._cli.commands.models import Opened, open_model
-from metrix._cli.data.corpus import check_tokenizers
+from metrix._cli.data.batches import Loader
+from metrix._cli.data.corpus import TextLoader, check_tokenizers
 from metrix._cli.data.sources import refuse, refuse_data_flags
 from metrix._cli.output import InputError, Outcome, as_json, note
 from metrix._cli.respelling import in_flags
-from metrix._data.batch import Batch
+from metrix._data.outputs import main_output
+from metrix._engine.convert import holds_numbers
 from metrix._models import Model, as_model, as_models
-from metrix._models.recorded.model import SUFFIX, Recorded
+from metrix._models.recorded.model import SUFFIX, Recorded, sketch_serves
 from metrix._scoring.report.cells import size
 from metrix._scoring.report.leaderboard import Leaderboard
 from metrix._scoring.stream import task_of
@@ -53,7 +57,7 @@ def record(args: Namespace) -> Outcome:
 def compare(args: Namespace) -> Outcome:
     if repeated := [text for text in args.candidate if args.candidate.count(text) > 1]:
         raise InputError(f"{repeated[0]} is given twice as a candidate")
-    baseline = open_model(args.baseline)
+    baseline = open_model(args.baseline, is_baseline=True)
     named = {text: _open_candidate(text, baseline, args) for text in args.candidate}
     (baseline,) = _sized(args, {args.baseline: baseline}, others=named)
     opened = [baseline, *_sized(args, named, others=[args.baseline])]
@@ -61,6 +65,8 @@ def compare(args: Namespace) -> Outcome:
     if isinstance(baseline.model, Recorded):
         args.task = task_of(None, args.task, baseline.model)
     if isinstance(baseline.model, Recorded) and args.data is None and not args.random_input:
+        if not baseline.model.header.has_inputs:
+            raise InputError(f"{args.baseline} holds no inputs; give the same --data as to record")
         refuse_data_flags(args, but=["metrics", "task", "max_examples"])
         check_outputs(outputs, [file for each in opened for file in each.files])
     else:
@@ -75,8 +81,14 @@ def compare(args: Namespace) -> Outcome:
         task=args.task,
     )
     candidates = dict(zip(_short_names(args.candidate), others, strict=True))
-    with naming_files(args), _stand_in(first, others, batches, args) as record:
-        found = _one_by_one(run, record, candidates) if record else run(first, candidates)
+    # A Python callable stays in memory in any case, and two small models are best run in turns.
+    can_free = all(each.files for each in (first, *others))
+    with naming_files(args):
+        if can_free and (len(others) > 1 or args.task == "next_token"):
+            with _stand_in(first, others, batches, args) as stand_in:
+                found = _one_by_one(run, stand_in, candidates)
+        else:
+            found = run(first, candidates)
     reports = {
         name: dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
         for name, report in found.items()
@@ -94,35 +106,40 @@ def compare(args: Namespace) -> Outcome:
 
 @contextlib.contextmanager
 def _stand_in(
-    baseline: Model, others: Sequence[Model], batches: Iterable[Batch] | None, args: Namespace
-) -> Iterator[Model | None]:
-    """A record of the baseline, where that lets the models be in memory one at a time.
-
-    Two small models are better run in turns, and a Python module stays in memory in any case.
-    """
-    is_large = len(others) > 1 or args.task == "next_token"
-    if isinstance(baseline, Recorded) or batches is None:
+    baseline: Model, others: Sequence[Model], batches: Loader | TextLoader | None, args: Namespace
+) -> Iterator[Model]:
+    """A temporary record of the baseline, which can then leave memory, or else the baseline."""
+    if (
+        batches is None
+        or isinstance(baseline, Recorded)
+        or not _can_record(baseline, batches, args)
+    ):
         yield baseline
-    elif is_large and all(each.files for each in (baseline, *others)):
-        check_tokenizers(batches, others)
-        with tempfile.TemporaryDirectory(prefix="metrix-") as folder:
-            note(f"running {baseline.title}")
-            metrix.record(
-                baseline, batches, path := Path(folder, f"baseline{SUFFIX}"), task=args.task
-            )
-            _free(baseline)
-            yield Recorded(path, baseline.title)
-    else:
-        yield None
+        return
+    check_tokenizers(batches, others)
+    with tempfile.TemporaryDirectory(prefix="metrix-") as folder:
+        note(f"running {baseline.title}")
+        metrix.record(baseline, batches, path := Path(folder, f"baseline{SUFFIX}"), task=args.task)
+        _free(baseline)
+        yield Recorded(path, baseline.title, original=baseline)
+
+
+def _can_record(baseline: Model, batches: Loader | TextLoader, args: Namespace) -> bool:
+    """Whether a record would hold all that the metrics read, and would not fill the disk."""
+    metrics = chosen_metrics(args) or []
+    if args.task == "next_token":
+        return all(map(sketch_serves, metrics))
+    outputs = main_output(baseline(batches.first_inputs()))
+    return not metrics and np.ndim(outputs) == 2 and holds_numbers(outputs)
 
 
 def _one_by_one(
-    run: Callable[..., metrix.Comparison], record: Model, candidates: Mapping[str, Model]
+    run: Callable[..., metrix.Comparison], baseline: Model, candidates: Mapping[str, Model]
 ) -> dict[str, metrix.Report]:
     found: dict[str, metrix.Report] = {}
     for name, model in candidates.items():
         note(f"running {model.title}")
-        found |= run(record, {name: model})
+        found |= run(baseline, {name: model})
         _free(model)
     return found
 

@@ -38,8 +38,10 @@ class Opened:
         return self.stem.with_name(self.stem.name + ending)
 
 
-def open_model(text: str, provider: str | None = None) -> Opened:
+def open_model(text: str, provider: str | None = None, *, is_baseline: bool = False) -> Opened:
     is_on_hub, path = text.startswith(HUB), values.path(text or ".")
+    if path.suffix.lower() == SUFFIX and not is_baseline:
+        raise InputError(f"{text} is a record, which serves only as compare's first model")
     if path.suffix.lower() == ".onnx":
         # Its warnings about a graph would go straight to the terminal.
         require("onnxruntime", extra="onnx").set_default_logger_severity(3)
@@ -47,14 +49,11 @@ def open_model(text: str, provider: str | None = None) -> Opened:
         if not sys.stderr.isatty():  # Hugging Face's progress bars would fill a log.
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         model = as_model(text if is_on_hub else path, provider)
-        stem = (
-            Path(path.stem)
-            if is_on_hub
-            else path.resolve()
-            if path.is_dir()
-            else path.with_suffix("")
-        )
-        return Opened(model, list(model.files), stem, model.inputs)
+        place = Path(path.name) if is_on_hub else path.resolve() if path.is_dir() else path
+        # The dot in a name such as Qwen2.5-0.5B starts no suffix.
+        stem = place.with_suffix("") if path.suffix.lower() in _SUFFIXES else place
+        settings = sorted(path.glob("*.json")) if path.is_dir() else []
+        return Opened(model, [*model.files, *settings], stem, model.inputs)
     if (match := _IMPORTABLE.fullmatch(text)) is None or match[1].endswith(".py"):
         raise InputError(
             f"{text!r} is not a model: give file.onnx, file.gguf, a Hugging Face folder or "

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from metrix._core.base import EvalMetric
 from metrix._data.batch import Batch, num_rows
 from metrix._data.outputs import on_host
@@ -34,32 +36,47 @@ def tokens_of(batch: Batch) -> dict[str, HostArray]:
     return {} if any(x.dtype.hasobject for x in arrays.values()) else arrays
 
 
+def sketch_serves(metric: EvalMetric) -> bool:
+    """Whether a sketch holds all that the metric reads of a vocabulary."""
+    inputs, inner = getattr(metric, "inputs", None), getattr(metric, "_innermost", metric)
+    uses = set(inputs.uses) if isinstance(inputs, Classes) else {"scores"}
+    return uses <= _SKETCHED and ("rank" not in uses or getattr(inner, "top_k", TOP + 1) <= TOP)
+
+
 class Recorded(Model):
-    """It serves only as a baseline. Its `header` is what the file says of itself."""
+    """It serves only as a baseline.
+
+    Attributes:
+        header: what the file says of itself.
+        original: the model that was recorded, if it is at hand.
+    """
 
     gives_new_arrays = True
 
-    def __init__(self, path: Path, title: str) -> None:
+    def __init__(self, path: Path, title: str, original: Model | None = None) -> None:
         from metrix._models.recorded import file
 
         self.files, self.title, self.header = [path], title, file.read_header(path)
-        self._read = file.read_batches
+        self._read, self.original = file.read_batches, original
         self.predicts_tokens = self.header.task == "next_token"
         self._latest: dict[str, HostArray] = {}
 
     def check_serves(self, metrics: Iterable[EvalMetric]) -> None:
         """Raise for a metric that reads more of a vocabulary than a sketch holds."""
         for metric in metrics if self.header.vocabulary else ():
-            inputs, inner = getattr(metric, "inputs", None), getattr(metric, "_innermost", metric)
-            uses = set(inputs.uses) if isinstance(inputs, Classes) else {"scores"}
-            if uses - _SKETCHED or ("rank" in uses and getattr(inner, "top_k", TOP + 1) > TOP):
+            if not sketch_serves(metric):
                 raise ValueError(
                     f"{metric.name} needs more than a record holds, which is the label and the "
-                    f"{TOP} likeliest tokens; compare with the baseline itself, from Python"
+                    f"{TOP} likeliest tokens; compare with the baseline itself"
                 )
 
+    @property
+    def data(self) -> str:
+        """What was recorded, without its hash."""
+        return self.header.provenance["data"].rpartition("; ")[0]
+
     def replay(self, given: Iterable[Batch] | None) -> Iterator[Batch]:
-        """The batches that were recorded, or the `given` ones once each is known to be that."""
+        """The recorded batches, or else the `given` ones, which must be the same."""
         stored = self._read(self.files[0], self.header.num_batches)
         if given is None and not self.header.has_inputs:
             raise ValueError(f"{self.title} holds no inputs; pass the batches that were recorded")
@@ -74,8 +91,8 @@ class Recorded(Model):
             ):
                 raise ValueError(
                     f"batch {number} is not the one that {self.title} recorded, from "
-                    f"{self.header.provenance['data']}; give the same examples, in the same order "
-                    "and batches, or record the baseline again"
+                    f"{self.data}; give the same examples, in the same order and batches, or "
+                    "record the baseline again"
                 )
             self._latest = arrays
             yield batch
@@ -84,7 +101,9 @@ class Recorded(Model):
         if not self._latest:
             raise TypeError(f"{self.title} is a record, which serves only as compare's baseline")
         if sketch := self.sketch(inputs):
-            return sketch.as_logits(self.header.vocabulary or 0)
+            scores = sketch.as_logits(self.header.vocabulary or 0)
+            scores = np.exp(scores) if self._latest.get("is_softmax") else scores
+            return scores.reshape(-1, scores.shape[-1]) if self._latest.get("is_flat") else scores
         outputs = self._latest["outputs"]
         # The last batch may have been cut short since. Its outputs may be flattened.
         return outputs[: len(outputs) * num_rows(Batch(inputs)) // int(self._latest["rows"])]
@@ -98,6 +117,11 @@ class Recorded(Model):
     def seconds(self) -> float:
         """How long the model took for the latest batch, or NaN if it may have compiled."""
         return float(self._latest["seconds"])
+
+    @property
+    def skipped_rows(self) -> int:
+        """How many rows came just before the latest batch, in batches that were wholly masked."""
+        return int(self._latest.get("skipped_rows", 0))
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         return self.header.weight_bytes
