@@ -40,7 +40,7 @@ def in_folder(folder: Path, name: str) -> Tokenizer | None:
     return of_library(loaded, name)
 
 
-class Sample(NamedTuple):
+class TokenSample(NamedTuple):
     """Some of the data as text, and the ids that the tokenizer called `name` gives for it.
 
     Runtimes differ on whether a text gets a start token. All models get the same ids in any case,

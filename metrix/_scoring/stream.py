@@ -15,7 +15,7 @@ from metrix._data.tasks import Task, task_batches
 from metrix._models import Model, Outputs
 from metrix._models.base import LABEL_KEYS
 from metrix._models.recorded.model import Recorded
-from metrix._models.tokenizers import Sample
+from metrix._models.tokenizers import TokenSample
 
 
 class Stream:
@@ -114,7 +114,7 @@ class Stream:
         known = [each.tokenizer for each in owners if each is not None and each.tokenizer]
         self.tokenizer = next((each for each in known if each.decode), None)
         if self.tokenizer and not self.sample:
-            self.sample = Sample.of(self.tokenizer, batch.labels[batch.mask].tolist())
+            self.sample = TokenSample.of(self.tokenizer, batch.labels[batch.mask].tolist())
         if self.sample:
             self.sample.check(known)
 

@@ -94,7 +94,7 @@ def _probe(candidate: Model, baseline: Model, sample: FirstExamples) -> LayerPro
         return LayerProbe(candidate.source, recipe.scheme, recipe.ranges, recipe.smoothing, sample)
     # A quantized file holds its plan but not its float model, so the baseline stands in.
     keys = {PLAN_KEY, RANGES_KEY}
-    if keys.isdisjoint(candidate.metadata) or keys & {*baseline.metadata} or not baseline.files:
+    if keys.isdisjoint(candidate.metadata) or keys & {*baseline.metadata} or not baseline.provider:
         return None
     from metrix.quant._files import noted_plan
 

@@ -585,6 +585,11 @@ def test_pictures_are_prepared_as_the_models_own_file_says(run):
     run("score onnx/colour.onnx --data pictures --resize 8", status=2)
 
 
+def test_markdown_never_takes_the_place_of_a_model(run):
+    for own in ("--max-drop 0.5 --output b.onnx --markdown b.onnx", "--markdown a.md"):
+        run(f"quantize net.onnx --data val.npz {own}", status=2)
+
+
 def test_the_results_are_printed_before_the_page_is_drawn(run, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt

@@ -112,6 +112,7 @@ def test_mistakes_get_one_line(run):
     for command, message in {
         "compare float other --data text.txt": "tokenizers of float and other disagree",
         "score float --data short.txt": "no text has two tokens",
+        "compare float half --data text.txt --max-examples 1 --max-drop 1": "too short for a",
         "score float --data text.txt": "--length 64",
         "score float --data text.txt --batch-size 4": "can't be used with text",
         "score a.gguf --data text.txt": "gguf",

@@ -162,8 +162,8 @@ def test_memory_does_not_grow_with_the_stream():
     held = []
 
     def batches():
-        for index in range(21):
-            if index in (4, 20):
+        for index in range(161):  # The buffers that rows wait in have all been made by then.
+            if index in (60, 160):
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
             yield A.copy()
@@ -173,7 +173,7 @@ def test_memory_does_not_grow_with_the_stream():
         metrix.compare(np.asarray, np.negative, batches(), "loss")
     finally:
         tracemalloc.stop()
-    assert held[1] - held[0] < 8 * A.nbytes
+    assert held[1] - held[0] < 30 * A.nbytes
 
 
 def test_metrics_with_several_values_and_groups():

@@ -52,7 +52,7 @@ def calibrate(args: Namespace) -> Outcome:
 
 
 def quantize(args: Namespace) -> Outcome:
-    opened, metrics = open_model(args.model, args.provider), chosen_metrics(args)
+    opened = open_model(args.model, args.provider)
     options, in_float = _options(args, opened), as_quantizable(opened.model)
     suffix = ".onnx" if opened.is_onnx else ".json"
     label = (args.weights or "int8") if args.max_drop is None else "tuned"
@@ -60,11 +60,11 @@ def quantize(args: Namespace) -> Outcome:
     if output.suffix.lower() != suffix:
         kind = "an ONNX model" if opened.is_onnx else "a callable's plan"
         raise InputError(f"--output {output}: the name of {kind} must end in {suffix}")
-    source, outputs = _statistics_file(args, opened), [output, args.html]
+    source, outputs = _statistics_file(args, opened), [output, args.html, args.markdown]
     check_outputs(outputs, [*opened.files, source, *args.ignore_file])
     stats = None if source is None else quant.Statistics.load(source)
     batches = None if args.data is None else open_batches(args, [opened], outputs=outputs)
-    ignore = []
+    metrics, ignore = chosen_metrics(args), []
     if args.ignore or args.ignore_file:  # These are checked before the long calibration.
         inputs = batches.first_inputs() if batches else stats and stats._found.model.inputs
         ignore = _ignored(args, in_float.with_scheme(Scheme(embeddings=INT8)).layers(inputs))
@@ -134,7 +134,7 @@ def _statistics_file(args: Namespace, opened: Opened) -> Path | None:
         refuse(args, ["by"], "without --max-drop")
         refuse(
             args,
-            ["html", "metrics", "cluster_key"],
+            ["html", "markdown", "metrics", "cluster_key"],
             "without --max-drop; compare reports on any two models",
         )
         if args.data is None:

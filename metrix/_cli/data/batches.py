@@ -127,13 +127,13 @@ def _is_sorted(labels: HostArray | None) -> bool:
 @contextlib.contextmanager
 def progress_bar(total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
     if not sys.stderr.isatty() or (tqdm := _tqdm()) is None:
-        yield _progress_lines(total)
+        yield _progress_lines(unit if total is None else f"of {total:,} {unit}")
         return
     with tqdm(total=total, unit=f" {unit}", leave=False, file=sys.stderr) as bar:
         yield bar.update
 
 
-def _progress_lines(total: int) -> Callable[[int], None]:
+def _progress_lines(what: str) -> Callable[[int], None]:
     """What stands for the bar in a log."""
     done, said_at = 0, time.monotonic()
 
@@ -141,7 +141,7 @@ def _progress_lines(total: int) -> Callable[[int], None]:
         nonlocal done, said_at
         done += count
         if time.monotonic() - said_at >= progress.QUIET_SECONDS:
-            progress.step(f"{done:,} of {total:,} examples")
+            progress.step(f"{done:,} {what}")
             said_at = time.monotonic()
 
     return advance

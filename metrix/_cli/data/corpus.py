@@ -12,7 +12,7 @@ from metrix._data.sampling import first_examples
 from metrix._data.source import Source
 from metrix._data.texts import JSON_LINES, TextBatches, files_in
 from metrix._models import Model, as_tokenizer
-from metrix._models.tokenizers import Sample
+from metrix._models.tokenizers import TokenSample
 from metrix._scoring.recording import LENGTH, text_batches
 
 _SUFFIXES = (".txt", ".text", ".md", ".raw", *JSON_LINES)
@@ -57,7 +57,13 @@ def open_text(args: Namespace, models: Sequence[Model]) -> TextLoader:
         raise InputError("no model brings a tokenizer; name one with --tokenizer")
     texts = text_batches(args.data, tokenizer, args.length or LENGTH, key=args.text_key or "text")
     assert isinstance(texts, TextBatches)
-    return TextLoader(texts, args.data, args.max_examples)
+    loader = TextLoader(texts, args.data, args.max_examples)
+    if getattr(args, "max_drop", None) is not None and not any(x.cluster.any() for x in loader):
+        raise InputError(
+            f"{args.data} is too short for a verdict, which needs several documents or runs of "
+            "windows; give more text, or a smaller --length"
+        )
+    return loader
 
 
 def check_tokenizers(batches: Iterable[Batch], models: Sequence[Model]) -> None:
@@ -65,5 +71,5 @@ def check_tokenizers(batches: Iterable[Batch], models: Sequence[Model]) -> None:
     if isinstance(batches, TextLoader) and batches.tokenizer:
         inputs = next(iter(batches)).inputs
         ids = inputs["input_ids"][inputs["attention_mask"] != 0].tolist()
-        if sample := Sample.of(batches.tokenizer, ids):
+        if sample := TokenSample.of(batches.tokenizer, ids):
             sample.check(filter(None, (each.tokenizer for each in models)))

@@ -21,7 +21,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from metrix._models.base import Input, packed_bytes
 from metrix._models.onnx import decoder
 from metrix._util.files import replacing, write_atomically
-from metrix._util.messages import explaining as explaining
+from metrix._util.messages import explaining
 
 # A protocol buffer holds 2 GiB. Past this many bytes, the weights go to a file of their own.
 MAX_INLINE_BYTES = 3 * 2**29

@@ -15,7 +15,7 @@ from metrix._models.hugging_face import folders_of
 from metrix._models.onnx import decoder, file, saturation
 from metrix._models.onnx.session import CPU, Session, find_provider
 from metrix._util.files import PathLike
-from metrix._util.messages import warn
+from metrix._util.messages import explaining, warn
 
 
 class OnnxModel(Model):
@@ -36,11 +36,11 @@ class OnnxModel(Model):
         model = file.read(Path(path), weights=False) if proto is None else proto
         self.inputs = file.inputs(model, self.title)
         self.outputs = [value.name for value in model.graph.output]
-        with file.explaining(f"{path} can't be read as an ONNX model"):
+        with explaining(f"{path} can't be read as an ONNX model"):
             weights = file.weight_files(model, self._path)
         if missing := [each for each in weights if not each.exists()]:
             raise FileNotFoundError(f"{path} keeps its weights in {missing[0]}, which is missing")
-        with file.explaining(f"{path} can't be read as an ONNX model"):
+        with explaining(f"{path} can't be read as an ONNX model"):
             self._weight_bytes = file.weight_bytes(model) - file.tied_bytes(model, self._path)
             self._may_saturate = saturation.has_unsafe_weights(model, self._path)
         self.files, self.is_in_files = [self._path, *weights], proto is None

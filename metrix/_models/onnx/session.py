@@ -12,7 +12,7 @@ from onnx import ModelProto
 from metrix._engine.convert import from_torch
 from metrix._models.base import LABEL_KEYS, Input, ModelInputs
 from metrix._models.onnx import decoder, file
-from metrix._models.onnx.file import explaining
+from metrix._util.messages import explaining
 from metrix._util.telemetry import turn_off_telemetry
 
 Feeds: TypeAlias = dict[str, NDArray[Any]]

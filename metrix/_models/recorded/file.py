@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from metrix._data.tasks import Task
-from metrix._models.tokenizers import Sample
+from metrix._models.tokenizers import TokenSample
 from metrix._util.files import PathLike, replacing
 from metrix._util.typing import HostArray
 
@@ -48,7 +48,7 @@ class Header(_Kind, kw_only=True):
     warm_up_seconds: float
     notes: list[str]
     provenance: dict[str, str]
-    sample: Sample | None
+    sample: TokenSample | None
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from metrix._models.onnx import file
+from metrix._util.messages import explaining
 from metrix.quant._onnx.graph import Constants, FloatGraph, Graph, unused_name
 
 
@@ -110,7 +111,7 @@ class Draft:
         # It logs to the root logger, which would configure itself if it had no handler.
         logging.root.addHandler(handler := logging.NullHandler())
         try:
-            with file.explaining(f"onnxruntime can't quantize {self.graph.title}"):
+            with explaining(f"onnxruntime can't quantize {self.graph.title}"):
                 _sort_nodes(self.model)
                 yield
         finally:

@@ -15,7 +15,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from onnx.external_data_helper import uses_external_data
 
 from metrix._models.onnx import file, session
-from metrix._models.onnx.file import attribute, explaining
+from metrix._models.onnx.file import attribute
+from metrix._util.messages import explaining
 from metrix.quant._layers import Layer
 
 Constants: TypeAlias = dict[str, NDArray[Any]]
