@@ -4,7 +4,7 @@ NEW_PYTHON ?= python3.13
 VENV ?= .venv
 CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
-EXTRAS := .[images,onnx,plot,progress,testing,text]
+EXTRAS := .[images,onnx,plot,progress,tables,testing,text]
 PYTEST := pytest -q -n auto --dist loadfile
 OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 

@@ -38,3 +38,17 @@ def test_confusion_matrix_on_given_axes():
     assert [text.get_text() for text in ax.texts] == ["2", "0", "1", "1"]
     with pytest.raises(TypeError, match="plot draws a ConfusionMatrix"):
         metrix.plot(metrix.Accuracy())
+
+
+def test_classes_and_groups_are_named_and_groups_have_their_intervals(rng):
+    names = ["cat", "$dog$"]
+    labels, preds = rng.choice(names, (2, 80))
+    matrix = metrix.ConfusionMatrix(class_names=names)
+    groups = metrix.Bootstrap(metrix.PerGroup(metrix.Accuracy(class_names=names), names))
+    matrix.update(labels, preds)
+    groups.update(labels, preds, group=labels)
+    for metric in (matrix, groups):
+        ax = metrix.plot(metric, Figure().subplots())
+        assert [each.get_text() for each in ax.get_yticklabels()] == ["cat", r"\$dog\$"]
+    drawn = [tuple(line[:, 0]) for line in ax.collections[0].get_segments()]
+    assert drawn == [groups.intervals()[f"accuracy_by_group/{name}"] for name in names]

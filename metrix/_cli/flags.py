@@ -42,6 +42,13 @@ _EXAMPLES = {
         "metrix quantize net.onnx --data val.npz --max-drop 0.005 --html report.html",
         "metrix quantize net.onnx --data val.npz --max-drop 0.01 --by speed",
     ],
+    "evaluate": [
+        "metrix evaluate preds.csv --label truth --pred new --metrics acc,f1 --by language",
+        "metrix evaluate preds.csv --label truth --pred old --pred new --max-drop 0.01",
+        "metrix evaluate old.jsonl new.jsonl --id doc_id --pred acc",
+        "metrix evaluate run.txt --labels qrels.txt --metrics ndcg@10",
+        "metrix evaluate detections.json --labels instances_val2017.json",
+    ],
     "record": [
         "metrix record f16.gguf --data wiki.txt --output baseline.metrix",
         "metrix record net.onnx --data val.npz",
@@ -91,7 +98,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str, *models: str) -> argparse.ArgumentParser:
-        usage = f"metrix {name} {' '.join(models).upper()} [options]"
+        usage = f"metrix {name} {' '.join(models).upper() or 'FILE...'} [options]"
         each = commands.add_parser(
             name, help=summary, description=summary, usage=usage, epilog=_epilog(name)
         )
@@ -100,7 +107,10 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
             dest, several, _ = model.partition("...")
             text = _MODEL + "; or the .json plan that quantize wrote; one or more" * bool(several)
             each.add_argument(dest, metavar=dest.upper(), nargs="+" if several else None, help=text)
-        _flag(each, "--provider", "NAME", str, "where ONNX files run, as in cuda (default: cpu)")
+        if models:
+            _flag(
+                each, "--provider", "NAME", str, "where ONNX files run, as in cuda (default: cpu)"
+            )
         each.add_argument("--json", action="store_true", help="print the result as JSON")
         each.add_argument("--traceback", action="store_true", help="show where an error arose")
         return each
@@ -110,6 +120,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     quantize = command("quantize", "make an INT8 or a 4-bit model", "model")
     compare = command("compare", "judge models against a baseline", "baseline", "candidate...")
     record = command("record", "run a baseline once, and save what compare needs of it", "model")
+    _evaluate_flags(command("evaluate", "judge predictions that were saved to files"))
     commands.add_parser("demo", help="show the whole job on a small model")
 
     _file(calibrate, "--output", "where to write (default: NAME_statistics.json, by the model)")
@@ -130,6 +141,9 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
     for each in (score, quantize, compare, record):
         each.add_argument("--task", type=values.task, choices=TASKS, help=tasks)
     calibrate.set_defaults(task=None)
+    clusters = "the .npz array of ids that join examples, such as the chunks of a document"
+    for each in (quantize, compare):
+        _flag(each, "--cluster-key", "KEY", str, clusters)
     for each in (score, compare):
         _speed_flags(each)
     return parser, commands.choices
@@ -137,7 +151,7 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
 
 def _epilog(name: str) -> str:
     examples = "".join(f"\n  {line}" for line in _EXAMPLES[name])
-    return f"examples:{examples}" + f"\n\n{_STATUS}" * (name in ("compare", "quantize"))
+    return f"examples:{examples}" + f"\n\n{_STATUS}" * (name in ("compare", "quantize", "evaluate"))
 
 
 def _flag(
@@ -185,13 +199,29 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
     choice("--by", AIMS, "what --max-drop searches for: size (the default) or speed")
 
 
+def _evaluate_flags(parser: argparse.ArgumentParser) -> None:
+    kinds = "CSV, TSV, Parquet or JSON Lines, a TREC run, or COCO's results; the baseline first"
+    parser.add_argument("file", metavar="FILE", nargs="+", type=values.path, help=kinds)
+    many = {"action": "append", "default": []}
+    _flag(parser, "--label", "COLUMN", str, "the right answers; without them, --pred holds scores")
+    _flag(parser, "--pred", "COLUMN", str, "the predictions; repeat it to compare models", **many)
+    _flag(parser, "--id", "COLUMN", str, "what joins the rows of several files")
+    _flag(parser, "--by", "COLUMN", str, "also give each metric by these groups")
+    _flag(parser, "--cluster", "COLUMN", str, "what joins rows that aren't independent")
+    _flag(parser, "--where", "COLUMN=VALUE", values.condition, "keep only these rows", **many)
+    _flag(parser, "--positive", "CLASS", str, "which of two classes the scores and F1 are for")
+    parser.add_argument("--decimal", choices=".,", help="the decimal mark, where that is unclear")
+    _file(parser, "--labels", "TREC's judgements, or COCO's annotations")
+    metrics = "names with options, as in acc,f1 or acc:threshold=0.5,auroc (default: accuracy)"
+    _flag(parser, "--metrics", "LIST", str, metrics, action="append")
+    _verdict_flags(parser, "give a verdict: is the first metric at most DROP worse?")
+
+
 def _verdict_flags(parser: argparse.ArgumentParser, summary: str) -> None:
     units = "0.01 is a point of accuracy, and 1%% is relative to the baseline"
     _flag(parser, "--max-drop", "DROP", values.drop, f"{summary} ({units})")
     figures = "another metric, or without labels: agreement, kl_divergence or cosine"
     _flag(parser, "--judge-by", "NAME", str, f"what --max-drop is for: {figures}")
-    clusters = "the .npz array of ids that join examples, such as the chunks of a document"
-    _flag(parser, "--cluster-key", "KEY", str, clusters)
     _file(parser, "--html", "also write the report as one self-contained page")
     _file(parser, "--markdown", "also write it for a model card or a pull request")
 

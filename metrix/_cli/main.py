@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from metrix._cli import flags
-from metrix._cli.commands import demo, judging, quantizing
+from metrix._cli.commands import demo, evaluating, judging, quantizing
 from metrix._cli.output import describe, note
 from metrix._util import progress
 
 BAD_INPUT, INTERRUPTED = 2, 130
+_MODULES = {"calibrate": quantizing, "quantize": quantizing, "evaluate": evaluating}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "demo":
             demo.run()
             return 0
-        module = judging if args.command in ("score", "compare", "record") else quantizing
+        module = _MODULES.get(args.command, judging)
         with _stopping_cleanly(), _results_kept_apart():
             outcome = getattr(module, args.command)(args)
         _show(outcome.json if args.json else outcome.text)

@@ -9,7 +9,7 @@ _END = r"(?=[.,;:)]?(?:\s|$))"
 _VALUE = rf"""("[^"]*"|'[^']*'|[\d.]*\d|True|False|None|){_END}"""
 _FLAGS = (
     "activations|block_size|embeddings|ignore|length|max_drop|method|provider|rounding|smooth|"
-    "task|weights"
+    "positive|task|weights"
 )
 _METRIC_OPTIONS = (
     "axis|channel_axis|from_logits|ignore_label|multilabel|num_classes|num_outputs|on_invalid|"
@@ -39,6 +39,7 @@ _TABLE: dict[str, str | Callable[[re.Match[str]], str]] = {
     r'Pass metrics=, such as "wer".*': "Score such a model from Python",
     r"with key=$": "with --text-key",
     r"with metrix\.with_size": "with --size",
+    r"the metric's class_names=\[negative, positive\]": "--positive",
     r"pass as metric=": "give to --judge-by",
     r"another name=": "another --metrics NAME:name=OTHER",
     r"batch's mask=": "batch's --mask-key KEY",

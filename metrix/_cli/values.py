@@ -10,6 +10,7 @@ from pathlib import Path
 import metrix
 from metrix._cli.data.pictures import MAX_SIDE
 from metrix._cli.output import InputError, prefixed
+from metrix._scoring.saved.choices import KnownClasses, metric_for
 
 # A comma within brackets belongs to an option's list.
 _ITEM = re.compile(r"(?:\[[^\]]*\]|[^\s,;])+")
@@ -86,16 +87,22 @@ def per_channel(kind: str) -> Callable[[str], tuple[float, ...]]:
     return read
 
 
-def metrics(texts: Sequence[str] | None) -> list[metrix.EvalMetric] | None:
+def metrics(
+    texts: Sequence[str] | None, classes: KnownClasses | None = None
+) -> list[metrix.EvalMetric] | None:
     """Names with options, as in `acc,top3,f1:num_classes=10`. None stands for the defaults."""
     if texts is None:
         return None
     if not (items := _ITEM.findall(" ".join(texts))):
         raise InputError("--metrics names no metric; try --metrics acc,top5")
-    return [_metric(item) for item in items]
+    return [_metric(item, classes) for item in items]
 
 
-def _metric(item: str) -> metrix.EvalMetric:
+def metric_names(texts: Sequence[str]) -> list[str]:
+    return [item.partition(":")[0] for item in _ITEM.findall(" ".join(texts))]
+
+
+def _metric(item: str, classes: KnownClasses | None) -> metrix.EvalMetric:
     name, *pairs = item.split(":")
     options: dict[str, object] = {}
     for key, equals, text in (pair.partition("=") for pair in pairs):
@@ -103,7 +110,7 @@ def _metric(item: str) -> metrix.EvalMetric:
             raise InputError(f"--metrics {item}: write options as in ce:from_logits=true")
         options[key.replace("-", "_")] = _value(text)
     try:
-        return metrix.create(name, **options)
+        return metric_for(name, options, classes)
     except (TypeError, ValueError) as error:
         raise prefixed(f"--metrics {item}", error) from None
 
@@ -140,3 +147,10 @@ def named_size(text: str) -> tuple[str, int]:
         raise ArgumentTypeError(f"{text!r} is no MODEL=SIZE, as in nets:small=92.5MB")
     unit = (1024 if match[4] else 1000) ** "bkmg".index(match[3].lower() or "b")
     return match[1], math.ceil(float(match[2]) * unit)
+
+
+def condition(text: str) -> tuple[str, str]:
+    column, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} is no COLUMN=VALUE, as in filter=strict-match")
+    return column, value.strip()

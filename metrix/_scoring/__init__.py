@@ -7,6 +7,7 @@ from metrix._scoring.feeding import Scorer
 from metrix._scoring.recording import record, text_batches
 from metrix._scoring.report.comparison import Comparison
 from metrix._scoring.report.report import Report
+from metrix._scoring.saved.predictions import compare_predictions
 from metrix._scoring.score_model import Score, score
 from metrix._statistics.verdict import Difference, Verdict
 
@@ -19,6 +20,7 @@ __all__ = [
     "Scorer",
     "Verdict",
     "compare",
+    "compare_predictions",
     "record",
     "score",
     "text_batches",

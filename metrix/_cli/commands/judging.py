@@ -89,6 +89,11 @@ def compare(args: Namespace) -> Outcome:
                 found = _one_by_one(run, stand_in, candidates)
         else:
             found = run(first, candidates)
+    return judged(found, args)
+
+
+def judged(found: Mapping[str, metrix.Report], args: Namespace) -> Outcome:
+    """The report of one candidate or the table of several, with any verdict."""
     reports = {
         name: dataclasses.replace(report, notes=tuple(map(in_flags, report.notes)))
         for name, report in found.items()

@@ -23,6 +23,13 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path}: over the limit of {MAX_TEXT_BYTES // 2**20} MiB for a list")
+    _, text = decoded(data, path)
+    lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
+    return [(number, line) for number, line in lines if not _BLANK.fullmatch(line)]
+
+
+def decoded(data: bytes, path: Path) -> tuple[str, str]:
+    """The encoding of a file's bytes, and their text."""
     readings = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
@@ -30,9 +37,7 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     if best is None or "\0" in str(best):
         raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 text or CSV")
     # Files that were joined have byte-order marks inside, and DOS tools end theirs with Ctrl-Z.
-    text = str(best).replace("\ufeff", "").removesuffix("\x1a")
-    lines = enumerate(re.split(r"\r\n|\r|\n", text), start=1)
-    return [(number, line) for number, line in lines if not _BLANK.fullmatch(line)]
+    return best.encoding, str(best).replace("\ufeff", "").removesuffix("\x1a")
 
 
 def split_fields(line: str, separator: str) -> list[str]:

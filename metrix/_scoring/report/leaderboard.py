@@ -191,7 +191,8 @@ class Leaderboard:
             sizes = [size(each.weight_bytes.candidate) for each in reports]
             yield Column("weights", size(first.weight_bytes.baseline), sizes)
         rates = [rate(each.examples_per_second.candidate) for each in reports]
-        yield Column("examples/s", rate(first.examples_per_second.baseline), rates)
+        if math.isfinite(first.warm_up_seconds.baseline):  # Saved predictions have no times.
+            yield Column("examples/s", rate(first.examples_per_second.baseline), rates)
         yield Column("speed", "", [speed_change(each) for each in reports])
         yield Column("verdict", "", [str(self.verdicts.get(name, "")) for name in self.reports])
 

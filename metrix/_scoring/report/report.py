@@ -253,8 +253,10 @@ class Report:
         if change := speed_change(self):
             rates = " to ".join(map(rate, self.examples_per_second))
             yield Fact("candidate speed", change, f"{rates} examples/s")
-        warm_up = self.warm_up_seconds
-        yield Fact("warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s")
+        if math.isfinite((warm_up := self.warm_up_seconds).candidate):
+            yield Fact(
+                "warm-up", f"{warm_up.candidate:.2f} s", f"baseline {warm_up.baseline:.2f} s"
+            )
 
 
 def differences(report: Report) -> dict[str, Difference]:

@@ -1,0 +1,1 @@
+"""Reads files of predictions, for `metrix evaluate`."""

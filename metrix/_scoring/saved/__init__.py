@@ -1,0 +1,1 @@
+"""Judges predictions that were made earlier."""

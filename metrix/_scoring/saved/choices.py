@@ -1,0 +1,87 @@
+"""Makes the metrics for a table of predictions, whose classes are known from the data."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from metrix._core.base import EvalMetric
+from metrix._core.registry import create, find
+from metrix._metrics.values import Mean
+from metrix._metrics.wrappers.groups import PerGroup
+from metrix._util.text import listing
+from metrix.inputs._class_names import ClassNames
+
+_NO_AND_YES = {("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y")}
+_NO_AND_YES |= {("neg", "pos"), ("negative", "positive")}
+
+
+class KnownClasses(NamedTuple):
+    """The classes that labels and predictions have.
+
+    Attributes:
+        names: in order, or None if the predictions' axis of scores numbers them.
+        number: how many there are.
+        has_positive: whether there are two, of which the second is the positive one.
+        has_one_score: whether each prediction is a score for that one.
+    """
+
+    names: ClassNames | None
+    number: int
+    has_positive: bool = False
+    has_one_score: bool = False
+
+    @classmethod
+    def named(cls, names: ClassNames, *, has_one_score: bool, positive: str | None = None) -> Self:
+        order: list[Any] = sorted(names, key=lambda x: x.casefold() if isinstance(x, str) else x)
+        order = [0, 1] if set(order) <= {0, 1} else order
+        if positive is not None:
+            if len(order) != 2 or positive not in map(str, order):
+                raise ValueError(
+                    f"positive={positive!r} must be one of two classes; got {listing(order)}"
+                )
+            order.sort(key=lambda name: str(name) == positive)
+        is_known = positive is not None or tuple(str(x).lower() for x in order) in _NO_AND_YES
+        return cls(order, len(order), is_known, has_one_score)
+
+
+def metric_for(name: str, options: dict[str, Any], classes: KnownClasses | None) -> EvalMetric:
+    """The metric of this name, with what the data tell of the classes unless `options` do."""
+    kind, implied = find(name)
+    accepted, given = inspect.signature(kind).parameters, implied | options
+    if (
+        classes is None
+        or "class_names" not in accepted
+        or {"class_names", "num_classes"} & {*given}
+    ):
+        return create(name, **options)
+    if classes.has_one_score and classes.number == 2 and not classes.has_positive:
+        raise ValueError(
+            f"each score may be for either of {listing(classes.names or ())}; say which, with the "
+            "metric's class_names=[negative, positive]"
+        )
+    own: dict[str, Any] = {"class_names": classes.names} if classes.names else {}
+    if not classes.names and "num_classes" in accepted:
+        own["num_classes"] = classes.number
+    if classes.has_positive and "average" in accepted and "average" not in given:
+        own["average"] = "binary"
+    return create(name, **options, **own)
+
+
+def mean_score(least: float, greatest: float) -> EvalMetric:
+    """The mean of scores, of which higher is better.
+
+    Scores from 0 to 1 are taken for shares, such as right and wrong. That widens the interval,
+    since an example that wasn't drawn could then be wholly wrong.
+    """
+    metric = Mean("score")
+    metric.higher_is_better = True
+    if least >= 0 and greatest <= 1:
+        metric.value_range = 0, 1
+    return metric
+
+
+def with_groups(metrics: Sequence[EvalMetric], names: ClassNames | None) -> list[EvalMetric]:
+    """The metrics, and then each of them by group, unless the caller has seen to that."""
+    if names is None or any(each._reads_groups for each in metrics):
+        return list(metrics)
+    return [*metrics, *(PerGroup(each, names) for each in metrics)]

@@ -1,0 +1,178 @@
+import contextlib
+import io
+import json
+import shlex
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+import pytrec_eval
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from sklearn import metrics as sk
+
+import metrix
+from metrix._cli import main
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+RNG, ROWS = np.random.default_rng(0), 120
+FRAME = pd.DataFrame({"truth": RNG.choice(["cat", "dog", "o'wl"], ROWS), "id": range(ROWS)})
+for name, share in (("old", 0.9), ("new", 0.4)):
+    FRAME[name] = np.where(RNG.random(ROWS) < share, FRAME.truth, "dog")
+FRAME["kind"] = np.where(FRAME.truth == "cat", "fraud", "legit")
+FRAME["p"] = ((FRAME.truth == "cat") * 0.3 + RNG.random(ROWS) * 0.7).round(4)
+FRAME["language"], FRAME["doc"] = RNG.choice(["de", "en"], ROWS), np.arange(ROWS) // 4
+CSV = FRAME.to_csv(index=False)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text(CSV)
+
+    def run(command, status=0):
+        found = main(["evaluate", "--json", *shlex.split(command)])
+        out, error = capsys.readouterr()
+        assert found == status, error
+        return json.loads(out) if out else error
+
+    return run
+
+
+def as_a_spreadsheet_saves_it(path, encoding):
+    lines = FRAME.rename(columns=str.title).to_csv(index=False, sep=";", decimal=",").splitlines()
+    lines = ["Run of Friday", ";;", *lines[:5], "", ";;;", *lines[5:], ";;"]
+    Path(path).write_text("\n".join(lines), encoding, newline="\r\n")
+
+
+WRITERS = {
+    "a.csv": lambda path: None,
+    "a[1].TSV": lambda path: FRAME.to_csv(path, sep="\t"),
+    "b.csv": lambda path: as_a_spreadsheet_saves_it(path, "utf-8-sig"),
+    "c.txt": lambda path: as_a_spreadsheet_saves_it(path, "utf-16"),
+    "a.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "a.parquet": lambda path: duckdb.read_csv("a.csv").write_parquet(path),
+}
+
+
+@pytest.mark.parametrize("path", WRITERS)
+def test_every_form_gives_scikit_learns_values(run, path):
+    WRITERS[path](path)
+    found = run(f"{path} --label truth --pred new --metrics acc,f1 --by language --cluster doc")
+    german, values = FRAME[FRAME.language == "de"], found["metrics"]
+    assert values["accuracy"] == sk.accuracy_score(FRAME.truth, FRAME.new)
+    assert values["f1_macro"] == pytest.approx(sk.f1_score(FRAME.truth, FRAME.new, average="macro"))
+    assert values["accuracy_by_group/de"] == sk.accuracy_score(german.truth, german.new)
+    assert (
+        found["intervals"]["accuracy"][0] < values["accuracy"] < found["intervals"]["accuracy"][1]
+    )
+    found = run(f"{path} --label kind --pred p --positive fraud --metrics auroc,f1:threshold=0.5")
+    wanted = (
+        sk.roc_auc_score(FRAME.kind == "fraud", FRAME.p),
+        sk.f1_score(FRAME.kind == "fraud", FRAME.p > 0.5),
+    )
+    assert list(found["metrics"].values()) == pytest.approx(wanted)
+
+
+def test_two_columns_or_two_files_get_the_verdict_of_compare(run):
+    wanted = metrix.compare_predictions(FRAME.truth, FRAME.old, FRAME.new).metrics["accuracy"]
+    FRAME.sample(frac=1, random_state=0).drop(columns="truth").to_csv("b.csv")
+    for files in ("a.csv", "a.csv b.csv --id id"):
+        found = run(f"{files} --label truth --pred old --pred new --max-drop 0.01 --html a.html", 1)
+        assert found["metrics"]["accuracy"]["interval"] == list(wanted.interval)
+        assert found["examples_per_second"] == {"baseline": None, "candidate": None}
+    assert "fail" in Path("a.html").read_text()
+    run("a.csv --label truth --pred new --pred old --max-drop 0.01", 0)
+
+
+def test_the_harnesss_logs_are_read_as_they_are(run):
+    for name in ("old", "new"):
+        logs = (
+            {"doc_id": at, "doc": {"q": [at] * (at % 3)}, "filter": kind, "acc": float(right)}
+            for kind in ("strict", "loose")
+            for at, right in enumerate((FRAME[name] == FRAME.truth) | (kind == "loose"))
+        )
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, logs)))
+    assert "--where filter=loose" in run("old.jsonl --pred acc", 2)
+    found = run("old.jsonl new.jsonl --id doc_id --pred acc --where filter=strict")["metrics"]
+    assert found["score"]["candidate"] == np.mean(FRAME.new == FRAME.truth)
+    run("old.jsonl new.jsonl --id doc_id --pred acc --where filter=loose --max-drop 0.001", 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ('Title\ny,p\n\n"a\nb",a\n,b', "", "line 6: 'y' is empty"),
+        ("y,p\n1,1\n0,NA\n", "", "line 3: 'p' ('NA') is no number"),
+        ("y,p\n1,1\n0,0,5\n", "--metrics mae", "more cells than the header: 0 | 0 | 5"),
+        ("y;p\n1;1,250\n2;3\n", "--metrics mae", "line 2: 'p' ('1,250') may have a decimal mark"),
+        ("y,p\ncat,Cat\n", "", "differ only in letter case"),
+        ("y,p\nham,0.2\nspam,0.9\n", "--metrics auroc", "say which, with --positive"),
+        ("y,p\n1.5,1.2\n", "", "name --metrics for numbers"),
+        ("y,q\n1,1\n", "", "no column named 'p'; its columns are 'y', 'q'"),
+        ("y,p\n", "", "has no rows"),
+        ("y,p,i\n1,1,7\n0,0,7\n", "--id i", "line 3: 'i' ('7') is repeated"),
+        ("y,p,id\n1,1,0\n", "a.csv --id id", "a.csv, line 3: 'id' ('1') is missing from b.csv"),
+    ],
+)
+def test_nothing_is_dropped_or_guessed(run, content, flags, message):
+    Path("b.csv").write_text(content)
+    assert message in run(f"b.csv {flags} --label y --pred p", 2)
+
+
+def test_numbers_texts_and_lists_of_scores(run):
+    Path("b.csv").write_text("y;p\n1.000,5;1,250\n2;3\n")
+    assert run("b.csv --label y --pred p --metrics mae --decimal ,")["metrics"] == {"mae": 500.125}
+    Path("b.csv").write_text('y,p\n"one, two",one\n42,42\n')
+    assert run("b.csv --label y --pred p --metrics wer")["metrics"]["wer"] == pytest.approx(2 / 3)
+    Path("b.jsonl").write_text('{"y": 2, "p": [0.5, 0.1, 0.4]}\n{"y": 0, "p": [1, 0, 0]}')
+    found = run("b.jsonl --label y --pred p --metrics acc,top2")["metrics"]
+    assert list(found.values()) == [0.5, 1]
+
+
+def test_trec_runs_give_trec_evals_figures(run, rng):
+    names = [f"d{number}" for number in range(40)]
+    grades = {f"q{x}": {n: int(rng.integers(-1, 3)) for n in names[x::3]} for x in range(12)}
+    grades["q0"] = {"d0": 0}
+    scores = {f"q{x}": {n: float(rng.integers(4)) for n in names[5:30]} for x in (*range(11), 99)}
+    Path("qrels").write_text(
+        "".join(f"{q} 0 {n} {g}\n" for q in grades for n, g in grades[q].items())
+    )
+    Path("run").write_text(
+        "".join(f"{q}\tQ0 {n} 1 {s} x\n" for q in scores for n, s in scores[q].items())
+    )
+    measures = ["ndcg_cut_10", "map", "recip_rank", "recall_5"]
+    each = pytrec_eval.RelevanceEvaluator(grades, measures).evaluate(scores).values()
+    wanted = [sum(x[name] for x in each) / len(grades) for name in measures]
+    found = run("run --labels qrels --metrics ndcg@10,mean_average_precision,mrr,recall@5")
+    assert list(found["metrics"].values()) == pytest.approx(wanted)
+    Path("same").write_text(Path("run").read_text())
+    assert run("run same --labels qrels")["metrics"]["mrr"]["candidate"] == pytest.approx(wanted[2])
+
+
+def test_cocos_files_give_pycocotools_figures(run, rng):
+    boxes = [
+        {"id": at + 1, "image_id": int(rng.integers(9)), "category_id": int(rng.choice([3, 7]))}
+        | {"bbox": (box := rng.uniform(5, 150, 4).tolist()), "area": box[2] * box[3] / 2}
+        | {"iscrowd": int(at % 9 == 0)}
+        for at in range(40)
+    ]
+    found = [
+        {"image_id": x["image_id"], "category_id": x["category_id"], "score": int(rng.integers(3))}
+        | {"bbox": (x["bbox"] * rng.uniform(0.85, 1.15, 4)).tolist()}
+        for x in boxes[5:] * 2
+    ]
+    truth = {"images": [{"id": x} for x in range(10)], "categories": [{"id": 3}, {"id": 7}]}
+    Path("truth.json").write_text(json.dumps(truth | {"annotations": boxes, "info": {}}))
+    Path("found.json").write_text(json.dumps(found))
+    with contextlib.redirect_stdout(io.StringIO()):
+        reference = COCOeval(own := COCO("truth.json"), own.loadRes("found.json"), "bbox")
+        for step in (reference.evaluate, reference.accumulate, reference.summarize):
+            step()
+    values = run("found.json --labels truth.json")["metrics"]
+    assert [-1 if x is None else x for x in values.values()] == pytest.approx(reference.stats, 1e-6)
+    Path("same.json").write_text(json.dumps(found))
+    assert run("found.json same.json --labels truth.json")["metrics"]["detection/ap"]["delta"] == 0

@@ -1,0 +1,59 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics as sk
+
+import metrix
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+
+def test_the_report_is_that_of_the_models(rng):
+    labels, (a, b), cluster = (
+        rng.integers(4, size=90),
+        rng.normal(size=(2, 90, 4)),
+        np.arange(90) // 3,
+    )
+    found = metrix.compare_predictions(labels, a, {"b": b}, ["acc", "f1"], cluster=cluster)
+    batches = [metrix.Batch(np.arange(90), labels, cluster=cluster)]
+    wanted = metrix.compare(
+        a.__getitem__, b.__getitem__, batches, ["acc", metrix.F1(num_classes=4)]
+    )
+    assert (found["b"].metrics.keys(), found["b"].worst) == (wanted.metrics.keys(), wanted.worst)
+    for name, difference in wanted.metrics.items():
+        assert found["b"].metrics[name].interval == pytest.approx(difference.interval)
+    for text in (str(found), str(found["b"]), found.to_html(), found["b"].to_markdown()):
+        assert [word for word in ("nan", "examples/s", "warm-up") if f" {word}" in text] == []
+
+
+@pytest.mark.parametrize("dtype", ["object", "string", "category"])
+def test_a_frames_columns_of_names_by_group(rng, dtype):
+    frame = pd.DataFrame({x: rng.choice(["no", "yes"], 60) for x in ("y", "a", "b", "g")}).astype(
+        dtype
+    )
+    report = metrix.compare_predictions(frame.y, frame.a, frame.b, "f1", group=frame.g)
+    wanted = [sk.f1_score(x.y == "yes", x.b == "yes") for _, x in frame.groupby("g", observed=True)]
+    assert report.metrics["f1_by_group"].candidate == pytest.approx(wanted)
+    with pytest.raises(ValueError, match="has another index"):
+        metrix.compare_predictions(frame.y, frame.a, frame.b[::-1])
+
+
+def test_a_few_equal_scores_are_no_evidence():
+    right = [True] * 20
+    assert metrix.compare_predictions(None, right, right).verdict(0.01) == "inconclusive"
+    assert metrix.compare_predictions(None, right * 50, right * 50).verdict(0.01) == "pass"
+    assert metrix.compare_predictions(None, right, [0, 1] * 10).verdict(0.01) == "fail"
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (([1, 2], [1, 2], [1]), "their lengths are"),
+        (([0.5, 1.5], [0.5, 1.5], [1.0, 2.0]), "pass metrics="),
+        ((["ham", "spam"], [0.1, 0.9], [0.2, 0.8], "auroc"), "say which"),
+        ((None, ["a"], ["b"]), "must be scores"),
+    ],
+)
+def test_mistakes_are_named(columns, message):
+    with pytest.raises(ValueError, match=message):
+        metrix.compare_predictions(*columns)
