@@ -48,7 +48,7 @@ def test_classes_and_groups_are_named_and_groups_have_their_intervals(rng):
     matrix.update(labels, preds)
     groups.update(labels, preds, group=labels)
     for metric in (matrix, groups):
-        ax = metrix.plot(metric, Figure().subplots())
+        ax = metrix.plot(metric)
         assert [each.get_text() for each in ax.get_yticklabels()] == ["cat", r"\$dog\$"]
     drawn = [tuple(line[:, 0]) for line in ax.collections[0].get_segments()]
     assert drawn == [groups.intervals()[f"accuracy_by_group/{name}"] for name in names]

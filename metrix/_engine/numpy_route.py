@@ -76,6 +76,7 @@ class NumpyRoute:
 def _cost_of_row(reader: Reader, example: Sequence[HostArray]) -> float:
     """The cost of one entry along the first axis of the predictions."""
     batch, row_filter = reader.batch(example), reader.row_filter
-    rows = math.prod(row_filter.layout(batch).rows)
+    # Dealing rows into folds takes several times as long as counting them.
+    rows = math.prod(row_filter.layout(batch).rows) * (8 if row_filter.reads_clusters else 1)
     cost = rows * _COST_OF_ROW + math.prod(batch.preds.shape) * row_filter.inputs.cost_on_numpy
     return cost / math.prod(batch.preds.shape[:1])

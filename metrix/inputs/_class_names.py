@@ -50,6 +50,9 @@ def are_numbers(names: ClassNames | None) -> bool:
 
 def ids_among(names: ClassNames, given: wide.Numbers) -> Array:
     """The place of each number among names that are integers, or -1 if it is none of them."""
+    if tuple(names) == tuple(range(len(names))):  # These need no search.
+        ids = wide.to_ids(given)
+        return xp.where(ids < len(names), ids, -1)
     order = np.argsort(names).astype(np.int32)
     known, whole = np.array(names, np.int32)[order], wide.nearest_int32(given)
     at = xp.minimum(searchsorted(known, whole), len(known) - 1)

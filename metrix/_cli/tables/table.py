@@ -14,7 +14,7 @@ from metrix._core.base import EvalMetric
 from metrix._core.registry import find
 from metrix._data.batch import Batch
 from metrix._data.source import Source
-from metrix._metrics.text.base import Words
+from metrix._metrics.text.base import FromTextCounts
 from metrix._scoring.saved.choices import KnownClasses, mean_score, with_groups
 from metrix._scoring.saved.predictions import batch_of
 from metrix._util.text import listing
@@ -144,7 +144,7 @@ def _settled(
             raise InputError(f"{needy.name} needs labels; name their column with --label")
         return metrics, [*numbers, "NULL"]
     kinds = [find(name)[0] for name in values.metric_names(args.metrics or ["accuracy"])]
-    if any(issubclass(kind, Words) for kind in kinds):
+    if any(issubclass(kind, FromTextCounts) for kind in kinds):
         return values.metrics(args.metrics) or [], [each.text for each in (*preds, labels)]
     if not any(isinstance(getattr(kind, "inputs", None), Classes) for kind in kinds):
         return values.metrics(args.metrics) or [], [each.number for each in (*preds, labels)]
