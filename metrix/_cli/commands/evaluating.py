@@ -14,6 +14,7 @@ from metrix._cli.tables import reading
 from metrix._cli.tables.table import Predictions, open_tables
 from metrix._cli.tables.trec import open_runs
 from metrix._data.batch import count_examples
+from metrix._scoring.saved.choices import without_repeats
 from metrix._scoring.saved.predictions import compare_columns
 from metrix._util.text import number, table
 
@@ -55,7 +56,7 @@ def _values(predictions: Predictions) -> Outcome:
     for batch in predictions:
         metric.update(batch.labels, batch.inputs["0"], group=batch.group, cluster=batch.cluster)
         count += count_examples(batch)
-    found, intervals = metric.result(), metric.intervals()
+    found, intervals = without_repeats(metric.result()), without_repeats(metric.intervals())
     rows = [("metric", "value", "95% interval")]
     for name, value in found.items():
         rows.append((name, number(value), "[{}, {}]".format(*map(number, intervals[name]))))

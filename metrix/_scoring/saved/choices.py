@@ -1,8 +1,8 @@
 """Makes the metrics for a table of predictions, whose classes are known from the data."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 from metrix._core.base import EvalMetric
 from metrix._core.registry import create, find
@@ -10,6 +10,8 @@ from metrix._metrics.values import Mean
 from metrix._metrics.wrappers.groups import PerGroup
 from metrix._util.text import listing
 from metrix.inputs._class_names import ClassNames
+
+T = TypeVar("T")
 
 _NO_AND_YES = {("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("n", "y")}
 _NO_AND_YES |= {("neg", "pos"), ("negative", "positive")}
@@ -85,3 +87,11 @@ def with_groups(metrics: Sequence[EvalMetric], names: ClassNames | None) -> list
     if names is None or any(each._reads_groups for each in metrics):
         return list(metrics)
     return [*metrics, *(PerGroup(each, names) for each in metrics)]
+
+
+def without_repeats(by_name: Mapping[str, T]) -> dict[str, T]:
+    """The values less those over all groups, which the plain metrics have given already."""
+    stems = {name: name.replace("_all_groups", "") for name in by_name}
+    return {
+        name: by_name[name] for name, stem in stems.items() if stem == name or stem not in stems
+    }

@@ -16,7 +16,13 @@ from metrix._models import Model, ModelInputs, Outputs
 from metrix._scoring.compare_models import compare
 from metrix._scoring.report.comparison import Comparison
 from metrix._scoring.report.report import Pair, Report
-from metrix._scoring.saved.choices import KnownClasses, mean_score, metric_for, with_groups
+from metrix._scoring.saved.choices import (
+    KnownClasses,
+    mean_score,
+    metric_for,
+    with_groups,
+    without_repeats,
+)
 from metrix._util.typing import ArrayLike, HostArray
 
 _VALUES_AT_ONCE = 2**20
@@ -50,7 +56,10 @@ def compare_columns(
     lacking: dict[str, Any] = {"examples_per_second": unknown, "warm_up_seconds": unknown}
     lacking |= {"speedup_is_significant": False, "snr_db": None, "logit_snr_db": None}
     found = compare(first, dict(zip(titles[1:], others, strict=True)), batches, metrics)
-    return {name: dataclasses.replace(report, **lacking) for name, report in found.items()}
+    return {
+        name: dataclasses.replace(report, metrics=without_repeats(report.metrics), **lacking)
+        for name, report in found.items()
+    }
 
 
 @overload
