@@ -43,8 +43,9 @@ def fold(
     columns: dict[tuple[int, str, Layout], AnyArray] = {}
     for batch, layout in zip(batches, layouts, strict=True):
         for name, x in batch._replace(preds=None)._asdict().items():
-            if name == "labels" and x is not None:
-                columns[id(x), name, layout] = by_row(x, layout.label_axes or ())
+            if name == "labels":
+                if x is not None and layout.label_axes is not None:
+                    columns[id(x), name, layout] = by_row(x, layout.label_axes)
             elif name == "mask" or x is not None:  # The padding is masked by its zeros.
                 columns[id(x), name, layout] = layout.spread(jnp.bool(True) if x is None else x)
 

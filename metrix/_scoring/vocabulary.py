@@ -7,13 +7,11 @@ import numpy as np
 from jax import Array
 
 from metrix._engine.placement import MAX_SHAPES, Program, call
+from metrix._kernels import divergence
 from metrix._util.typing import Floats, HostArray
 
 SMALLEST = 4096
 ROWS = 16
-_BLOCK = 128
-# Beyond this gap from the highest logit, a float32 probability is nearly denormal.
-_WIDEST_GAP = 80
 
 
 class Sums(NamedTuple):
@@ -39,32 +37,31 @@ def summed(a: HostArray, b: HostArray) -> Sums | None:
     (count, size), pair = a.shape, [np.asarray(x, np.float32) for x in (a, b)]
     tops = np.array([x.max(axis=1) for x in pair])
     if not all(
-        (x.min(axis=1) > top - _WIDEST_GAP).all() for x, top in zip(pair, tops, strict=True)
+        (x.min(axis=1) > top - divergence.WIDEST_GAP).all()
+        for x, top in zip(pair, tops, strict=True)
     ):
         return None
     rows = [x if count == ROWS else np.resize(x, (ROWS, *x.shape[1:])) for x in (*pair, tops.T)]
     found = np.asarray(call(_sums_of_blocks, *rows)).sum(axis=2, dtype=np.float64)[:, :count]
-    total, change, weighted_error = found[:3]
-    sums, squares, tops = found[3:5], found[5:], tops.astype(np.float64)
-    growth, offsets = np.log1p(change / total), np.array([tops[0], tops[0] - tops[1]])
+    divergences, growth = divergence.from_sums(list(found[:4]))
+    sums, squares, tops = found[4:6], found[6:], tops.astype(np.float64)
+    offsets = np.array([tops[0], tops[0] - tops[1]])
     return Sums(
-        np.maximum(weighted_error / total + growth, 0),
-        tops + np.log(total) + [0 * growth, growth],
+        divergences,
+        tops + np.log(found[0]) + [0 * growth, growth],
         squares + 2 * offsets * sums + size * offsets**2,
         np.maximum(squares - sums**2 / size, 0),
     )
 
 
+def _terms(a: Array, b: Array, top_a: Array, top_b: Array) -> list[Array]:
+    """Those of `KLDivergence`, and then those of the signal and the noise."""
+    gaps, error = a - top_a, divergence.shifted_error(a, b, top_a, top_b)
+    return [*divergence.divergence_terms(a, b, top_a, top_b), gaps, error, gaps**2, error**2]
+
+
 def metrix_vocabulary(a: Array, b: Array, tops: Array) -> Array:
-    """The candidate's odds are the baseline's times `exp(-error)`, and only that change is summed,
-    so a tiny divergence keeps its digits in float32.
-    """
-    gaps, error = a - tops[:, :1], (a - b) - (tops[:, :1] - tops[:, 1:])
-    odds, whole = jnp.exp(gaps), a.shape[1] // _BLOCK * _BLOCK
-    terms = odds, odds * jnp.expm1(-error), odds * error, gaps, error, gaps**2, error**2
-    return jnp.stack(
-        [jnp.hstack([x[:, :whole].reshape(ROWS, -1, _BLOCK).sum(2), x[:, whole:]]) for x in terms]
-    )
+    return jnp.stack(divergence.block_sums(_terms, (a, b), jnp.unstack(tops, axis=1)))
 
 
 _sums_of_blocks = Program(metrix_vocabulary, MAX_SHAPES)

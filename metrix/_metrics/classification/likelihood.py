@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -11,9 +12,10 @@ from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.classification.scores import ScoreSettings
 from metrix._metrics.mean_of import MeanOf
 from metrix._util.arrays import xp
-from metrix._util.typing import Value
+from metrix._util.typing import ArrayLike, Value
 from metrix.accumulators import Average
 from metrix.inputs import Classes
+from metrix.inputs._causes import Cause
 from metrix.inputs._classes import ClassRows
 
 
@@ -124,3 +126,69 @@ class Perplexity(MeanOf, ScoreSettings, _IgnoredLabel):
 
     def finalize(self, state: Average) -> Value:
         return np.exp(state.value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _KnownTokens(Classes):
+    """Labels that have an entry in a table. A model's logits may be padded beyond it."""
+
+    num_tokens: int = 1
+
+    @property
+    def class_limit(self) -> int:
+        return self.num_tokens
+
+    def explain(self, cause: Cause) -> str:
+        if cause is not Cause.BAD_LABEL:
+            return super().explain(cause)
+        return (
+            f"a label that is not whole, or lies beyond the scores or the {self.num_tokens:,} "
+            "entries of token_bytes; leave padding out with a mask or ignore_label="
+        )
+
+
+def _checked_lengths(given: ArrayLike) -> tuple[int, ...]:
+    lengths = np.asarray(given)
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
+        raise TypeError(f"token_bytes must list an integer for each token id; got {given!r:.60}")
+    if lengths.min() < 0 or not lengths.any():
+        raise ValueError("token_bytes must have lengths of 0 or more, and not only zeros")
+    return tuple(lengths.tolist())
+
+
+@built_in("bpb")
+@declared("token_bytes", without=["class_names"])
+class BitsPerByte(Perplexity):
+    """The summed `-log2(p)` of the labels over their summed bytes.
+
+    Unlike `Perplexity`, it compares models that have different tokenizers.
+
+    >>> metric = BitsPerByte([1, 3])
+    >>> metric.update([0, 1], [[0.5, 0.5]] * 2)
+    >>> round(metric.get()[1], 4)
+    0.5
+
+    Args:
+        token_bytes: for each token id, the length of its text in UTF-8. A special token has none,
+            but its loss counts unless it is masked.
+    """
+
+    inputs = _KnownTokens(uses=("label_log_probability",))
+    default_name = "bits_per_byte"
+    value_range = (0, math.inf)
+    token_bytes: Sequence[int] = setting(convert=_checked_lengths)
+
+    def _configure(self) -> None:
+        self.inputs = dataclasses.replace(self.inputs, num_tokens=len(self.token_bytes))
+        self._arguments["token_bytes"] = list(self.token_bytes)
+
+    def empty(self) -> Average:
+        return Average.empty((2,))
+
+    def _per_row(self, rows: ClassRows) -> Array:
+        lengths = xp.take(np.array(self.token_bytes, np.float32), rows.labels, mode="clip")
+        return xp.stack([super()._per_row(rows).astype(np.float32), lengths], axis=1)
+
+    def finalize(self, state: Average) -> Value:
+        loss, length = state.total.value
+        return float(loss / (length * math.log(2)))
