@@ -50,6 +50,7 @@ class Cause(enum.Enum):
     # every stored tally.
     BAD_PREDICTION = BAD_CLASS_ID
     TOO_DIM = BAD_PROBABILITY
+    TOO_FEW_SAMPLES = BAD_PROBABILITY
     NAN_PREDICTION = "a NaN prediction; the model may have diverged"
 
     def __init__(self, explanation: str) -> None:

@@ -90,8 +90,8 @@ class NameEncoder:
         if self.reads_ids and (name := self._misleading_name):
             first = [np.shape(x[0] if are_batches(x) else x) for x in ids]
             has_ids = squeezed(first[0]) == squeezed(first[1]) and not self.takes_one_score
-            has_ids = has_ids and not _holds_strings(preds)
-            if math.prod(first[0]) and (has_ids or not _holds_strings(labels)):
+            has_ids = has_ids and not holds_strings(preds)
+            if math.prod(first[0]) and (has_ids or not holds_strings(labels)):
                 raise ValueError(
                     f"{self.option} has the string {name!r}, and numbers were given, so "
                     f"{int(name)} could be that name or an id; if the numbers are the names, pass "
@@ -110,7 +110,7 @@ class NameEncoder:
     def _ids(self, given: ArrayLike) -> ArrayLike:
         if are_batches(given):
             return list(map(self._ids, given))
-        if not _holds_strings(given):
+        if not holds_strings(given):
             return given
         items = np.asarray(given, object)
         ids = {
@@ -120,9 +120,9 @@ class NameEncoder:
         return np.fromiter(found, np.int64, items.size).reshape(items.shape)
 
 
-def _holds_strings(given: ArrayLike) -> bool:
+def holds_strings(given: ArrayLike) -> bool:
     if are_batches(given):
-        return all(map(_holds_strings, given))
+        return all(map(holds_strings, given))
     given = np.asarray(given) if hasattr(given, "columns") else given
     # NumPy and pandas give a type's kind. Arrays whose types have none hold only numbers.
     kind = getattr(getattr(given, "dtype", None), "kind", None)

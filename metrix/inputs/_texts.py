@@ -16,7 +16,7 @@ from metrix.inputs._causes import Cause
 from metrix.inputs._layout import Arrays, Layout
 
 # In place of its counts, a row that cannot be counted has one of these.
-BAD_REFERENCE, _NO_HYPOTHESIS = -1, -2
+BAD_REFERENCE, BAD_HYPOTHESIS = -1, -2
 # A batch is counted in parts of about this size, whose arrays fit the processor's cache.
 _CHARACTERS_AT_ONCE = 2**18
 
@@ -70,15 +70,15 @@ class Texts(Inputs):
             batches = [self._encode(*pair)[0] for pair in zip(references, hypotheses, strict=True)]
             return batches, batches
         references, hypotheses = (
-            _listed("references", references),
-            _listed("hypotheses", hypotheses),
+            listed("references", references),
+            listed("hypotheses", hypotheses),
         )
         _check_lengths(references, hypotheses)
         if set(map(type, references + hypotheses)) == {str}:
             table = self._table(Corpus(hypotheses, references, [1] * len(hypotheses)))
             return table, table
         rows = list(map(self._references, references, hypotheses))
-        marks = np.array([_NO_HYPOTHESIS if each else BAD_REFERENCE for each in rows], np.float32)
+        marks = np.array([BAD_HYPOTHESIS if each else BAD_REFERENCE for each in rows], np.float32)
         table = marks[:, None].repeat(self.width, axis=1)
         if whole := [
             at for at, each in enumerate(rows) if each and isinstance(hypotheses[at], str)
@@ -97,9 +97,9 @@ class Texts(Inputs):
 
     def _references(self, reference: object, hypothesis: object) -> list[str]:
         """Checks a row, and gives those of its references that are not missing."""
-        given = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
-        references = [x for x in _listed("a row's references", given) if not _is_missing(x)]
-        if not references or _is_missing(hypothesis):
+        given = [reference] if isinstance(reference, str) or is_missing(reference) else reference
+        references = [x for x in listed("a row's references", given) if not is_missing(x)]
+        if not references or is_missing(hypothesis):
             return references
         for text in (*references, hypothesis):
             if not isinstance(text, str):
@@ -139,16 +139,16 @@ class TextRows(Rows):
         first = self.counts[:, 0]
         return {
             Cause.BAD_LABEL: first == BAD_REFERENCE,
-            Cause.BAD_PREDICTION: first == _NO_HYPOTHESIS,
+            Cause.BAD_PREDICTION: first == BAD_HYPOTHESIS,
         }
 
 
-def _is_missing(text: object) -> bool:
+def is_missing(text: object) -> bool:
     """Whether it is None, or what pandas has for an empty cell."""
     return not isinstance(text, str) and str(text) in ("None", "nan", "<NA>")
 
 
-def _listed(name: str, given: object) -> list[ArrayLike]:
+def listed(name: str, given: object) -> list[ArrayLike]:
     if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
         remedy = "; for one text, pass [text]" if isinstance(given, str) else ""
         raise TypeError(f"{name} must be a list of strings; got {given!r:.60}{remedy}")

@@ -40,7 +40,7 @@ def _squad(text: str) -> str:
     return " ".join(re.sub(r"\b(?:an?|the)\b", " ", bare).split())
 
 
-def _normalizer(normalize: Normalize) -> Normalizer:
+def normalizer_for(normalize: Normalize) -> Normalizer:
     known: dict[Normalize, Normalizer] = {None: str, "basic": _basic, "squad": _squad}
     return normalize if callable(normalize) else known[checks.choice("normalize", normalize, known)]
 
@@ -79,7 +79,7 @@ def _characters(texts: Sequence[str]) -> list[str]:
 
 def _edits(normalize: Normalize, split: Splitter, segmented: bool) -> _Edits:
     distance = require("rapidfuzz.distance.Levenshtein", extra="text").distance
-    return _Edits(_normalizer(normalize), split, distance, segmented=segmented, remedy="use CER")
+    return _Edits(normalizer_for(normalize), split, distance, segmented=segmented, remedy="use CER")
 
 
 class ErrorRate(FromTextCounts):
@@ -159,7 +159,7 @@ class ExactMatch(FromTextCounts):
     __normalize: Normalize = setting(default=None, alias="normalize")
 
     def _configure(self) -> None:
-        self.inputs = _Equality(_normalizer(self.__normalize))
+        self.inputs = _Equality(normalizer_for(self.__normalize))
 
     def finalize(self, state: Average) -> Value:
         return float(state.value[0])
