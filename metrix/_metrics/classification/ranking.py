@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -14,6 +15,13 @@ from metrix._kernels import order, score_bins, verbatim, wide
 from metrix._kernels.window import load
 from metrix._metrics.classification import averaging
 from metrix._metrics.classification.averaging import Averaging
+from metrix._metrics.classification.curves import (
+    PrecisionRecallCurve,
+    RocCurve,
+    one_bound,
+    precision_recall_point,
+    roc_point,
+)
 from metrix._metrics.classification.outcomes import ratio_or_zero
 from metrix._metrics.classification.ranked import (
     Ranked,
@@ -41,18 +49,6 @@ _TOLERATED_ERROR = 1e-3
 _ROWS_PER_STEP = 128
 
 
-class RocCurve(NamedTuple):
-    false_positive_rate: Floats
-    true_positive_rate: Floats
-    thresholds: Floats
-
-
-class PrecisionRecallCurve(NamedTuple):
-    recall: Floats
-    precision: Floats
-    thresholds: Floats
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _RankedScores(Classes):
     """One score for each row may be any number. Logits of classes differ by a shift in each row."""
@@ -72,6 +68,8 @@ class Ranking(Metric, ScoreSettings):
     value_range = (0, 1)
     # Whether a long stream keeps its highest scores, since the value rests on their order.
     _keeps_top = False
+    # The share of the negatives, from the highest score down, that the value rests on.
+    _max_fpr = 1.0
     _variant_options = ("average",)
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
     num_classes: int | None = setting(default=None)
@@ -185,6 +183,7 @@ class Ranking(Metric, ScoreSettings):
     def _supports(self, state: Totals) -> dict[str, Support]:
         # One positive or one negative in the wrong place spoils all of its pairs.
         rows = np.array([[x.positives.sum(), x.negatives.sum()] for x in self._ranked(state)])
+        rows[:, 1] *= self._max_fpr
         if self.average is None:
             return {"": Support.of_any(rows)}
         weights = rows[:, 0] if self.average == "weighted" else rows[:, 0] > 0
@@ -232,6 +231,10 @@ class Ranking(Metric, ScoreSettings):
             curves.append(self._curve_type(x * scale, y * scale, np.append(np.inf, edges)))
         return curves[0] if self.average in ("binary", "micro") else curves
 
+    def _of_each_curve(self, read: Callable[[Any], object], *, local: bool) -> Any:
+        curves = self.curve(local=local)
+        return list(map(read, curves)) if isinstance(curves, list) else read(curves)
+
 
 def _thresholds(edges: Floats, *, from_logits: bool) -> Floats:
     """For each bin's lower edge, the highest threshold that a score on the edge is above."""
@@ -247,6 +250,7 @@ def _thresholds(edges: Floats, *, from_logits: bool) -> Floats:
 
 
 @built_in("roc_auc")
+@declared()
 class AUROC(Ranking):
     """The area under the ROC curve: the chance that a positive scores above a negative.
 
@@ -264,16 +268,35 @@ class AUROC(Ranking):
         num_classes: rank each of this many classes against the rest. Two are a binary problem,
             unless `average` says otherwise.
         resolution: each power of two gets `2**resolution` bins. At 7, a class takes 1.5 MB.
+        max_fpr: if given, only the area up to this false positive rate counts. As in scikit-learn,
+            it is rescaled so that chance reads 0.5 and a perfect ranking 1.
         from_logits: whether scores along a class axis are logits, and not probabilities.
     """
 
     default_name = "auroc"
     _curve_type = RocCurve
+    max_fpr: float | None = setting(default=None, least=1e-12, most=1)
+
+    def _configure(self) -> None:
+        super()._configure()
+        if self.max_fpr is not None and self.max_fpr < 1:
+            self._max_fpr, self._keeps_top = self.max_fpr, True
+            self.default_name += f"_to_fpr_{self.max_fpr:.12g}"
+
+    def _counted(self, ranked: Ranked) -> tuple[Floats, Floats | float]:
+        """The weight of each bin's negatives that lie within `max_fpr`, and their share of it."""
+        negatives = ranked.negatives
+        if self._max_fpr == 1:
+            return negatives, 1.0
+        room = self._max_fpr * negatives.sum() - (negatives.cumsum() - negatives)
+        counted = np.clip(room, 0, negatives)
+        return counted, ratio_or_zero(counted, negatives)
 
     def _area(self, ranked: Ranked) -> float:
-        positives, negatives = ranked.positives, ranked.negatives
-        ahead = positives.cumsum() - positives / 2
-        return float(ahead @ negatives / (positives.sum() * negatives.sum()))
+        positives, (counted, share), fpr = ranked.positives, self._counted(ranked), self._max_fpr
+        ahead = positives.cumsum() - positives * (1 - share / 2)
+        area = float(ahead @ counted / (positives.sum() * ranked.negatives.sum()))
+        return area if fpr == 1 else 1 - (fpr - area) / (fpr * (2 - fpr))
 
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         return false / false[-1], true / true[-1]
@@ -288,8 +311,38 @@ class AUROC(Ranking):
         return bound if np.ndim(bound) else float(bound)
 
     def _swing(self, ranked: Ranked) -> Floats:
-        positives, negatives = ranked.positives, ranked.negatives
-        return np.asarray(positives * negatives / (2 * positives.sum() * negatives.sum()))
+        positives, (counted, share), fpr = ranked.positives, self._counted(ranked), self._max_fpr
+        pairs = positives.sum() * ranked.negatives.sum() * fpr * (2 - fpr)
+        return np.asarray(positives * counted * (1 - share / 2) / pairs)
+
+    def at(self, *, fpr: float | None = None, tpr: float | None = None, local: bool = False) -> Any:
+        """The best point of `curve` that meets one bound. Nothing is interpolated.
+
+        Args:
+            fpr: the highest false positive rate to accept.
+            tpr: the lowest true positive rate to accept.
+            local: whether to read the window, and not everything since `reset()`.
+
+        Returns:
+            The named tuple `(false_positive_rate, true_positive_rate, threshold)`, or a list with
+            one for each class. It is NaN for a class without positives or negatives.
+        """
+        bound = one_bound(fpr=fpr, tpr=tpr)
+        return self._of_each_curve(
+            lambda x: roc_point(x, bound, is_on_fpr=tpr is None), local=local
+        )
+
+    def equal_error_rate(self, *, local: bool = False) -> Value:
+        """The false positive rate where it equals the false negative rate, between the points of
+        `curve`; with `num_classes`, an array with one for each class.
+        """
+
+        def crossing(curve: RocCurve) -> float:
+            fpr, both = curve[0], curve[0] + curve[1]
+            return np.nan if np.isnan(both).any() else float(np.interp(1, both, fpr))
+
+        found = self._of_each_curve(crossing, local=local)
+        return np.array(found) if isinstance(found, list) else float(found)
 
 
 @built_in()
@@ -345,6 +398,26 @@ class AveragePrecision(Ranking):
 
     def _points(self, true: Floats, false: Floats) -> tuple[Floats, Floats]:
         return true / true[-1], np.append(1, true[1:] / (true + false)[1:])
+
+    def at(
+        self, *, precision: float | None = None, recall: float | None = None, local: bool = False
+    ) -> Any:
+        """The best point of `curve` that meets one bound. Nothing is interpolated.
+
+        Args:
+            precision: the lowest precision to accept. If no threshold reaches it, the point has a
+                recall of 0, a precision of NaN and an infinite threshold.
+            recall: the lowest recall to accept.
+            local: whether to read the window, and not everything since `reset()`.
+
+        Returns:
+            The named tuple `(recall, precision, threshold)`, or a list with one for each class. It
+            is NaN for a class without positives.
+        """
+        bound = one_bound(precision=precision, recall=recall)
+        return self._of_each_curve(
+            lambda x: precision_recall_point(x, bound, is_on_recall=precision is None), local=local
+        )
 
     def best_threshold(self, *, beta: float = 1.0, local: bool = False) -> Value:
         """The threshold with the highest F-score, to pass on as in `F1(threshold=...)`.
