@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from metrix.accumulators._kept import KeptRows
 from metrix.accumulators._moments import out_of_range, too_light
 from metrix.accumulators._spans import Spans
 from metrix.inputs import Values
+from metrix.inputs._base import Inputs
 from metrix.inputs._numbers import ValueRows
 
 
@@ -76,12 +78,12 @@ class Sum(Metric):
 
 
 class Extreme(Metric):
-    inputs = Values()
+    inputs: Inputs = Values()
 
     def empty(self) -> Extremes:
         return Extremes.empty()
 
-    def summarize(self, rows: ValueRows) -> Extremes:
+    def summarize(self, rows: Any) -> Extremes:
         return Extremes.of(rows.values, rows.weights)
 
     def _scale(self, suffix: str = "") -> Scale:
@@ -171,7 +173,7 @@ class Quantile(Metric):
         resolution: each power of two gets `2**resolution` bins. At 7, the state takes 1.3 MB.
     """
 
-    _variant_options = ("q",)
+    _variant_options: tuple[str, ...] = ("q",)
     _most_folds = 16
     _ways_to_shrink = "pass a lower resolution=; each step down halves it"
     q: float | Sequence[float] = setting(default=0.5)
@@ -195,13 +197,18 @@ class Quantile(Metric):
         size = bins.num_bins(self.resolution)
         return {"weights": Histogram.empty(size), "spans": Spans.empty(size)}
 
-    def summarize(self, rows: ValueRows) -> Totals:
+    def _per_row(self, rows: Any) -> wide.Numbers:
+        values: wide.Numbers = rows.exact_values
+        return values
+
+    def summarize(self, rows: Any) -> Totals:
         if self.exact:
-            return {"rows": KeptRows.of(verbatim.encode(rows.exact_values), rows.weights)}
-        index, size = bins.float_bin(rows.values, self.resolution), bins.num_bins(self.resolution)
+            return {"rows": KeptRows.of(verbatim.encode(self._per_row(rows)), rows.weights)}
+        values = wide.float32(self._per_row(rows))
+        index, size = bins.float_bin(values, self.resolution), bins.num_bins(self.resolution)
         return {
             "weights": Histogram.of(index, rows.weights, size),
-            "spans": Spans.of(index, rows.values, rows.weights, size),
+            "spans": Spans.of(index, values, rows.weights, size),
         }
 
     def _in_order(self, state: Totals) -> tuple[Floats, Floats, Floats]:

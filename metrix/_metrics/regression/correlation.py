@@ -56,6 +56,30 @@ class PearsonCorrelation(Metric):
         return out_of_range(state.x) or out_of_range(state.y)
 
 
+@built_in("ccc")
+@declared(without=["average"])
+class ConcordanceCorrelation(PearsonCorrelation):
+    """Lin's `2 cov / (var(labels) + var(preds) + (mean(labels) - mean(preds))²)`.
+
+    Unlike Pearson's correlation, it falls with a bias or a wrong scale. The variances are the
+    population's. It is NaN if both sides are the same constant.
+
+    >>> metric = ConcordanceCorrelation()
+    >>> metric.update([1, 3], [3, 5])
+    >>> round(metric.get()[1], 4)
+    0.3333
+    """
+
+    default_name = "concordance_correlation"
+
+    def _configure(self) -> None:
+        """It has no `average` to check."""
+
+    def finalize(self, state: Comoments) -> Value:
+        spread = state.x.variance + state.y.variance + (state.x.mean - state.y.mean) ** 2
+        return float(np.clip(2 * state.covariance / spread, -1, 1))
+
+
 @built_in("spearman")
 class SpearmanCorrelation(Metric):
     """Pearson's correlation of the ranks, or NaN if either side is constant.

@@ -1,4 +1,4 @@
-"""Means of an error, over all elements or for each output."""
+"""Means of an error, over all elements or for each output, and its median and maximum."""
 
 import dataclasses
 import math
@@ -9,9 +9,10 @@ from jax import Array
 from metrix._core.registry import built_in
 from metrix._core.settings import NAMES, declared, setting
 from metrix._metrics.mean_of import MeanOf
+from metrix._metrics.values import Max, Quantile
 from metrix._util.arrays import xp
 from metrix._util.typing import Shape, Value
-from metrix.accumulators import Average
+from metrix.accumulators import Average, Extremes
 from metrix.inputs import Pairs
 from metrix.inputs._bounded import BoundedPairs
 from metrix.inputs._numbers import PairRows
@@ -185,3 +186,48 @@ class PinballLoss(MeanError):
 
     def _per_row(self, rows: PairRows) -> Array:
         return rows.errors * xp.where(rows.errors < 0, -self.q, 1 - self.q).astype(np.float32)
+
+
+@built_in()
+class MaxError(Max):
+    """The greatest `|prediction - label|`.
+
+    >>> metric = MaxError()
+    >>> metric.update([1, 2], [2, 5])
+    >>> metric.get()
+    ('max_error', 3.0)
+    """
+
+    inputs = Pairs()
+    default_name = "max_error"
+    higher_is_better = False
+    value_range = (0, math.inf)
+
+    def summarize(self, rows: PairRows) -> Extremes:
+        return Extremes.of(abs(rows.errors), rows.weights)
+
+
+@built_in()
+@declared(without=["q"])
+class MedianAbsoluteError(Quantile):
+    """The median of `|prediction - label|`, which is found as `Quantile` finds it.
+
+    >>> metric = MedianAbsoluteError()
+    >>> metric.update([0, 0, 0], [1, -2, 400])
+    >>> metric.get()
+    ('median_absolute_error', 2.0)
+
+    Args:
+        resolution: each power of two gets `2**resolution` bins. At 7, it is within 1%.
+    """
+
+    default_name = "median_absolute_error"
+    higher_is_better = False
+    value_range = (0, math.inf)
+    _variant_options = ()
+
+    def _configure(self) -> None:
+        self.inputs, self.q = Pairs(), 0.5
+
+    def _per_row(self, rows: PairRows) -> Array:
+        return abs(rows.errors)
