@@ -21,6 +21,9 @@ _OPTIONS = {
     "multilabel": "whether each of `num_classes` entries of a row is a yes or no of its own.",
     "classes": "the ids or names of the classes to score, such as all but the background. By "
     "default all are scored.",
+    "per_picture": "whether to score each picture along the first axis, and take the mean. A class "
+    "that is in neither of a picture's maps is left out of its score, and a picture that rightly "
+    "has none of the scored classes scores 1.",
     "exact": "whether to keep every row and give the exact value. Memory then grows with the "
     "stream, and the metric cannot be used inside `jit`.",
     "num_outputs": "give an array with a value for each of this many entries of the last axis. By "

@@ -9,13 +9,11 @@ from jax import Array, lax
 
 from metrix._kernels import order, reduce, sort_keys
 from metrix._util.arrays import xp
-from metrix._util.typing import AnyArray
+from metrix._util.typing import AnyArray, HostArray
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # The least and the greatest size of all objects, and of small, medium and large ones.
 SIZES = np.array([[0, 1e10], [0, 32**2], [32**2, 96**2], [96**2, 1e10]], np.float32)
-# Whole coordinates often give an overlap right on a threshold, which rounding must not undercut.
-CUTS = (THRESHOLDS - 2e-7).astype(np.float32)
 BITS = 1 << np.arange(2 * len(THRESHOLDS), dtype=np.int32)
 # Pictures with more pairs of boxes are matched one at a time, which takes only one's memory.
 _MAX_PAIRS_OF_MANY = 2**18
@@ -45,8 +43,20 @@ class Boxes(NamedTuple):
         return (self.size[None] >= low) & (self.size[None] <= high)
 
 
+def cuts_for(thresholds: tuple[float, ...]) -> HostArray:
+    """The least overlap for each of the ten bits. The last threshold fills those that are spare."""
+    padded = np.pad(thresholds, (0, len(THRESHOLDS) - len(thresholds)), "edge")
+    # Whole coordinates often give an overlap right on a threshold. Rounding must not undercut it.
+    return np.asarray(padded - 2e-7, np.float32)
+
+
 def match(
-    truth: Boxes, is_crowd: Array, found: Boxes, scores: sort_keys.Keys, limit: int
+    truth: Boxes,
+    is_crowd: Array,
+    found: Boxes,
+    scores: sort_keys.Keys,
+    limit: int,
+    thresholds: tuple[float, ...],
 ) -> tuple[Array, ...]:
     """Each detection's rank and outcomes, for the best `limit` of each class in each picture.
 
@@ -56,6 +66,8 @@ def match(
         then one for each at which it counts.
     """
 
+    cuts = cuts_for(thresholds)
+
     def together(pictures: tuple[Boxes, Array, Boxes, sort_keys.Keys]) -> tuple[Array, ...]:
         truth, is_crowd, found, scores = pictures
         a, b = Boxes(*(x[:, :, None] for x in found)), Boxes(*(x[:, None] for x in truth))
@@ -63,7 +75,7 @@ def match(
         best = reduce.alone(reduce.maximum(overlaps), 2)
         rank = _ranks(found, scores, best)
         flags = _take_turns(
-            truth, is_crowd, found, rank, overlaps, (best >= CUTS[0]) & (rank < limit)
+            truth, is_crowd, found, rank, overlaps, (best >= cuts[0]) & (rank < limit), cuts
         )
         bits = jnp.where(jnp.concatenate(flags, axis=1), BITS[None, :, None, None], 0)
         return rank, *jnp.unstack(bits.sum(axis=1))
@@ -93,7 +105,13 @@ def place_key(boxes: Boxes) -> AnyArray:
 
 
 def _take_turns(
-    truth: Boxes, is_crowd: Array, found: Boxes, rank: Array, overlaps: Array, may_match: Array
+    truth: Boxes,
+    is_crowd: Array,
+    found: Boxes,
+    rank: Array,
+    overlaps: Array,
+    may_match: Array,
+    cuts: HostArray,
 ) -> tuple[Array, Array]:
     """Which detections are hits, and which count, shaped (sizes, thresholds, pictures, boxes).
 
@@ -111,7 +129,7 @@ def _take_turns(
         own = jnp.take_along_axis(overlaps, turns[:, turn, None, None], axis=1)[None, None, :, 0]
         # The bits of a float up to 1 are ordered as it is, and leave room for a flag above them.
         merit = order.bits(own) + is_wanted[:, None].astype(jnp.int32) * 2**30
-        merit = jnp.where(is_free & (own >= CUTS[None, :, None, None]), merit, 0)
+        merit = jnp.where(is_free & (own >= cuts[None, :, None, None]), merit, 0)
         best = reduce.alone(reduce.maximum(merit), 3)[..., None]
         last = reduce.alone(reduce.maximum(jnp.where((merit == best) & (best > 0), slots, -1)), 3)
         is_free &= (slots != last[..., None]) | is_crowd[None, None]

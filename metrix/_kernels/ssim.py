@@ -19,7 +19,9 @@ _TAPS: list[float] = (_BELL / _BELL.sum()).tolist()
 Moments: TypeAlias = tuple[tuple[Array, Array], tuple[Array, Array]]
 
 
-def dissimilarity(total: Array, offset: Array, gap: Array, data_range: float) -> Array:
+def dissimilarity(
+    total: Array, offset: Array, gap: Array, data_range: float, *, with_brightness: bool
+) -> Array:
     """One less the SSIM of each window that lies wholly inside the pictures.
 
     Written in the pictures' sum and difference, SSIM needs four moments where the usual form needs
@@ -30,6 +32,7 @@ def dissimilarity(total: Array, offset: Array, gap: Array, data_range: float) ->
         offset: a typical value of that sum, which keeps the rest small, for each channel.
         gap: their difference.
         data_range: the greatest possible pixel value less the least.
+        with_brightness: whether the windows' means count, or only their contrast and structure.
 
     Returns:
         An array shaped (pictures, lines of windows, windows of all channels in a line).
@@ -44,6 +47,8 @@ def dissimilarity(total: Array, offset: Array, gap: Array, data_range: float) ->
         brightness = ((total_mean + picture[2]) ** 2 + gap_mean**2) / 2 + (_K1 * data_range) ** 2
         contrast = (total_variance + gap_variance) / 2 + (_K2 * data_range) ** 2
         in_brightness, in_structure = gap_mean**2 / brightness, gap_variance / contrast
+        if not with_brightness:
+            return in_structure
         return in_brightness + in_structure - in_brightness * in_structure
 
     # A CPU takes one picture at a time, which fits its cache.

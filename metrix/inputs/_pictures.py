@@ -106,26 +106,26 @@ class PictureRows(PairRows):
         super().__init__(batch, layout, Pairs())
         self._inputs = inputs
 
-    def mean(self, values: Array, margin: int = 0) -> Array:
-        """Each picture's mean of values that are laid out as it is, but smaller by a margin.
+    def mean(self, values: Array, margin: int = 0, halvings: int = 0) -> Array:
+        """Each picture's mean of values that are laid out as it is, but halved and less a margin.
 
         One long float32 sum would drift, so it is taken in two steps.
         """
         count: Array | float = float(math.prod(values.shape[1:]))
         if (sizes := self._batch.arrays.width) is not None:
-            values = xp.where(self._is_inside(values, margin), values, 0)
+            values = xp.where(self._is_inside(values, margin, halvings), values, 0)
             channels = count / math.prod(values.shape[axis] for axis in self._inputs.pixel_axes)
-            count = (sizes - margin).astype(np.float32).prod(axis=1) * channels
+            count = ((sizes >> halvings) - margin).astype(np.float32).prod(axis=1) * channels
         line = values.shape[-1] if values.shape[-1] > _MAX_CHANNELS else math.prod(values.shape[2:])
         sums = reduce.alone(reduce.total(values.reshape(len(values), -1, line)), 2)
         return xp.divide(sums.sum(axis=1), count)
 
-    def _is_inside(self, values: Array, margin: int = 0) -> Array:
+    def _is_inside(self, values: Array, margin: int = 0, halvings: int = 0) -> Array:
         sizes = self._batch.arrays.width
         if sizes is None:
             return xp.ones_like(values, bool, shape=())
         down, across = (
-            indices_along(values, axis) + margin < along_rows(size, values)
+            indices_along(values, axis) + margin < along_rows(size >> halvings, values)
             for axis, size in zip(self._inputs.pixel_axes, sizes.T, strict=True)
         )
         return xp.logical_and(down, across)

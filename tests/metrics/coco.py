@@ -45,7 +45,7 @@ def as_coco(truth, found):
     return annotations, records(found, **shared, score="scores")
 
 
-def twelve_figures(annotations, results, dataset=None, evaluator=None):
+def twelve_figures(annotations, results, dataset=None, evaluator=None, thresholds=None):
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
@@ -54,6 +54,8 @@ def twelve_figures(annotations, results, dataset=None, evaluator=None):
         truth.dataset = annotations
         truth.createIndex()
         run = (evaluator or COCOeval)(truth, truth.loadRes(results), "bbox")
+        if thresholds is not None:
+            run.params.iouThrs = np.array(thresholds)
         run.evaluate()
         run.accumulate()
         run.summarize()

@@ -33,6 +33,19 @@ def test_matches_pycocotools(rng, options):
     assert_close(metric.get_global()[1], twelve_figures(*as_coco(truth, found)), 1e-9)
 
 
+def test_thresholds_of_overlap_match_pycocotools(rng):
+    truth, found = scenes(rng, 12)
+    wanted = twelve_figures(*as_coco(truth, found), thresholds=[0.1, 0.3, 0.75])
+    assert_close(figures(truth, found, iou_thresholds=[0.75, 0.1, 0.3]), np.delete(wanted, 1))
+    with pytest.raises(ValueError, match="each of iou_thresholds"):
+        metrix.DetectionAP(box_format="xywh", iou_thresholds=50)
+
+
+def test_thresholds_of_overlap_hold_on_a_device():
+    truth, found = np.array([[[*BOX, 0]]], "f4"), np.array([[[0, 0, 10, 3, 1, 0]]], "f4")
+    assert figures(*jax.device_put((truth, found)), iou_thresholds=[0.3, 0.4])[0] == 0.5
+
+
 def test_every_form_of_input_gives_the_same(rng):
     truth, found = scenes(rng, 8)
     wanted = twelve_figures(*as_coco(truth, found))

@@ -23,6 +23,7 @@ from metrix.accumulators import Average, Histogram
 from metrix.accumulators._weights import safe_divide
 from metrix.inputs._class_names import are_numbers
 from metrix.inputs._classes import ClassRows
+from metrix.inputs._maps import MapRows, Maps
 
 
 @declared()
@@ -197,8 +198,54 @@ class FBeta(ClassScore):
         return (1 + square) * outcomes.hits, square * outcomes.labelled + outcomes.predicted
 
 
+@declared()
+class Overlap(ClassScore):
+    """The base of the scores of segmentation, which may be taken for each picture."""
+
+    __per_picture: bool = setting(default=False, alias="per_picture")
+
+    def _configure(self) -> None:
+        super()._configure()
+        if not self.__per_picture:
+            return
+        if self.inputs.multilabel or self.average not in ("binary", "macro", "micro"):
+            raise ValueError(
+                'per_picture=True takes one class for each pixel, and the average "binary", '
+                '"macro" or "micro"; for the score of one class, pass classes=[that class]'
+            )
+        self.inputs = Maps(**vars(self.inputs))
+        self.default_name += "_per_picture"
+
+    def empty(self) -> PyTree:
+        return Average.empty() if isinstance(self.inputs, Maps) else super().empty()
+
+    def summarize(self, rows: ClassRows) -> PyTree:
+        if not isinstance(rows, MapRows):
+            return super().summarize(rows)
+        counts: AnyArray
+        (counts, weights), ids = rows.by_picture(), np.arange(self.inputs.class_limit)
+        scored = ids[1:] if self.average == "binary" else ids[self._chosen]
+        names = np.array(self.inputs.class_names) if self.inputs.has_own_ids else ids
+        counts = counts[..., scored[names[scored] != self.ignore_label]]
+        counts = counts.sum(axis=2, keepdims=True) if self.average == "micro" else counts
+        fraction: AnyArray = self._fraction(
+            Outcomes(counts[0], counts[1], counts[2], 0 * counts[0])
+        )
+        seen = (fraction[1] > 0).sum(axis=1, dtype=np.float32)
+        scores = xp.where(seen > 0, safe_divide(*fraction).sum(axis=1) / seen, 1)
+        return Average.of(scores, weights.inexact())
+
+    def finalize(self, state: PyTree) -> Value:
+        return float(state.value) if isinstance(state, Average) else super().finalize(state)
+
+    def _supports(self, state: PyTree) -> dict[str, Support]:
+        if isinstance(state, Average):
+            return {"": Support.of_each(state.weight.value)}
+        return super()._supports(state)
+
+
 @built_in("iou")
-class Jaccard(ClassScore):
+class Jaccard(Overlap):
     """`TP / (TP + FP + FN)`, the intersection over the union.
 
     >>> metric = Jaccard(num_classes=2)
@@ -214,7 +261,7 @@ class Jaccard(ClassScore):
 
 
 @built_in()
-class Dice(ClassScore):
+class Dice(Overlap):
     """`2 TP / (2 TP + FP + FN)` over the pixels of all pictures: segmentation's name for `F1`.
 
     >>> metric = Dice(num_classes=3, classes=[1, 2])  # Class 0 is the background.

@@ -52,7 +52,7 @@ _TRUTH = _Side("the true boxes", ("labels", "iscrowd", "area"), {"iscrowd": 0, "
 _FOUND = _Side("the detections", ("scores", "labels"), {})
 _IS_CROWD, _AREA = 5, 6
 _SCORE_COLUMNS = [4, *range(_FOUND.width, _FOUND.table_width)]
-_compiled_match = jax.jit(matching.match, static_argnums=4)
+_compiled_match = jax.jit(matching.match, static_argnums=(4, 5))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Detections(Inputs):
     box_format: str
     num_classes: int | None
     max_detections: int
+    thresholds: tuple[float, ...] = tuple(matching.THRESHOLDS.tolist())
 
     @property
     def encoder(self) -> Encoder:
@@ -87,6 +88,7 @@ class Detections(Inputs):
                 _boxes(found, _FOUND, self.box_format),
                 found[..., _SCORE_COLUMNS],
                 self.max_detections,
+                matching.cuts_for(self.thresholds),
             )
         return np.concatenate([found, outcomes], axis=-1)
 
@@ -142,11 +144,12 @@ class DetectionRows(Rows):
         table = self._batch.arrays.preds
         if matched := range(_FOUND.table_width, table.shape[-1]):
             return tuple(table[..., column] for column in matched)
-        keys, limit = tuple(map(order.key, self.scores)), self._inputs.max_detections
+        keys = tuple(map(order.key, self.scores))
+        limits = self._inputs.max_detections, self._inputs.thresholds
         boxes = self.truth, self.is_crowd, self.found, keys
         if is_on_host(table):  # These pictures have too many pairs of boxes for NumPy.
-            return tuple(jax.device_get(call(_compiled_match, *boxes, limit)))
-        return matching.match(*boxes, limit)
+            return tuple(jax.device_get(call(_compiled_match, *boxes, *limits)))
+        return matching.match(*boxes, *limits)
 
     def faults(self) -> dict[Cause, Array]:
         def any_box(boxes: Boxes, flags: Array) -> Array:

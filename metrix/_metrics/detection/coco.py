@@ -1,5 +1,7 @@
-"""Average precision and recall of a detector, over ten thresholds of overlap."""
+"""Average precision and recall of a detector, over up to ten thresholds of overlap."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -17,6 +19,7 @@ from metrix._metrics.detection.boxes import (
 )
 from metrix._metrics.detection.ordering import best_first
 from metrix._statistics.support import Support
+from metrix._util import checks
 from metrix._util.arrays import xp
 from metrix._util.typing import Floats, HostArray, Value
 from metrix.accumulators._kept import KeptRows
@@ -68,6 +71,8 @@ class DetectionAP(Metric):
             as in COCO's files, or "cxcywh" for the centre and the size.
         num_classes: if given, class ids must lie below it, and "ap_by_class" has each one's AP.
         max_detections: how many of a picture's best detections of each class count.
+        iou_thresholds: up to ten overlaps to average over, in place of COCO's 0.5 to 0.95. There is
+            an "ap50" or an "ap75" only if its overlap is among them.
     """
 
     inputs = Detections("xyxy", None, 100)
@@ -77,6 +82,18 @@ class DetectionAP(Metric):
     box_format: Literal["xyxy", "xywh", "cxcywh"] = setting()
     num_classes: int | None = setting(default=None, least=1, most=2**24)
     max_detections: int = setting(default=100, least=11, most=MAX_BOXES)
+    iou_thresholds: float | Sequence[float] | None = setting(default=None)
+
+    def _configure(self) -> None:
+        if self.iou_thresholds is None:
+            return
+        given = np.ravel(self.iou_thresholds).tolist()
+        found = {checks.number("each of iou_thresholds", x, least=0.001, most=1) for x in given}
+        if not 0 < len(found) == len(given) <= len(THRESHOLDS):
+            raise ValueError(f"iou_thresholds must be one to ten different overlaps; got {given}")
+        self._arguments["iou_thresholds"] = sorted(found)
+        self.iou_thresholds = tuple(sorted(found))
+        self.inputs = dataclasses.replace(self.inputs, thresholds=self.iou_thresholds)
 
     def empty(self) -> KeptRows:
         return KeptRows.empty(_FLAGS.start + len(SIZES))
@@ -114,7 +131,10 @@ class DetectionAP(Metric):
                 boxes[own], weights[own], wanted[index, :, None], limits
             )
 
-        found = {"ap": precision[:, 0], "ap50": precision[:, 0, 0], "ap75": precision[:, 0, 5]}
+        percents = np.round(np.multiply(self.inputs.thresholds, 100), 4).tolist()
+        precision, recall = precision[..., : len(percents)], recall[..., : len(percents)]
+        found = {"ap": precision[:, 0]}
+        found |= {f"ap{x}": precision[:, 0, percents.index(x)] for x in (50, 75) if x in percents}
         found |= {f"ap_{name}": precision[:, at] for at, name in enumerate(_SIZE_NAMES, 1)}
         found |= {f"ar{limit}": recall[:, at, 0] for at, limit in enumerate(limits)}
         found |= {f"ar_{name}": recall[:, -1, at] for at, name in enumerate(_SIZE_NAMES, 1)}

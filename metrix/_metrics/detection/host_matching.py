@@ -8,7 +8,7 @@ import collections
 
 import numpy as np
 
-from metrix._kernels.matching import CUTS, SIZES, THRESHOLDS, Boxes, overlap, place_key
+from metrix._kernels.matching import SIZES, THRESHOLDS, Boxes, overlap, place_key
 from metrix._metrics.detection.ordering import best_first
 from metrix._util.typing import HostArray
 
@@ -25,7 +25,7 @@ _UP_TO_LEVEL = (2 ** np.arange(len(THRESHOLDS) + 1) - 1) * (1 << _SHIFTS).sum()
 
 
 def match(
-    truth: Boxes, is_crowd: HostArray, found: Boxes, scores: HostArray, limit: int
+    truth: Boxes, is_crowd: HostArray, found: Boxes, scores: HostArray, limit: int, cuts: HostArray
 ) -> HostArray:
     """Each detection's rank and its flags for each range of sizes, along the last axis.
 
@@ -36,13 +36,13 @@ def match(
     for start in range(0, len(outcomes), step):
         part = slice(start, start + step)
         outcomes[part] = _match_some(
-            _at(truth, part), is_crowd[part], _at(found, part), scores[part], limit
+            _at(truth, part), is_crowd[part], _at(found, part), scores[part], limit, cuts
         )
     return outcomes
 
 
 def _match_some(
-    truth: Boxes, is_crowd: HostArray, found: Boxes, scores: HostArray, limit: int
+    truth: Boxes, is_crowd: HostArray, found: Boxes, scores: HostArray, limit: int, cuts: HostArray
 ) -> HostArray:
     (pictures, slots), (own, true) = found.label.shape, _touching(truth, found)
     truth, found = (Boxes(*(x.ravel() for x in boxes)) for boxes in (truth, found))
@@ -51,11 +51,11 @@ def _match_some(
     np.maximum.at(best, own, overlaps)
     rank = _ranks(found, slots, scores.reshape(len(best), -1), best)
 
-    pairs = ((overlaps >= CUTS[0]) & (rank[own] < limit)).nonzero()[0]
+    pairs = ((overlaps >= cuts[0]) & (rank[own] < limit)).nonzero()[0]
     pairs = pairs[(true[pairs] * limit + rank[own[pairs]]).argsort()]
     own, true, overlaps = own[pairs], true[pairs], overlaps[pairs]
     wanted = (_WITHIN_SIZE @ truth.has_size * ~is_crowd)[true]
-    won = _won(own, true, rank[own], overlaps, wanted, is_crowd[true])
+    won = _won(own, true, rank[own], overlaps, wanted, is_crowd[true], cuts)
     hits, matched = np.zeros((2, len(rank)), np.int64)
     np.bitwise_or.at(hits, own, won & wanted)
     np.bitwise_or.at(matched, own, won)
@@ -101,6 +101,7 @@ def _won(
     overlaps: HostArray,
     wanted: HostArray,
     is_crowd: HostArray,
+    cuts: HostArray,
 ) -> HostArray:
     """For pairs in order of box and then rank, the cases in which the detection takes the box.
 
@@ -111,9 +112,10 @@ def _won(
         overlaps: how much the two overlap.
         wanted: the cases in which the box counts.
         is_crowd: whether the box is a crowd, which stays free.
+        cuts: the least overlap for each threshold.
     """
     # A detection without a choice wins the thresholds that none before it has reached.
-    levels, floors = CUTS.searchsorted(overlaps, "right"), true * len(_UP_TO_LEVEL)
+    levels, floors = cuts.searchsorted(overlaps, "right"), true * len(_UP_TO_LEVEL)
     before = np.zeros_like(levels)
     before[1:] = np.maximum.accumulate((floors + levels)[:-1])
     reached = _UP_TO_LEVEL[levels]

@@ -1,12 +1,16 @@
 """How close each picture is to its original, as a mean over the pictures."""
 
+from collections.abc import Iterator, Sequence
+
 import jax
+import numpy as np
 from jax import Array
 
 from metrix._core.registry import built_in
 from metrix._core.settings import declared, setting
 from metrix._kernels import ssim, wide
 from metrix._metrics.mean_of import MeanOf
+from metrix._util import checks
 from metrix._util.arrays import xp
 from metrix.inputs._pictures import PictureRows, Pictures
 
@@ -60,6 +64,10 @@ class SSIM(PictureQuality):
     _broken_value = 0
 
     def _per_row(self, rows: PictureRows) -> Array:
+        return next(self._similarities(rows, 1))
+
+    def _similarities(self, rows: PictureRows, scales: int) -> Iterator[Array]:
+        """Each picture's value at full size, half size and so on. Only the last has brightness."""
         size = rows.labels.shape
 
         def as_planes(x: Array) -> Array:
@@ -71,8 +79,62 @@ class SSIM(PictureQuality):
         corners = jax.tree.map(lambda x: x[:, :1, :1], both)
         total = xp.add(*map(wide.subtract, both, corners))
         offset = xp.add(*map(wide.float32, corners))
-        lost = ssim.dissimilarity(total, offset, as_planes(rows.errors), self.data_range)
-        margin, shape = ssim.WINDOW - 1, list(size)
-        for axis in self.inputs.pixel_axes:
-            shape[axis] -= margin
-        return 1 - rows.mean(lost.reshape(shape), margin)
+        gap, margin, shape = as_planes(rows.errors), ssim.WINDOW - 1, list(size)
+        for scale in range(scales):
+            is_last = scale == scales - 1
+            lost = ssim.dissimilarity(total, offset, gap, self.data_range, with_brightness=is_last)
+            for axis in self.inputs.pixel_axes:
+                shape[axis] = (size[axis] >> scale) - margin
+            yield 1 - rows.mean(lost.reshape(shape), margin, scale)
+            total, gap = _halved(total), _halved(gap)
+
+
+def _halved(planes: Array) -> Array:
+    """The mean of each 2 x 2 pixels. An odd last line or column is dropped."""
+    lines = planes[:, :-1:2] + planes[:, 1::2]
+    return (lines[:, :, :-1:2] + lines[:, :, 1::2]) / 4
+
+
+def _checked_exponents(given: Sequence[float]) -> tuple[float, ...]:
+    if not np.iterable(given) or not 1 <= len(given) <= 10:
+        raise ValueError(
+            f"scale_weights must list a number for each of 1 to 10 scales; got {given}"
+        )
+    return tuple(checks.number("each of scale_weights", each, least=0) for each in given)
+
+
+@built_in()
+@declared()
+class MSSSIM(SSIM):
+    """The multi-scale structural similarity (Wang et al., 2003), as a mean over the pictures.
+
+    It multiplies the contrast and structure of `SSIM` at each scale, and its brightness at the
+    coarsest, each to a power. A negative factor counts as 0. With the paper's five scales, pictures
+    must be at least 176 pixels across.
+
+    >>> pictures = np.random.default_rng(0).random((1, 176, 176, 1))
+    >>> metric = MSSSIM(data_range=1)
+    >>> metric.update(pictures, pictures / 2)
+    >>> round(metric.get()[1], 1)
+    0.8
+
+    Args:
+        scale_weights: the power for each scale, finest first. Fewer suit smaller pictures.
+    """
+
+    default_name = "ms_ssim"
+    value_range = (0, 1)
+    scale_weights: Sequence[float] = setting(
+        default=(0.0448, 0.2856, 0.3001, 0.2363, 0.1333), convert=_checked_exponents
+    )
+
+    def _configure(self) -> None:
+        self._min_size = ssim.WINDOW << (len(self.scale_weights) - 1)
+        self._arguments["scale_weights"] = list(self.scale_weights)
+        super()._configure()
+
+    def _per_row(self, rows: PictureRows) -> Array:
+        pairs = zip(
+            self._similarities(rows, len(self.scale_weights)), self.scale_weights, strict=True
+        )
+        return xp.stack([xp.maximum(each, 0) ** power for each, power in pairs]).prod(axis=0)
