@@ -1,7 +1,7 @@
 """Each of the project's speed targets on a CPU, as a ratio beside its target.
 
-Name some of `start`, `three`, `numpy`, `distinct`, `narrow`, `against_plain_jax`, `mse` and
-`quantize` to run only those.
+Name some of `start`, `three`, `numpy`, `distinct`, `narrow`, `against_plain_jax`, `divergence`,
+`mse` and `quantize` to run only those.
 """
 
 import sys
@@ -122,6 +122,41 @@ def against_plain_jax():
     yield lead(f"top-1 and cross-entropy, {shape}", 2, ours, {"plain JAX": peer})
 
 
+def plain_entropy(_, logits):
+    logs = jax.nn.log_softmax(logits)
+    return -(jnp.exp(logs) * logs).sum()
+
+
+def plain_kl(reference, logits):
+    p, q = jax.nn.log_softmax(reference), jax.nn.log_softmax(logits)
+    return (jnp.exp(p) * (p - q)).sum()
+
+
+def divergence():
+    shape, rng = (512, 50257), np.random.default_rng(0)
+    logits = [3 * rng.standard_normal(shape, "f4") for _ in range(ROTATION)]
+    pairs = jax.device_put([(x, x + 0.1 * rng.standard_normal(shape, "f4")) for x in logits])
+
+    def with_metric(batches, name):
+        metric = metrix.create(name, from_logits=True)
+
+        def run():
+            metric.reset()
+            for batch in batches:
+                metric.update(*batch)
+            return metric.get()[1]
+
+        return run
+
+    def with_jit(batches, step):
+        return lambda: float(sum(step(*batch) for batch in batches)) / (len(batches) * shape[0])
+
+    alone = [(None, x) for _, x in pairs]
+    for name, plain, batches in (("entropy", plain_entropy, alone), ("kl", plain_kl, pairs)):
+        peer = {"plain JAX": (partial(with_jit, step=jax.jit(plain)), batches)}
+        yield lead(f"{name}, {shape}", 1, (partial(with_metric, name=name), batches), peer)
+
+
 def mse():
     batches = list(map(tuple, np.random.default_rng(0).standard_normal((ROTATION, 2, 2**20), "f4")))
     peer = partial(with_torch, [torcheval.metrics.MeanSquaredError()]), as_tensors(batches)
@@ -163,7 +198,17 @@ def quantize():
 
 PARTS = {
     part.__name__: part
-    for part in (start, three, numpy, distinct, narrow, against_plain_jax, mse, quantize)
+    for part in (
+        start,
+        three,
+        numpy,
+        distinct,
+        narrow,
+        against_plain_jax,
+        divergence,
+        mse,
+        quantize,
+    )
 }
 
 if __name__ == "__main__":

@@ -15,11 +15,15 @@ from metrix._core.registry import alias, create, register
 from metrix._core.shortcuts import evaluate, merge
 from metrix._core.sync import sync
 from metrix._engine.padding import pad_batch
+from metrix._metrics.audio import SISDR, SNR
 from metrix._metrics.classification.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
 from metrix._metrics.classification.agreement import MCC, PCC, BalancedAccuracy, CohenKappa
+from metrix._metrics.classification.clustering import AdjustedRand, NormalizedMutualInfo
 from metrix._metrics.classification.confidence import BrierScore, CalibrationError
 from metrix._metrics.classification.confusion import ConfusionMatrix
+from metrix._metrics.classification.information import Entropy, KLDivergence
 from metrix._metrics.classification.likelihood import (
+    BitsPerByte,
     CrossEntropy,
     NegativeLogLikelihood,
     Perplexity,
@@ -43,13 +47,26 @@ from metrix._metrics.classification.report import ClassificationReport
 from metrix._metrics.custom import CustomMetric, check_label_shapes, from_function, np
 from metrix._metrics.detection.coco import DetectionAP
 from metrix._metrics.image.frechet import FrechetDistance
-from metrix._metrics.image.quality import PSNR, SSIM
+from metrix._metrics.image.quality import MSSSIM, PSNR, SSIM
 from metrix._metrics.regression.correlation import (
+    ConcordanceCorrelation,
     CosineSimilarity,
     PearsonCorrelation,
     SpearmanCorrelation,
 )
-from metrix._metrics.regression.errors import MAE, MAPE, MSE, MSLE, RMSE, SMAPE, WAPE, PinballLoss
+from metrix._metrics.regression.errors import (
+    MAE,
+    MAPE,
+    MSE,
+    MSLE,
+    RMSE,
+    SMAPE,
+    WAPE,
+    MaxError,
+    MedianAbsoluteError,
+    PinballLoss,
+)
+from metrix._metrics.regression.forecasts import CRPS, TweedieDeviance
 from metrix._metrics.regression.variance import R2, ExplainedVariance
 from metrix._metrics.retrieval import (
     MRR,
@@ -61,6 +78,8 @@ from metrix._metrics.retrieval import (
 )
 from metrix._metrics.text.errors import CER, WER, ExactMatch
 from metrix._metrics.text.rouge import ROUGE
+from metrix._metrics.text.sampling import MajorityVote, PassAtK
+from metrix._metrics.text.spans import EntityF1, TokenF1
 from metrix._metrics.text.translation import BLEU, ChrF
 from metrix._metrics.values import Loss, Max, Mean, Min, Quantile, Std, Sum
 from metrix._metrics.wrappers.bootstrap import Bootstrap
@@ -111,6 +130,7 @@ __all__ = [
     "AUROC",
     "BLEU",
     "CER",
+    "CRPS",
     "F1",
     "MAE",
     "MAPE",
@@ -118,22 +138,27 @@ __all__ = [
     "MRR",
     "MSE",
     "MSLE",
+    "MSSSIM",
     "NDCG",
     "PCC",
     "PSNR",
     "R2",
     "RMSE",
     "ROUGE",
+    "SISDR",
     "SMAPE",
+    "SNR",
     "SSIM",
     "WAPE",
     "WER",
     "Accuracy",
+    "AdjustedRand",
     "AveragePrecision",
     "BalancedAccuracy",
     "Batch",
     "BinaryAccuracy",
     "BinaryCrossEntropy",
+    "BitsPerByte",
     "Bootstrap",
     "BrierScore",
     "CalibrationError",
@@ -144,6 +169,7 @@ __all__ = [
     "Collection",
     "Comparison",
     "CompositeEvalMetric",
+    "ConcordanceCorrelation",
     "ConfusionMatrix",
     "CosineSimilarity",
     "CrossEntropy",
@@ -151,6 +177,8 @@ __all__ = [
     "DetectionAP",
     "Dice",
     "Difference",
+    "EntityF1",
+    "Entropy",
     "EvalMetric",
     "ExactMatch",
     "ExplainedVariance",
@@ -160,14 +188,20 @@ __all__ = [
     "HitRate",
     "InvalidInputError",
     "Jaccard",
+    "KLDivergence",
     "LinearHead",
     "Loss",
+    "MajorityVote",
     "Max",
+    "MaxError",
     "Mean",
     "MeanAveragePrecision",
+    "MedianAbsoluteError",
     "Metric",
     "Min",
     "NegativeLogLikelihood",
+    "NormalizedMutualInfo",
+    "PassAtK",
     "PearsonCorrelation",
     "PerGroup",
     "Perplexity",
@@ -185,7 +219,9 @@ __all__ = [
     "Std",
     "SubsetAccuracy",
     "Sum",
+    "TokenF1",
     "TopKAccuracy",
+    "TweedieDeviance",
     "Verdict",
     "accumulators",
     "alias",

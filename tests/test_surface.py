@@ -12,7 +12,12 @@ import metrix
 from metrix._cli import flags
 from metrix._core import registry
 from metrix._metrics.classification.confidence import ReliabilityCurve
-from metrix._metrics.classification.ranking import PrecisionRecallCurve, RocCurve
+from metrix._metrics.classification.curves import (
+    PrecisionRecallCurve,
+    PrecisionRecallPoint,
+    RocCurve,
+    RocPoint,
+)
 from metrix._scoring.report.report import Pair
 from metrix.accumulators import Accumulator, Weights
 from metrix.inputs._base import Inputs, Rows
@@ -23,7 +28,15 @@ ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "fixtures" / "surface.txt"
 PACKAGES = ["", ".accumulators", ".callbacks", ".inputs", ".quant", ".testing"]
 PACKAGES += [".integrations.keras", ".integrations.lightning", ".integrations.transformers"]
-TUPLES = [Counts, Pair, PrecisionRecallCurve, ReliabilityCurve, RocCurve]
+TUPLES = [
+    Counts,
+    Pair,
+    PrecisionRecallCurve,
+    PrecisionRecallPoint,
+    ReliabilityCurve,
+    RocCurve,
+    RocPoint,
+]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 # What a page says of a file's format names no attribute.
 TEXTS = (page.read_text() for page in PAGES if page.name != "architecture.md")

@@ -13,14 +13,20 @@ from hypothesis.extra.numpy import arrays
 from numpy.typing import DTypeLike, NDArray
 
 from metrix._core.base import EvalMetric, leaves
+from metrix._metrics.audio import Waveforms
 from metrix._metrics.detection.boxes import Detections
 from metrix._metrics.image.frechet import Features
+from metrix._metrics.text.sampling import Attempts
+from metrix._metrics.text.spans import Tags
 from metrix._util import checks
 from metrix._util.typing import HostArray, Shape
 from metrix.inputs import Classes, Pairs, Values
 from metrix.inputs._bounded import BoundedPairs
+from metrix.inputs._distributions import Distributions
+from metrix.inputs._maps import Maps
 from metrix.inputs._pictures import Pictures
 from metrix.inputs._queries import Queries
+from metrix.inputs._samples import Samples
 from metrix.inputs._texts import Texts
 
 Batches: TypeAlias = st.SearchStrategy[tuple[HostArray | None, HostArray]]
@@ -203,6 +209,19 @@ def _rows_of_family(inputs: object) -> tuple[_Rows, _Rows] | None:
     match inputs:
         case Queries():
             return _vectors(st.integers(0, 2), 5), _vectors(_SHARES, 5)
+        case Attempts(k=k):
+            return st.just(0), _vectors(st.integers(0, 1), k + 2)
+        case Samples():
+            return st.integers(0, 2), _vectors(st.integers(0, 2), 5)
+        case Distributions(from_logits=from_logits):
+            scores = _vectors(_EIGHTHS, 3) if from_logits else _distributions(3)
+            return scores, scores
+        case Waveforms():
+            return _vectors(_EIGHTHS.map(lambda x: x or 1), 4), _vectors(_EIGHTHS, 4)
+        case Tags():
+            tag = st.sampled_from(["O", "B-PER", "I-PER", "I-LOC"])
+            tags = st.tuples(tag, tag, tag).map(np.array)
+            return tags, tags
         case Texts():
             words = st.lists(st.sampled_from(["a", "cat", "sat", "猫"]), max_size=6).map(" ".join)
             return words, words
@@ -221,8 +240,9 @@ def _rows_of_family(inputs: object) -> tuple[_Rows, _Rows] | None:
             truth, found = st.tuples(*box, label), st.tuples(*box, _SHARES, label)
             tables = [st.tuples(box, box, box).map(np.array) for box in (truth, found)]
             return tables[0], tables[1]
-        case BoundedPairs(_length=length):
-            return _vectors(_SHARES, length or ()), _vectors(_SHARES, length or ())
+        case BoundedPairs(_length=length, pred_bounds=(least, _)):
+            shares = _vectors(_SHARES.map(lambda x: x or 1) if least > 0 else _SHARES, length or ())
+            return shares, shares
     return None
 
 
@@ -243,6 +263,8 @@ def _class_batches_for(readers: list[Classes], max_rows: int) -> Batches:
         labels = _distributions(count)
     elif all(each.threshold is not None for each in readers):
         preds = _EIGHTHS if from_logits else _SHARES
+    if any(isinstance(each, Maps) for each in readers):
+        labels, preds = (st.tuples(x, x, x, x).map(np.array) for x in (labels, preds))
     return _batches(labels, preds, max_rows)
 
 
