@@ -28,7 +28,7 @@ from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizabl
 from metrix.quant._scheme import Scheme
 from metrix.quant._search.check import Check
 from metrix.quant._search.defaults import WITHOUT_STATISTICS, default_recipes, is_good
-from metrix.quant._search.forms import AUTO, Forms, named
+from metrix.quant._search.forms import AUTO, LayerForms, named
 
 Stored = TypeVar("Stored", Statistics, Plan)
 
@@ -123,7 +123,7 @@ def quantize_model(
         made = make_recipe(source, found, method or "percentile", ignore, inputs)
         check_tables(made, given)
         if is_open and found:
-            yield from default_recipes(Forms(source, found, ignore, inputs), made, given)
+            yield from default_recipes(LayerForms(source, found, ignore, inputs), made, given)
         else:
             is_plain = is_open and scheme == Scheme.of(activations=None)
             yield dataclasses.replace(made, note=WITHOUT_STATISTICS if is_plain else None)

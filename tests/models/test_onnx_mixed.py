@@ -18,7 +18,7 @@ from metrix import quant
 from metrix._models import as_model
 from metrix.quant._backends import as_quantizable
 from metrix.quant._onnx import observer, weights
-from metrix.quant._onnx.watcher import Watcher
+from metrix.quant._onnx.watcher import GraphWatcher
 from metrix.quant._quantizable import Calibration
 from metrix.quant._scheme import Scheme
 from tests.models.onnx_graphs import (
@@ -223,8 +223,8 @@ def test_gptq_improves_a_convolution_with_fixed_ranges(tmp_path, symmetric):
 
 @pytest.mark.parametrize(("room", "passes"), [(2**26, 1), (0, 2)])
 def test_a_search_reads_the_examples_once_if_the_grams_fit(tmp_path, monkeypatch, room, passes):
-    calls, grams = [], Watcher.grams
-    monkeypatch.setattr(Watcher, "grams", lambda *given: calls.append(1) or grams(*given))
+    calls, grams = [], GraphWatcher.grams
+    monkeypatch.setattr(GraphWatcher, "grams", lambda *given: calls.append(1) or grams(*given))
     monkeypatch.setattr(weights, "MIN_GRAM_BYTES", room)
     net = Builder(x=["N", 72])
     x = net.add("Tanh", "tanh", "x")

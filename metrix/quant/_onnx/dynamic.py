@@ -6,10 +6,10 @@ from onnx import TensorProto
 
 from metrix.quant._onnx.draft import CodeNames, Draft
 from metrix.quant._onnx.graph import output_axis
-from metrix.quant._onnx.weights import Weights
+from metrix.quant._onnx.weights import GraphWeights
 
 
-def quantize(draft: Draft, weights: Weights, layers: Iterable[str]) -> None:
+def quantize(draft: Draft, weights: GraphWeights, layers: Iterable[str]) -> None:
     """Make these layers int8 x int8, in the standard operators that onnxruntime fuses.
 
     Its own dynamic quantizer would rewrite every Gemm of the graph, those of other schemes too.

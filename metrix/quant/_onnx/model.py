@@ -12,8 +12,8 @@ from metrix.quant._layers import Layer, Ranges
 from metrix.quant._onnx import schemes
 from metrix.quant._onnx.graph import FloatGraph
 from metrix.quant._onnx.matrices import as_matrices
-from metrix.quant._onnx.watcher import Watcher
-from metrix.quant._onnx.weights import GptqMemory, Weights
+from metrix.quant._onnx.watcher import GraphWatcher
+from metrix.quant._onnx.weights import GptqMemory, GraphWeights
 from metrix.quant._quantizable import Calibration, Quantizable, Weight
 from metrix.quant._scheme import Scheme
 
@@ -26,7 +26,7 @@ class QuantizableOnnx(Quantizable):
     def __init__(self, model: OnnxModel) -> None:
         self._model, self._calibration = model, Calibration()
         # Copies under other schemes share these, whichever of them first needs one.
-        self._watcher, self._memory = Watcher(model), GptqMemory()
+        self._watcher, self._memory = GraphWatcher(model), GptqMemory()
 
     def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
         schemes.check(scheme, lambda: self._graph)
@@ -62,7 +62,7 @@ class QuantizableOnnx(Quantizable):
         return self._watcher.sample_rows(inputs, mask, count)
 
     def quantized(self, ranges: Ranges) -> Model:
-        weights = Weights(self._watcher, self._memory, self.scheme, self._calibration)
+        weights = GraphWeights(self._watcher, self._memory, self.scheme, self._calibration)
         proto = schemes.quantize(weights, ranges)
         self._watcher.unload()
         return self._model.copy(self._model.provider, proto)

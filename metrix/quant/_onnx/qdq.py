@@ -15,11 +15,11 @@ from metrix.quant._layers import Range, Ranges
 from metrix.quant._onnx.draft import CodeNames, Draft
 from metrix.quant._onnx.graph import Graph, output_axis, take_constants
 from metrix.quant._onnx.region import Region, data_inputs
-from metrix.quant._onnx.weights import Weights, integer_format
+from metrix.quant._onnx.weights import GraphWeights, integer_format
 
 
 def quantize(
-    draft: Draft, weights: Weights, layers: Collection[str], ranges: Ranges, *, symmetric: bool
+    draft: Draft, weights: GraphWeights, layers: Collection[str], ranges: Ranges, *, symmetric: bool
 ) -> None:
     """Make these layers int8 x int8, with fixed ranges.
 
@@ -102,7 +102,7 @@ class _Rewrite:
             ):
                 node.input[0] = self._draft.add_node("Sum", node.input[0])
 
-    def quantize(self, weights: Weights, *, symmetric: bool) -> None:
+    def quantize(self, weights: GraphWeights, *, symmetric: bool) -> None:
         """Run onnxruntime's quantizer, with these ranges and with weight scales that are safe.
 
         It is shown small stand-ins for the weights, and our own codes then replace those it made.
@@ -154,7 +154,7 @@ class _Rewrite:
             packed = weights.for_integer_inputs(layer.name, scales[name])
             weights.store(draft, layer.name, packed, codes)
 
-    def _stand_ins(self, weights: Weights) -> dict[str, list[NodeProto]]:
+    def _stand_ins(self, weights: GraphWeights) -> dict[str, list[NodeProto]]:
         """Give each weight a stand-in with one value per channel, and list the layers of each."""
         names: dict[object, str] = {}
         groups = collections.defaultdict(list)
@@ -167,7 +167,7 @@ class _Rewrite:
             groups[names[use]].append(layer)
         return groups
 
-    def _scales(self, weights: Weights, layers: list[NodeProto]) -> NDArray[np.float32]:
+    def _scales(self, weights: GraphWeights, layers: list[NodeProto]) -> NDArray[np.float32]:
         """The scales of a weight, which suit all the layers that share it."""
         matrices = weights.matrices(layers[0].name)
         rows, found = matrices.mT.reshape(-1, matrices.shape[1]), []

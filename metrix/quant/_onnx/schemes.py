@@ -10,7 +10,7 @@ from metrix.quant._layers import Layer, Ranges
 from metrix.quant._onnx import dynamic, qdq, weight_only
 from metrix.quant._onnx.draft import Draft
 from metrix.quant._onnx.graph import FloatGraph, channel_axis
-from metrix.quant._onnx.weights import Weights, coding
+from metrix.quant._onnx.weights import GraphWeights, coding
 from metrix.quant._scheme import Scheme
 
 _FORMATS = ("int8", "int4", "uint4")
@@ -78,7 +78,7 @@ def layers(graph: FloatGraph, scheme: Scheme) -> tuple[Layer, ...]:
     return graph.in_order([*map(with_obstacle, graph.layers), *tables])
 
 
-def quantize(weights: Weights, ranges: Ranges) -> ModelProto:
+def quantize(weights: GraphWeights, ranges: Ranges) -> ModelProto:
     """A copy of the graph's model in which the layers in `ranges` are quantized, and no others."""
     graph, scheme, draft = weights.graph, weights.scheme, Draft(weights.graph)
     chosen = [it for it in layers(graph, scheme) if it.name in ranges and not it.obstacle]
@@ -94,7 +94,7 @@ def quantize(weights: Weights, ranges: Ranges) -> ModelProto:
     return draft.finished()
 
 
-def _smooth_inputs(draft: Draft, weights: Weights, names: Iterable[str]) -> None:
+def _smooth_inputs(draft: Draft, weights: GraphWeights, names: Iterable[str]) -> None:
     """Divide these layers' inputs by their factors. `weights` multiplies their weights by them."""
     nodes, made = draft.nodes, {}
     for node in (nodes[name] for name in names):

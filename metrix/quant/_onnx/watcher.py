@@ -18,7 +18,7 @@ from metrix.quant._onnx.observer import Observer
 from metrix.quant._onnx.region import Region
 
 
-class Watcher:
+class GraphWatcher:
     """The graph and its session are loaded on first use. A mask is as for `Activations.of`."""
 
     def __init__(self, model: OnnxModel) -> None:

@@ -12,12 +12,12 @@ from metrix.quant._kernels.packed import PackedWeight
 from metrix.quant._layers import Layer
 from metrix.quant._onnx.draft import Draft
 from metrix.quant._onnx.graph import output_axis
-from metrix.quant._onnx.weights import Weights, coding
+from metrix.quant._onnx.weights import GraphWeights, coding
 
 _DOMAIN = "com.microsoft"
 
 
-def store(draft: Draft, weights: Weights, layers: Sequence[Layer]) -> None:
+def store(draft: Draft, weights: GraphWeights, layers: Sequence[Layer]) -> None:
     """Store each weight once for all the layers that code it alike, a tied table among them."""
     groups, nodes = collections.defaultdict[Hashable, list[Layer]](list), draft.nodes
     tied: dict[Hashable, Hashable] = {}
@@ -47,7 +47,7 @@ def store(draft: Draft, weights: Weights, layers: Sequence[Layer]) -> None:
 
 
 def _store_by_channel(
-    draft: Draft, weights: Weights, readers: list[NodeProto], packed: PackedWeight
+    draft: Draft, weights: GraphWeights, readers: list[NodeProto], packed: PackedWeight
 ) -> None:
     """Products get floats again on loading, and look-ups turn only the rows that they read."""
     # Look-ups come last, and need the codes in the table's own shape.

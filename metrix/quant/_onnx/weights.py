@@ -15,7 +15,7 @@ from metrix.quant._layers import Layer
 from metrix.quant._onnx.draft import CodeNames, Draft
 from metrix.quant._onnx.graph import output_axis
 from metrix.quant._onnx.matrices import as_matrices, as_weight, rows_key
-from metrix.quant._onnx.watcher import Watcher
+from metrix.quant._onnx.watcher import GraphWatcher
 from metrix.quant._quantizable import Calibration
 from metrix.quant._scheme import Scheme
 
@@ -53,11 +53,11 @@ class GptqMemory:
             self.examples, self.grams, self.weights = tuple(examples), {}, {}
 
 
-class Weights:
+class GraphWeights:
     """The weights of the watcher's graph under one scheme, by the names of their layers."""
 
     def __init__(
-        self, watcher: Watcher, memory: GptqMemory, scheme: Scheme, calibration: Calibration
+        self, watcher: GraphWatcher, memory: GptqMemory, scheme: Scheme, calibration: Calibration
     ) -> None:
         self.graph, self.scheme = watcher.graph, scheme
         self._watcher, self._memory, self._calibration = watcher, memory, calibration

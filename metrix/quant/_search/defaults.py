@@ -8,7 +8,7 @@ from typing import Any
 from metrix.quant._kernels.formats import INT8
 from metrix.quant._plan.recipe import Recipe, mixed
 from metrix.quant._search.check import Finding
-from metrix.quant._search.forms import Form, Forms
+from metrix.quant._search.forms import LayerForm, LayerForms
 
 WITHOUT_STATISTICS = (
     "Without statistics, only the weights are quantized, which is safe without data."
@@ -35,7 +35,7 @@ def is_good(finding: Finding, recipe: Recipe) -> bool:
 
 
 def default_recipes(
-    forms: Forms, weight_only: Recipe, given: Mapping[str, Any]
+    forms: LayerForms, weight_only: Recipe, given: Mapping[str, Any]
 ) -> Iterator[Recipe]:
     """Recipes to check in turn, from the fastest to the one with every input in float."""
     symmetric = given.get("symmetric", False)
@@ -78,7 +78,7 @@ def default_recipes(
             yield recipe(harmed, "failed the check on calibration examples")
 
 
-def _explained(recipe: Recipe, harmed: Mapping[str, Form | None], cause: str) -> Recipe:
+def _explained(recipe: Recipe, harmed: Mapping[str, LayerForm | None], cause: str) -> Recipe:
     """`harmed` has the form that each layer with a float input would have had with an int8 one."""
     notes = {
         name: f"{form.snr_db:.0f} dB with an int8 input" if form else "its input can't be int8"

@@ -38,7 +38,7 @@ def named(
     return given | ({} if symmetric is False else {"symmetric": symmetric})
 
 
-class Form(NamedTuple):
+class LayerForm(NamedTuple):
     """A layer as `recipe` has it, and the signal-to-noise ratio of its output."""
 
     recipe: Recipe
@@ -46,7 +46,7 @@ class Form(NamedTuple):
 
 
 @dataclasses.dataclass
-class Forms:
+class LayerForms:
     """Plans the whole model under one scheme after another. `mixed` then picks among the recipes.
 
     Attributes:
@@ -68,7 +68,7 @@ class Forms:
             return LocalErrors.from_statistics(self.source, self.found)
         return LocalErrors.on_batch(self.source, self.batch)
 
-    def under(self, scheme: Scheme) -> dict[str, Form]:
+    def under(self, scheme: Scheme) -> dict[str, LayerForm]:
         """Each layer that can follow `scheme`. Those that share a weight get their worst ratio."""
         try:
             source = self.source.with_scheme(scheme)
@@ -82,11 +82,11 @@ class Forms:
         layers = recipe.model.layers
         found = self.errors.by_layer(layers, scheme, recipe.ranges, recipe.smoothing)
         return {
-            name: Form(recipe, min(found.get(it, math.inf) for it in self.sharers(name)))
+            name: LayerForm(recipe, min(found.get(it, math.inf) for it in self.sharers(name)))
             for name in (it.name for it in recipe.layers if it.reason is None)
         }
 
-    def smoothed(self, scheme: Scheme, given: Mapping[str, Any]) -> dict[str, Form]:
+    def smoothed(self, scheme: Scheme, given: Mapping[str, Any]) -> dict[str, LayerForm]:
         """As `under`, with products smoothed where that helps, unless `given` settles that."""
         plain = self.under(scheme)
         best = dict(plain)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from metrix.quant._layers import Layer
 from metrix.quant._plan.recipe import Recipe, mixed
-from metrix.quant._search.forms import Form, Forms
+from metrix.quant._search.forms import LayerForm, LayerForms
 
 _FLOAT_BYTES = 4
 
@@ -26,7 +26,7 @@ class Ladder:
     step to float, so that something is quantized.
     """
 
-    def __init__(self, forms: Forms, choices: Sequence[Mapping[str, Form]]) -> None:
+    def __init__(self, forms: LayerForms, choices: Sequence[Mapping[str, LayerForm]]) -> None:
         self._recipes = forms.recipes
         layers = [it for it in forms.recipes[0].model.layers if any(it.name in x for x in choices)]
         self._bottom: dict[str, Recipe | None] = {}

@@ -28,7 +28,7 @@ from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
 from metrix.quant._quantize import check_tables, observations_of, settled
 from metrix.quant._scheme import Scheme
-from metrix.quant._search.forms import AUTO, Forms, named
+from metrix.quant._search.forms import AUTO, LayerForms, named
 from metrix.quant._search.ladder import Ladder
 from metrix.quant._search.parts import Part, have_common_examples
 
@@ -263,10 +263,10 @@ def _ladders(
                 options |= {"rounding": "gptq"}
                 options |= {"block_size": _BLOCK_SIZE} if _has_blocks(found) else {}
             schemes.append(settled(options | dict(given), method, found, None))
-        if not ladders:  # This raises for the user's own faults, which `Forms` would pass over.
+        if not ladders:  # This raises for the user's own faults, which `LayerForms` passes over.
             source = source.with_scheme(schemes[0])
             check_tables(make_recipe(source, found, "minmax", ignore, batch.inputs), given)
-        forms = Forms(source, found, ignore, batch.inputs, method or "percentile", batch)
+        forms = LayerForms(source, found, ignore, batch.inputs, method or "percentile", batch)
         # With quantized inputs, 4-bit weights only slow a product down.
         tried = schemes[:1] if activations and by == "speed" else schemes
         choices = [forms.smoothed(each, settled_smoothing | dict(given)) for each in tried]
