@@ -123,3 +123,9 @@ def test_what_is_no_list_of_tags_is_refused():
         metrix.EntityF1().update([["O", "O"]], [["O"]])
     with pytest.raises(metrix.InvalidInputError, match="turn ids into tags"):
         metrix.evaluate("entity_f1", [[0, 1]], [[0, 1]])
+
+
+def test_token_f1_ignores_an_empty_reference_among_others_as_squad_does():
+    metric = metrix.TokenF1()
+    metric.update([["the", "Nile"], ["the"]], ["", ""])
+    assert metric.get()[1] == 0.5

@@ -34,9 +34,8 @@ class _SharedWords(Words):
         if self.with_phrases(texts[1:]):
             return BAD_REFERENCE
         found, *wanted = (collections.Counter(text.split()) for text in texts)
-        return max(
-            2 * (found & x).total() / (found + x).total() if found or x else 1 for x in wanted
-        )
+        scores = (2 * (found & x).total() / (found + x).total() for x in wanted if x)
+        return max(scores, default=float(not found))
 
 
 @built_in()
@@ -44,7 +43,7 @@ class _SharedWords(Words):
 class TokenF1(FromTextCounts):
     """SQuAD's F1: that of an answer's words against its best reference's, as a mean over answers.
 
-    An empty answer scores 1 against an empty reference, and otherwise 0.
+    An empty answer scores 1 if all of its references are empty, and otherwise 0.
 
     >>> metric = TokenF1()
     >>> metric.update([["the Nile", "Nile river"], "in May 1969"], ["Nile.", "1969"])
