@@ -38,6 +38,12 @@ def test_a_frames_columns_of_names_by_group(rng, dtype):
         metrix.compare_predictions(frame.y, frame.a, frame.b[::-1])
 
 
+def test_classes_may_be_floats():
+    labels, preds = [1.0, 2.0, 3.0, 3.0], [1.0, 2.0, 3.0, 5.0]
+    found = metrix.compare_predictions(labels, labels, preds, "f1").metrics["f1_macro"]
+    assert found.candidate == pytest.approx(sk.f1_score(labels, preds, average="macro"))
+
+
 def test_a_few_equal_scores_are_no_evidence():
     right = [True] * 20
     assert metrix.compare_predictions(None, right, right).verdict(0.01) == "inconclusive"
@@ -52,6 +58,10 @@ def test_a_few_equal_scores_are_no_evidence():
         (([0.5, 1.5], [0.5, 1.5], [1.0, 2.0]), "pass metrics="),
         ((["ham", "spam"], [0.1, 0.9], [0.2, 0.8], "auroc"), "say which"),
         ((None, ["a"], ["b"]), "must be scores"),
+        ((["a", "b"], ["a", "b"], ["a", None]), "candidate has missing values"),
+        ((pd.Series([1, None], dtype="Int64"), [1, 2], [1, 2]), "labels has missing values"),
+        (([1, 2], np.ma.array([1, 2], mask=[0, 1]), [1, 2]), "baseline has missing values"),
+        ((["a", "b", "c"], [0, 1, 2], [0, 2, 1], "accuracy"), "both as names, or both as ids"),
     ],
 )
 def test_mistakes_are_named(columns, message):

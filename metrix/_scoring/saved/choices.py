@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from metrix._core.base import EvalMetric
 from metrix._core.registry import create, find
+from metrix._metrics.classification.clustering import FromContingency
+from metrix._metrics.classification.ranking import Ranking
 from metrix._metrics.values import Mean
 from metrix._metrics.wrappers.groups import PerGroup
 from metrix._util.text import listing
-from metrix.inputs._class_names import ClassNames
+from metrix.inputs._class_names import ClassNames, are_numbers
 
 T = TypeVar("T")
 
@@ -37,6 +39,8 @@ class KnownClasses(NamedTuple):
         order: list[Any] = sorted(names, key=lambda x: x.casefold() if isinstance(x, str) else x)
         order = [0, 1] if set(order) <= {0, 1} else order
         if positive is not None:
+            if order == [0, 1]:  # Truth values are read as these numbers.
+                positive = {"false": "0", "true": "1"}.get(positive.lower(), positive)
             if len(order) != 2 or positive not in map(str, order):
                 raise ValueError(
                     f"positive={positive!r} must be one of two classes; got {listing(order)}"
@@ -50,23 +54,40 @@ def metric_for(name: str, options: dict[str, Any], classes: KnownClasses | None)
     """The metric of this name, with what the data tell of the classes unless `options` do."""
     kind, implied = find(name)
     accepted, given = inspect.signature(kind).parameters, implied | options
-    if (
-        classes is None
-        or "class_names" not in accepted
-        or {"class_names", "num_classes"} & {*given}
-    ):
+    if classes is None or "class_names" not in accepted:
         return create(name, **options)
-    if classes.has_one_score and classes.number == 2 and not classes.has_positive:
-        raise ValueError(
-            f"each score may be for either of {listing(classes.names or ())}; say which, with the "
-            "metric's class_names=[negative, positive]"
-        )
+    if "class_names" in given and classes.names:
+        raise ValueError("the classes are those of the data, so leave class_names out")
+    if not issubclass(kind, FromContingency):
+        _check_meaning(classes, is_ranking=issubclass(kind, Ranking))
+    if "class_names" in given or given.get("num_classes", classes.number) != classes.number:
+        return create(name, **options)
     own: dict[str, Any] = {"class_names": classes.names} if classes.names else {}
     if not classes.names and "num_classes" in accepted:
         own["num_classes"] = classes.number
     if classes.has_positive and "average" in accepted and "average" not in given:
         own["average"] = "binary"
-    return create(name, **options, **own)
+    return create(name, **own | options)
+
+
+def _check_meaning(classes: KnownClasses, *, is_ranking: bool) -> None:
+    """Raise if it would be a guess which class a predicted number stands for."""
+    names: list[Any] = list(classes.names or ())
+    if classes.has_one_score and classes.number == 2 and not classes.has_positive:
+        raise ValueError(
+            f"each score may be for either of {listing(names)}; say which, with the "
+            "metric's class_names=[negative, positive]"
+        )
+    if classes.has_one_score and classes.number > 2 and not are_numbers(classes.names):
+        raise ValueError(
+            f"the labels are the names {listing(names)}, and the predictions are numbers; give "
+            "both as names, or both as ids"
+        )
+    is_reversed = are_numbers(classes.names) and names != sorted(names)
+    if is_ranking and is_reversed and not classes.has_one_score:
+        raise ValueError(
+            f"a prediction may be a class, or a score for the class {names[1]}; give probabilities"
+        )
 
 
 def mean_score(least: float, greatest: float) -> EvalMetric:

@@ -24,6 +24,7 @@ from metrix._scoring.saved.choices import (
     without_repeats,
 )
 from metrix._util.typing import ArrayLike, HostArray
+from metrix.inputs._texts import is_missing
 
 _VALUES_AT_ONCE = 2**20
 
@@ -144,7 +145,7 @@ def _aligned(columns: Sequence[tuple[str, ArrayLike]]) -> list[Any]:
             f"{other} has another index than {indexed[0][0]}, so their rows may be in another "
             "order; join the frames first, or pass .to_numpy() if they are in the same"
         )
-    arrays = [None if x is None else _array(x) for _, x in columns]
+    arrays = [None if x is None else _array(name, x) for name, x in columns]
     shapes = {
         name: x.shape[:1] for (name, _), x in zip(columns, arrays, strict=True) if x is not None
     }
@@ -155,10 +156,16 @@ def _aligned(columns: Sequence[tuple[str, ArrayLike]]) -> list[Any]:
     return arrays
 
 
-def _array(column: ArrayLike) -> HostArray:
+def _array(name: str, column: ArrayLike) -> HostArray:
     """pandas gives strings, nullable numbers and lists of scores as objects."""
+    if np.ma.is_masked(column) or getattr(column, "hasnans", False):
+        raise ValueError(f"{name} has missing values; fill them in, or remove their rows")
     array = on_host(column.tolist() if getattr(column, "dtype", None) == "O" else column, copy=None)
-    return on_host(array.tolist(), copy=None) if array.dtype == object else array
+    if array.dtype != object:
+        return array
+    if any(is_missing(x) for x in array.flat if not np.iterable(x)):
+        raise ValueError(f"{name} has missing values; fill them in, or remove their rows")
+    return on_host(array.tolist(), copy=None)
 
 
 def _metrics(
@@ -180,15 +187,24 @@ def _metrics(
 
 
 def _classes(labels: HostArray, columns: Sequence[HostArray]) -> KnownClasses | None:
+    labels, *columns = map(_as_integers_if_whole, (labels, *columns))
     if labels.ndim != 1 or labels.dtype.kind not in "biuU":
         return None
     if columns[0].ndim == 2:
         return KnownClasses(None, columns[0].shape[1])
-    has_one_score = columns[0].dtype.kind == "f"
+    has_one_score = any(
+        x.dtype.kind == "f" or (labels.dtype.kind == "U" and x.dtype.kind in "biu") for x in columns
+    )
     names = np.unique(labels if has_one_score else np.concatenate([labels, *columns]))
     return KnownClasses.named(
         (names + 0 if names.dtype == bool else names).tolist(), has_one_score=has_one_score
     )
+
+
+def _as_integers_if_whole(column: HostArray) -> HostArray:
+    """A data frame often holds classes as floats."""
+    may_be = column.ndim == 1 and column.dtype.kind == "f" and (abs(column) < 2e9).all()
+    return column.astype(int) if may_be and not (column % 1).any() else column
 
 
 def _order(group: object) -> Any:
