@@ -109,6 +109,7 @@ def test_the_harnesss_logs_are_read_as_they_are(run):
         ("y,p\n1,1\n0,NA\n", "", "line 3: 'p' ('NA') is no number"),
         ("y,p\n1,1\n0,0,5\n", "--metrics mae", "more cells than the header: 0 | 0 | 5"),
         ("y;p\n1;1,250\n2;3\n", "--metrics mae", "line 2: 'p' ('1,250') may have a decimal mark"),
+        ("y,p\ncaf\u00e9,cafe\u0301\n", "", "in Unicode form"),
         ("y,p\ncat,Cat\n", "", "differ only in letter case"),
         ("y,p\nham,0.2\nspam,0.9\n", "--metrics auroc", "say which, with --positive"),
         ("y,p\n1.5,1.2\n", "", "name --metrics for numbers"),
@@ -116,11 +117,77 @@ def test_the_harnesss_logs_are_read_as_they_are(run):
         ("y,p\n", "", "has no rows"),
         ("y,p,i\n1,1,7\n0,0,7\n", "--id i", "line 3: 'i' ('7') is repeated"),
         ("y,p,id\n1,1,0\n", "a.csv --id id", "a.csv, line 3: 'id' ('1') is missing from b.csv"),
+        ('y,p,text\na,a,"x\nb,b,y\n', "", "unterminated quote"),
+        ('y,p,text\na,a,"x\nb,b,"y" z\n', "", "unterminated quote"),
+        ("y,p\na,a\ny,p\nb,b\n", "", "the header comes again"),
+        ("y,p\na,a\nNA,b\n", "", "line 3: 'y' ('NA') stands for an empty cell"),
+        ("y,p,s\na,a,t\nb,a,\n", "--where s=t", "line 3: 's' is empty"),
+        ('y,p\n1,"1,5"\n', "--metrics mae --decimal .", "('1,5') is no number"),
+        ("y,p\ncat,0\ndog,2\nowl,1\n", "", "give both as names, or both as ids"),
+        ("y,p\ncat,cat\ndog,owl\n", "--metrics acc,mae", "is no number"),
+        ("y,p\n0,0.2\n1,0.9\n", "", "name --metrics for scores"),
+        ("y,p\nham,0.2\nspam,0.9\n", "--metrics auroc:num_classes=2", "say which"),
+        ("y,p\nb,0.2\na,0.9\n", """--metrics 'auroc:class_names=["b","a"]'""", "leave class_names"),
+        ("y,p\n0,0\n1,1\n", "--metrics auroc --positive 0", "may be a class, or a score"),
     ],
 )
 def test_nothing_is_dropped_or_guessed(run, content, flags, message):
     Path("b.csv").write_text(content)
     assert message in run(f"b.csv {flags} --label y --pred p", 2)
+
+
+def write_lines(labels, preds):
+    rows = ({"y": y, "p": p} for y, p in zip(labels, preds, strict=True))
+    Path("b.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "preds", "metric"),
+    [
+        (["cat", "7"], ["owl", 7], "acc"),
+        (["01-02-2020", "03-04-2021"], ["01-02-2020", "never"], "acc"),
+        ([1.0, 2.0], ["1", "none"], "acc"),
+        ([["x y", "z"], ["w"]], ["z", "v"], "token_f1"),
+        ([["B-A", "O"], ["B-A"]], [["B-A", "O"], ["B-B"]], "entity_f1"),
+        (["a", "b"], [["a", "b", "a"], ["a", "b", "a"]], "majority_vote"),
+    ],
+)
+def test_json_values_are_read_as_they_were_written(run, labels, preds, metric):
+    write_lines(labels, preds)
+    assert [*run(f"b.jsonl --label y --pred p --metrics {metric}")["metrics"].values()] == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("preds", "flags", "message"),
+    [
+        ([1, np.nan], "", "line 2: 'p' ('nan') is empty"),
+        ([[1, 0], [None, 1]], "--label y", "has an empty entry"),
+        ([{"a": 0}, {"a": 1}], "--label y", "holds an object"),
+        ([[-30, 5], [-20, 8]], "", "holds lists"),
+    ],
+)
+def test_json_values_that_are_no_predictions_are_named(run, preds, flags, message):
+    write_lines([0, 1], preds)
+    assert message in run(f"b.jsonl --pred p {flags}", 2)
+
+
+def test_a_lone_column_keeps_its_empty_cells(run):
+    pd.DataFrame({"p": [1, None, 0]}).to_csv("b.csv", index=False)
+    assert "line 3: 'p' is empty" in run("b.csv --pred p", 2)
+
+
+@pytest.mark.parametrize(("column", "flags"), [("truth", "--label truth"), ("doc_hash", "")])
+def test_joined_rows_must_be_the_same_examples(run, column, flags):
+    frame = FRAME[["id", "doc"]].assign(**{column: FRAME.truth})
+    frame.to_csv("a.csv")
+    frame.assign(id=FRAME.id[::-1].to_numpy()).to_csv("b.csv")
+    assert "must hold the same examples" in run(f"a.csv b.csv --id id --pred doc {flags}", 2)
+
+
+def test_windows_text_truth_values_and_clusters(run):
+    Path("b.csv").write_bytes(b"y,p,t,s\r\no\x92wl,5,True,0.9\ncat,7,False,0.2\rcat,7,False,0.1")
+    assert run("b.csv --label y --pred p --metrics ari")["metrics"] == {"adjusted_rand": 1}
+    assert run("b.csv --label t --pred s --metrics auroc --positive True")["metrics"]["auroc"] == 1
 
 
 def test_numbers_texts_and_lists_of_scores(run):

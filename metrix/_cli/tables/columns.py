@@ -5,8 +5,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from metrix._cli.data.text import folded
 from metrix._cli.output import InputError
-from metrix._cli.tables.reading import Database, File
+from metrix._cli.tables.reading import Database, File, quoted
 from metrix.inputs._class_names import ClassNames
 
 MAX_NAMES = 100_000
@@ -25,17 +26,42 @@ class TableColumn:
     decimal: str | None = None
 
     def __post_init__(self) -> None:
-        is_blank = f"{self._cell} IS NULL" + f" OR {self.text} = ''" * self._is_text
+        cell = self._cell
+        if self._type.startswith(("STRUCT", "MAP")):
+            self.refuse("true", "holds an object; save the value in it as a column of its own")
+        is_blank = f"{cell} IS NULL" + f" OR {self.text} = ''" * self._is_text
+        is_blank += f" OR isnan({cell})" * (self._type in ("FLOAT", "DOUBLE"))
         self.refuse(is_blank, "is empty; fill it in, or remove the row")
+        if self.has_lists:
+            self.refuse(f"list_count({cell}) < len({cell})", "has an empty entry; fill it in")
 
     @property
     def text(self) -> str:
         return f"trim({self._cell}::VARCHAR, ' \t\r\u00a0')"
 
+    @property
+    def texts(self) -> str:
+        """The text, or the list of them, such as an answer's references or a sentence's tags."""
+        return (
+            f"{self._cell}::VARCHAR{'[]' * self._type.count('[')}" if self.has_lists else self.text
+        )
+
+    @property
+    def name(self) -> str:
+        """The text as the name of a class or a group. pandas may write the class 1 as 1.0."""
+        whole = rf"regexp_replace({self.text}, '^(-?\d+)\.0$', '\1')"
+        return f"if(contains({self._cell}::VARCHAR, '.0'), {whole}, {self.text})"
+
     @functools.cached_property
     def number(self) -> str:
+        if self.has_lists:
+            numbers = f"TRY_CAST({self._cell} AS DOUBLE[])"
+            width = self.value(f"mode(len({self._cell}))")
+            is_odd = f"len({numbers}) <> {width} OR list_count({numbers}) <> {width}"
+            self.refuse(is_odd, f"is no list of {width} numbers")
+            return numbers
         if not self._is_text:
-            return f"{self._cell}::DOUBLE{'[]' * self.has_lists}"
+            return f"{self._cell}::DOUBLE"
         if not self.has_numbers:
             self.refuse(f"{self._parsed} IS NULL", "is no number")
         return self._parsed
@@ -47,7 +73,7 @@ class TableColumn:
     @functools.cached_property
     def has_numbers(self) -> bool:
         if not self._is_text:
-            return True
+            return not self._type.startswith("VARCHAR")
         is_known = f"lower({self.text}) NOT IN ({_MISSING})"
         share = self.value(f"avg(({self._parsed} IS NOT NULL)::INT) FILTER ({is_known})")
         if is_mostly := (share or 0) >= _MOSTLY:
@@ -92,11 +118,11 @@ class TableColumn:
     def _parsed(self) -> str:
         """The text as a number or as NULL. Spreadsheets write truth values as words."""
         mark = self.decimal or self._decimal_mark()
-        plain = (
-            self.text
-            if mark == "." and not self.decimal
-            else f"replace({self.text}, '{',.'[mark == ',']}', '')"
-        )
+        plain, other = self.text, ",."[mark == ","]
+        if self.decimal:
+            pattern = rf"{_THOUSANDS.format(other)}([{mark}]\d*)?"
+            is_grouped = f"regexp_full_match({plain}, '{pattern}')"
+            plain = f"if({is_grouped}, replace({plain}, '{other}', ''), {plain})"
         words = f"CASE lower({self.text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
         digits = f"translate({plain}, '{mark}\u2212', '.-')"
         return f"coalesce(TRY_CAST({digits} AS DOUBLE), {words})"
@@ -122,17 +148,22 @@ def names_in(columns: Sequence[TableColumn], what: str) -> ClassNames:
     """The distinct values of the columns, as integers if they all are."""
     are_integers, names = all(each.has_integers for each in columns), set[Any]()
     for each in columns:
-        value = f"{each.number}::INT" if are_integers else each.text
+        value = f"{each.number}::INT" if are_integers else each.name
         query = f"SELECT DISTINCT {value} FROM {each.file.name} LIMIT {MAX_NAMES + 1}"
         names.update(name for (name,) in each.database.execute(query).fetchall())
     if len(names) > MAX_NAMES:
         raise InputError(f"{columns[0].title!r} has over {MAX_NAMES:,} different {what}")
+    # R, Python and spreadsheets write these for empty cells. As a group, NA may well be a place.
+    if what == "classes" and (marks := names & {"NA", "NaN", "nan", "<NA>", "#N/A"}):
+        for each in columns:
+            fault = "stands for an empty cell; fill it in, or rename it if it is a class"
+            each.refuse(f"{each.text} = {quoted(min(marks))}", fault)
     seen: dict[str, Any] = {}
     for name in sorted(names):
-        if seen.setdefault(str(name).casefold(), name) != name:
+        if seen.setdefault(folded(str(name)), name) != name:
             raise InputError(
-                f"the {what} {seen[name.casefold()]!r} and {name!r} differ only in letter case; "
-                "spell them alike, or tell them apart in another way"
+                f"the {what} {seen[folded(name)]!r} and {name!r} differ only in letter case or "
+                "in Unicode form; spell them alike, or tell them apart in another way"
             )
     return sorted(names)
 
@@ -141,6 +172,6 @@ def ids_of(column: TableColumn, names: ClassNames, kind: str) -> str:
     """The expression of the integers that stand for these names, which `kind` is the type of."""
     if isinstance(names[0], int):
         return f"{column.number}::INT"
-    listed = ", ".join("'" + str(name).replace("'", "''") + "'" for name in names)
+    listed = ", ".join(quoted(str(name)) for name in names)
     column.database.execute(f"CREATE TYPE IF NOT EXISTS {kind} AS ENUM ({listed})")
-    return f"enum_code({column.text}::{kind})::INT"
+    return f"enum_code({column.name}::{kind})::INT"

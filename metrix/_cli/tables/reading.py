@@ -6,6 +6,7 @@ import dataclasses
 import glob
 import itertools
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ _SETTINGS = {
     "memory_limit": "400MB",
 }
 _HEAD_BYTES, _MOST_TITLE_LINES = 2**20, 50
-_ENCODINGS = {"utf_8": "utf-8", "utf_16": "utf-16", "cp1252": "latin-1"}
+_END = "\x1a"  # DOS tools also end their files with it.
 
 
 @contextlib.contextmanager
@@ -73,54 +74,101 @@ class File:
                 rows = csv.reader(
                     itertools.islice(file, own.skipped, None), delimiter=own.separator
                 )
-                lines = (own.skipped + rows.line_num for x in rows if "".join(x).strip())
+                filled = (x for x in rows if "".join(x).strip() or len(x) == len(own.names) == 1)
+                lines = (own.skipped + rows.line_num for _ in filled)
             return f"{self.path}, line {next(itertools.islice(lines, row, None), row + 1)}"
 
 
-def load(database: Database, path: Path, name: str, needed: Sequence[str], optional: str) -> File:
-    """Load the `needed` columns, and the `optional` one if the file has it."""
+def load(
+    database: Database, path: Path, name: str, needed: Sequence[str], optional: Sequence[str]
+) -> File:
+    """Load the `needed` columns, and those of the `optional` ones that the file has."""
     path.stat()
-    suffix, dialect, given = path.suffix.lower(), None, [glob.escape(str(path.absolute()))]
+    suffix, dialect, keep = path.suffix.lower(), None, "true"
     try:
-        if suffix == ".parquet":
-            source, keep = "read_parquet($1)", "true"
-        elif suffix in JSON_LINES:
-            source, keep = "read_ndjson($1, sample_size = -1, maximum_depth = 2)", "true"
-        else:
-            dialect = _dialect(path, needed)
-            source, keep = _csv(dialect)
-        names = (
-            dialect.names
-            if dialect
-            else [x[0] for x in database.execute(f"DESCRIBE FROM {source}", given).fetchall()]
-        )
-        wanted = dict.fromkeys([*needed, *[optional] * (optional in names)])
-        places = [_place_of(each, names, path) for each in wanted]
-        picked = ", ".join(f"#{place + 1} AS c{number}" for number, place in enumerate(places))
-        database.execute(
-            f"CREATE TABLE {name} AS SELECT {picked} FROM {source} WHERE {keep}", given
-        )
+        with tempfile.TemporaryDirectory(prefix="metrix-") as folder:
+            if suffix == ".parquet":
+                source = f"read_parquet({_only(path)})"
+            elif suffix in JSON_LINES:
+                source = _json_lines(database, path)
+            else:
+                dialect = _dialect(path, needed)
+                source, keep = _csv(_plain_copy(path, dialect, Path(folder)), dialect)
+            names = dialect.names if dialect else list(_types(database, source))
+            wanted = dict.fromkeys([*needed, *(each for each in optional if each in names)])
+            places = [_place_of(each, names, path) for each in wanted]
+            picked = ", ".join(f"#{place + 1} AS c{at}" for at, place in enumerate(places))
+            database.execute(f"CREATE TABLE {name} AS SELECT {picked} FROM {source} WHERE {keep}")
     except require("duckdb", extra="tables").Error as error:
-        cause = re.split(r"\n\s*\n|\nPossible|\nLINE", str(error))[0].partition("Error: ")[2]
+        # A row with an open quote goes on to the file's end, so only its first line is shown.
+        short = re.sub(r"(?s)(Original Line:[^\n]*).*(?=\nValue with unterm)", r"\1", str(error))
+        cause = re.split(r"\n\s*\n|\nPossible|\nLINE", short)[0].partition("Error: ")[2]
         raise InputError(f"{path} can't be read as a table: {cause}") from None
+    except UnicodeError:
+        raise InputError(f"{path} is not all in one encoding; save it as UTF-8") from None
     return File(path, name, {each: f"c{number}" for number, each in enumerate(wanted)}, dialect)
 
 
-def _csv(dialect: _Dialect) -> tuple[str, str]:
+def quoted(text: str) -> str:
+    """The text as a string in SQL."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _only(path: Path) -> str:
+    """The pattern that matches this file alone."""
+    return quoted(glob.escape(str(path.absolute())))
+
+
+def _types(database: Database, source: str) -> dict[str, str]:
+    return {x[0]: x[1] for x in database.execute(f"DESCRIBE FROM {source}").fetchall()}
+
+
+def _json_lines(database: Database, path: Path) -> str:
+    """The source of the file's values, with strings as they were written."""
+    # At this depth, DuckDB tells objects from strings.
+    found = _types(database, f"read_ndjson({_only(path)}, sample_size = -1, maximum_depth = 3)")
+    types = (f"{quoted(name)}: {quoted(_as_written(kind))}" for name, kind in found.items())
+    return f"read_ndjson({_only(path)}, columns = {{{', '.join(types)}}})"
+
+
+def _as_written(kind: str) -> str:
+    """DuckDB would take some strings for dates, and keep their quotes where types are mixed."""
+    if kind.startswith(("STRUCT", "MAP")):
+        return "MAP(VARCHAR, JSON)"
+    return re.sub(r"^(JSON|DATE|TIME|UUID)[A-Z_ ]*", "VARCHAR", kind)
+
+
+def _plain_copy(path: Path, dialect: _Dialect, folder: Path) -> Path:
+    """The rows in UTF-8, on the same lines and with one kind of line end, as DuckDB needs them."""
+    copy = folder / "rows.csv"
+    with path.open(encoding=dialect.encoding) as old, copy.open("w", encoding="utf-8") as new:
+        new.writelines("\n" for _ in itertools.islice(old, dialect.skipped))
+        shutil.copyfileobj(old, new)
+        # DuckDB lets the file's end close a quote. After an open one, this row is an error.
+        new.write(f'\n"{_END}"\n')
+    return copy
+
+
+def _csv(path: Path, dialect: _Dialect) -> tuple[str, str]:
     """The source of a CSV file's cells as text, and the condition that a row isn't empty."""
     cells = [f"f{number}" for number in range(len(dialect.names) + 1)]
     types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
+    # Unless DuckDB is strict, a quote that isn't closed swallows the rows after it.
     options = (
         f"auto_detect = false, header = false, columns = {{{types}}}, null_padding = true, "
-        "parallel = false, strict_mode = false, quote = '\"', escape = '\"', "
-        f"skip = {dialect.skipped}, delim = '{dialect.separator}', "
-        f"encoding = '{_ENCODINGS[dialect.encoding]}'"
+        "parallel = false, strict_mode = true, quote = '\"', escape = '\"', "
+        f"allow_quoted_nulls = false, delim = '{dialect.separator}'"
     )
-    # A row with more cells than the header has had its columns shifted.
     row = ", ".join(cells)
-    too_many = f"error('a row has more cells than the header: ' || concat_ws(' | ', {row}))"
-    is_filled = f"if(trim({cells[-1]}) <> '', {too_many}, trim(concat({row})) <> '')"
-    return f"read_csv($1, {options})", is_filled
+    is_header = " AND ".join(f"f{at} = {quoted(x)}" for at, x in enumerate(dialect.names) if x)
+    faults = {
+        f"trim({cells[-1]}) <> ''": "a row has more cells than the header: ",
+        is_header or "false": "the header comes again among the rows: ",
+    }
+    errors = (f"WHEN {x} THEN error('{y}' || concat_ws(' | ', {row}))" for x, y in faults.items())
+    # In a file of one column, an empty cell is written as "".
+    is_filled = f"trim(concat({row}), ' {_END}') <> ''" if dialect.names[1:] else f"f0 <> '{_END}'"
+    return f"read_csv({_only(path)}, {options})", f"CASE {' '.join(errors)} ELSE {is_filled} END"
 
 
 def _dialect(path: Path, needed: Sequence[str]) -> _Dialect:
@@ -130,8 +178,6 @@ def _dialect(path: Path, needed: Sequence[str]) -> _Dialect:
     # The head must not end within a character. No usual one has a byte of a line feed in it.
     cut = len(head) if len(head) < _HEAD_BYTES else head.rfind(b"\n") + 1
     encoding, text = decoded(head[: cut + head[cut : cut + 1].count(0)], path)
-    if encoding not in _ENCODINGS:
-        raise InputError(f"{path}: save it as UTF-8")
     lines, wanted = re.split(r"\r\n|\r|\n", text)[:_MOST_TITLE_LINES], set(map(_key, needed))
     choices = [
         _Dialect(encoding, separator, number, split_fields(line, separator))

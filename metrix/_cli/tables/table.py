@@ -1,6 +1,7 @@
 """Columns of predictions from one table, or from several that are joined by an id."""
 
 import dataclasses
+import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +15,9 @@ from metrix._core.base import EvalMetric
 from metrix._core.registry import find
 from metrix._data.batch import Batch
 from metrix._data.source import Source
+from metrix._metrics.classification.clustering import FromContingency
 from metrix._metrics.text.base import FromTextCounts
+from metrix._metrics.text.sampling import MajorityVote
 from metrix._scoring.saved.choices import KnownClasses, mean_score, with_groups
 from metrix._scoring.saved.predictions import batch_of
 from metrix._util.text import listing
@@ -24,6 +27,8 @@ from metrix.inputs import Classes
 _ROWS_AT_ONCE = 2**17
 # lm-evaluation-harness logs each question once for every way of reading its answer.
 _FILTER = "filter"
+# It also logs a hash of each question, which tells whether two files are of the same task.
+_QUESTION = "doc_hash"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +59,12 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
         else [args.pred]
     )
     shared = [args.id, *(column for column, _ in args.where)]
+    same = [x for x in (args.label, _QUESTION) if x and x not in args.pred and args.file[1:]]
     files = []
     for number, (path, names) in enumerate(zip(args.file, own, strict=True)):
         extra = [] if number else [args.label, args.by, args.cluster]
         needed = [name for name in (*names, *shared, *extra) if name is not None]
-        files.append(load(database, path, f"t{number}", needed, _FILTER))
+        files.append(load(database, path, f"t{number}", needed, [_FILTER, *same]))
         _select_rows(database, files[-1], args)
 
     def column(name: str, file: File = files[0]) -> TableColumn:
@@ -66,6 +72,9 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
 
     preds = [column(name, file) for file, names in zip(files, own, strict=True) for name in names]
     source = _joined([column(args.id, file) for file in files]) if args.id else files[0].name
+    for title, file in itertools.product(same, files[1:]):
+        if title in files[0].columns and title in file.columns:
+            _check_same(column(title), column(title, file), source)
     metrics, (*predicted, labels) = _settled(args, preds, args.label and column(args.label))
     groups = names_in([column(args.by)], "groups") if args.by else None
     group = ids_of(column(args.by), groups, "groups") if groups else "NULL"
@@ -98,6 +107,7 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
 
 def _select_rows(database: Database, file: File, args: Namespace) -> None:
     for name, value in args.where:
+        TableColumn(database, file, name)  # An empty cell is an error here too.
         cell = f"trim({file.columns[name]}::VARCHAR)"
         database.execute(f"DELETE FROM {file.name} WHERE {cell} IS DISTINCT FROM $1", [value])
     if not database.execute(f"SELECT count(*) FROM {file.name}").fetchone()[0]:
@@ -126,12 +136,29 @@ def _joined(ids: Sequence[TableColumn]) -> str:
     return ids[0].file.name + "".join(joins)
 
 
+def _check_same(first: TableColumn, other: TableColumn, joined: str) -> None:
+    """Rows with the same id and other labels are other examples, as after another shuffle."""
+    differs = f"{first.name} <> {other.name}"
+    if all(x.has_numbers and not x.has_lists for x in (first, other)):
+        # Formats keep different numbers of digits.
+        differs = f"abs({first.number} - {other.number}) > 1e-6 * (1 + abs({first.number}))"
+    other.refuse(
+        f"rowid IN (SELECT {other.file.name}.rowid FROM {joined} WHERE {differs})",
+        f"is another in {first.file.path} for the same id; the files must hold the same examples",
+    )
+
+
 def _settled(
     args: Namespace, preds: Sequence[TableColumn], labels: TableColumn | None
 ) -> tuple[list[EvalMetric], list[str]]:
     """The metrics, and the expressions of what they read: the predictions, then the labels."""
     if labels is None:
         numbers = [each.number for each in preds]
+        if not args.metrics and (several := next((x for x in preds if x.has_lists), None)):
+            raise InputError(
+                f"{several.title!r} holds lists, and not one score for each row; give --label, or "
+                "name --metrics for them, such as pass_at_1"
+            )
         ends = [
             x.value(f"{end}({x.number})")
             for x in preds
@@ -144,21 +171,31 @@ def _settled(
             raise InputError(f"{needy.name} needs labels; name their column with --label")
         return metrics, [*numbers, "NULL"]
     kinds = [find(name)[0] for name in values.metric_names(args.metrics or ["accuracy"])]
-    if any(issubclass(kind, FromTextCounts) for kind in kinds):
-        return values.metrics(args.metrics) or [], [each.text for each in (*preds, labels)]
-    if not any(isinstance(getattr(kind, "inputs", None), Classes) for kind in kinds):
-        return values.metrics(args.metrics) or [], [each.number for each in (*preds, labels)]
+    are_texts = not all(each.has_numbers for each in (*preds, labels))
+    if any(issubclass(x, FromTextCounts) or (x is MajorityVote and are_texts) for x in kinds):
+        return values.metrics(args.metrics) or [], [each.texts for each in (*preds, labels)]
+    reads_classes = [isinstance(getattr(kind, "inputs", None), Classes) for kind in kinds]
+    # A metric of numbers must not read the ids that stand for names.
+    numbers = [] if all(reads_classes) else [each.number for each in (*preds, labels)]
+    if not any(reads_classes):
+        return values.metrics(args.metrics) or [], numbers
     if labels.has_numbers and not labels.has_integers:
         raise InputError(
             f"{labels.title!r} holds no classes; name --metrics for numbers, such as mae"
         )
     if preds[0].has_lists:
         width = preds[0].value(f"max(len({preds[0].number}))")
-        for each in preds:
+        for each in preds[1:]:
             each.refuse(f"len({each.number}) <> {width}", f"has fewer or more than {width} scores")
         classes, read = KnownClasses(None, width), [each.number for each in (*preds, labels)]
     else:
-        are_scores = any(
+        if not args.metrics and preds[0].has_numbers and not preds[0].has_integers:
+            raise InputError(
+                f"{preds[0].title!r} holds no classes; name --metrics for scores or numbers, such "
+                "as auroc, acc:threshold=0.5 or mae"
+            )
+        are_clusters = all(issubclass(kind, FromContingency) for kind in kinds)
+        are_scores = not are_clusters and any(
             x.has_numbers and not (x.has_integers and labels.has_numbers) for x in preds
         )
         found = names_in([labels] if are_scores else [labels, *preds], "classes")
@@ -171,5 +208,6 @@ def _settled(
 
 
 def _array(column: HostArray) -> HostArray:
-    """DuckDB gives lists as objects."""
-    return np.stack(list(column)) if len(column) and isinstance(column[0], np.ndarray) else column
+    """DuckDB gives lists as objects. Those of texts may differ in length, and then stay so."""
+    has_lists = len(column) and isinstance(column[0], np.ndarray)
+    return np.stack(list(column)) if has_lists and len(set(map(len, column))) == 1 else column
