@@ -37,7 +37,7 @@ class TableColumn:
 
     @property
     def text(self) -> str:
-        return f"trim({self._cell}::VARCHAR, ' \t\r\u00a0')"
+        return f"{self._cell}::VARCHAR"
 
     @property
     def texts(self) -> str:
@@ -50,7 +50,7 @@ class TableColumn:
     def name(self) -> str:
         """The text as the name of a class or a group. pandas may write the class 1 as 1.0."""
         whole = rf"regexp_replace({self.text}, '^(-?\d+)\.0$', '\1')"
-        return f"if(contains({self._cell}::VARCHAR, '.0'), {whole}, {self.text})"
+        return f"if(contains({self.text}, '.0'), {whole}, {self.text})"
 
     @functools.cached_property
     def number(self) -> str:

@@ -94,10 +94,16 @@ def load(
             else:
                 dialect = _dialect(path, needed)
                 source, keep = _csv(_plain_copy(path, dialect, Path(folder)), dialect)
-            names = dialect.names if dialect else list(_types(database, source))
+            types = _types(database, source)
+            names = dialect.names if dialect else list(types)
             wanted = dict.fromkeys([*needed, *(each for each in optional if each in names)])
             places = [_place_of(each, names, path) for each in wanted]
-            picked = ", ".join(f"#{place + 1} AS c{at}" for at, place in enumerate(places))
+            # Trimming is slow, so it is done once.
+            cells = [
+                f"trim(#{at}, ' \t\r\u00a0')" if kind == "VARCHAR" else f"#{at}"
+                for at, kind in enumerate(types.values(), 1)
+            ]
+            picked = ", ".join(f"{cells[place]} AS c{at}" for at, place in enumerate(places))
             database.execute(f"CREATE TABLE {name} AS SELECT {picked} FROM {source} WHERE {keep}")
     except require("duckdb", extra="tables").Error as error:
         # A row with an open quote goes on to the file's end, so only its first line is shown.
