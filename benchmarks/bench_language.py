@@ -82,7 +82,8 @@ if __name__ == "__main__":
         (text := Path(scratch, "text.txt")).write_text(
             " ".join(json.loads(x)["text"] for x in lines)
         )
+        # A child's peak counts its parent's, so this comes before any model is loaded here.
+        print_table("Memory", ["tokens", "candidates", "peak MB"], peaks(models, text))
         rows = shares(models, text, record := Path(scratch, "baseline.metrix"))
         print_table("Seconds", ["", "the models", "metrix", "share", "KL"], rows)
         print(f"\nThe record takes {record.stat().st_size / LENGTH / WINDOWS:.0f} bytes a token.")
-        print_table("Memory", ["tokens", "candidates", "peak MB"], peaks(models, text))
