@@ -37,22 +37,24 @@ def test_perplexity_and_divergence_are_those_of_llama_cpp(files):
         run = subprocess.run(command, cwd=files, capture_output=True, text=True, check=True)
         return run.stdout + run.stderr
 
-    printed("f32.gguf", "-f", "text.txt")
-    text = printed("Q4_0.gguf", "--kl-divergence")
-    names = r"Mean PPL\(base\)", r"Mean PPL\(Q\)", r"Mean +KLD"
-    wanted = [float(re.search(rf"{name} *: *([\d.]+)", text)[1]) for name in names]
+    text = printed("f32.gguf", "-f", "text.txt") + printed("Q4_0.gguf", "--kl-divergence")
+    # The second run prints the baseline's perplexity too, but from its rounded file.
+    names = "Final estimate: PPL", r"Mean PPL\(Q\)", r"Mean +KLD"
+    wanted = [float(re.search(rf"{name} *[:=] *([\d.]+)", text)[1]) for name in names]
 
     ids = as_tokenizer(files / "f32.gguf").encode((files / "text.txt").read_text())
     ids = np.reshape(ids[: LENGTH * CHUNKS], (CHUNKS, 1, LENGTH))
     # That tool scores only the second half of each chunk.
     batches = [(x, np.where(np.arange(LENGTH) > LENGTH // 2, x, -100)) for x in ids]
     metrix.record(files / "f32.gguf", batches, files / "base.metrix", task="next_token")
-    for baseline, tolerance in ("f32.gguf", 0.01), ("base.metrix", 0.02):
+    for baseline in "f32.gguf", "base.metrix":
         report = metrix.compare(files / baseline, files / "Q4_0.gguf", batches, task="next_token")
         perplexity = report.metrics["perplexity"]
         found = [perplexity.baseline, perplexity.candidate, report.kl_divergence]
         print(baseline, found, wanted)
-        assert found == pytest.approx(wanted, tolerance)
+        assert found[0] == pytest.approx(wanted[0], 1e-3)
+        # Two builds of llama.cpp run the quantized file, each with its own kernels.
+        assert found[1:] == pytest.approx(wanted[1:], 0.02)
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.5])
