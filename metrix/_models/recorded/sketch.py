@@ -37,9 +37,12 @@ class Sketch(NamedTuple):
         ids = np.zeros((keep.size, TOP + DRAWS + 1), np.min_scalar_type(size - 1))
         logs, rest = np.zeros(ids.shape, np.float32), np.zeros(keep.size, np.float32)
         rows, at = logits.reshape(-1, size), np.flatnonzero(keep)
-        for part in np.array_split(at, len(at) * size // _VALUES_AT_ONCE + 1):
+        parts = np.array_split(at, len(at) * size // _VALUES_AT_ONCE + 1)
+        # All parts share one buffer, since fresh pages for each would double the time.
+        buffer = np.empty((2, len(parts[0]), -(-size // _BLOCK), _BLOCK), np.float32)
+        for part in parts:
             if len(part):
-                found = _sketched(rows[part], labels.ravel()[part], random)
+                found = _sketched(rows[part], labels.ravel()[part], random, buffer[:, : len(part)])
                 ids[part], logs[part], rest[part] = found
         return cls(*(x.reshape(keep.shape + x.shape[1:]) for x in (ids, logs, rest)))
 
@@ -68,11 +71,13 @@ class Sketch(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _sketched(logits: HostArray, labels: HostArray, random: np.random.Generator) -> Sketch:
+def _sketched(
+    logits: HostArray, labels: HostArray, random: np.random.Generator, buffer: HostArray
+) -> Sketch:
     count, size = logits.shape
-    blocks = np.full((count, -(-size // _BLOCK), _BLOCK), -np.inf, np.float32)
+    blocks, odds = buffer
     flat, row = blocks.reshape(count, -1), np.arange(count)[:, None]
-    flat[:, :size] = logits
+    flat[:, :size], flat[:, size:] = logits, -np.inf
     flat -= flat.max(axis=1, keepdims=True)
 
     # The likeliest tokens lie in the blocks with the highest peaks. Ties go to the lowest id.
@@ -82,7 +87,7 @@ def _sketched(logits: HostArray, labels: HostArray, random: np.random.Generator)
     places = np.take_along_axis(places, np.lexsort((places, -values[row, places])), 1)
     top = best[row, places // _BLOCK] * _BLOCK + places % _BLOCK
 
-    odds = np.exp(blocks)
+    np.exp(blocks, out=odds)
     leading = odds.reshape(count, -1)[row, top].sum(axis=1, dtype=np.float64)
     odds.reshape(count, -1)[row, top] = 0
     below = np.pad(odds.sum(axis=2).cumsum(axis=1, dtype=np.float64), [(0, 0), (1, 0)])
