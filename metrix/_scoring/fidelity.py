@@ -185,15 +185,12 @@ class Fidelity:
             a, b = (x[at[0] : at[-1] + 1] if is_a_run else x[at] for x in pair)
             if sketch is None:
                 found = self._measure(a, b, own, None if weights is None else weights[part])
+                likeliest = _answers(a)
             else:
-                found = self._estimate(
-                    Sketch(*(x.reshape(len(pair[0]), *x.shape[2:])[at] for x in sketch)), a, b
-                )
+                recorded = Sketch(*(x.reshape(len(pair[0]), *x.shape[2:])[at] for x in sketch))
+                found, likeliest = self._estimate(recorded, a, b), recorded.ids[:, 0]
             distances[part], own_scores[:, part] = found
-            answers[:, part] = (
-                _answers(a) if sketch is None else sketch.ids[..., 0].ravel()[at],
-                _answers(b),
-            )
+            answers[:, part] = likeliest, _answers(b)
         self._agreement.add((answers[0] == answers[1]) & (answers[0] >= 0), positions)
         self._divergence.commit(positions)
         self.num_positions += len(kept)
