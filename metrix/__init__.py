@@ -124,7 +124,7 @@ else:
 
 _turn_off_telemetry()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AUROC",
