@@ -12,13 +12,11 @@ from metrix._engine import numpy_route
 from tests import routes
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Several workers share a GPU, where the references need float32 products and not TensorFloat's.
+# Several workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Some tests import onnxruntime before metrix.
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["KERAS_HOME"] = f"{tempfile.gettempdir()}/metrix-keras"
-if jax.default_backend() != "cpu":
-    jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
     "metrix",
@@ -35,6 +33,13 @@ settings.load_profile("metrix")
 def _freeze_what_earlier_modules_left():
     """JAX keeps millions of objects for its programs, which each collection would walk again."""
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _models_multiply_in_float32(request):
+    """A GPU rounds a model's products to TensorFloat. Metrics must be right without this help."""
+    has_models = request.path.parent.name in ("cli", "models", "quant", "scoring")
+    jax.config.update("jax_default_matmul_precision", "highest" if has_models else None)
 
 
 @pytest.fixture(autouse=True)
