@@ -120,6 +120,7 @@ def test_the_harnesss_logs_are_read_as_they_are(run):
         ('y,p,text\na,a,"x\nb,b,y\n', "", "unterminated quote"),
         ('y,p,text\na,a,"x\nb,b,"y" z\n', "", "unterminated quote"),
         ("y,p\na,a\ny,p\nb,b\n", "", "the header comes again"),
+        ('y,p,text\na,a,"x\nb,a,y\n\nb,b,5"\nb,b,z', "", "line 5: a quote ends here"),
         ("y,p\na,a\nNA,b\n", "", "line 3: 'y' ('NA') stands for an empty cell"),
         ("y,p,s\na,a,t\nb,a,\n", "--where s=t", "line 3: 's' is empty"),
         ('y,p\n1,"1,5"\n', "--metrics mae --decimal .", "('1,5') is no number"),
@@ -188,6 +189,19 @@ def test_windows_text_truth_values_and_clusters(run):
     Path("b.csv").write_bytes(b"y,p,t,s\r\no\x92wl,5,True,0.9\ncat,7,False,0.2\rcat,7,False,0.1")
     assert run("b.csv --label y --pred p --metrics ari")["metrics"] == {"adjusted_rand": 1}
     assert run("b.csv --label t --pred s --metrics auroc --positive True")["metrics"]["auroc"] == 1
+
+
+def test_ratings_are_ranked(run):
+    FRAME.assign(stars=(FRAME.p * 5).astype(int), y=FRAME.kind == "fraud").to_csv("b.csv")
+    wanted = sk.roc_auc_score(FRAME.kind == "fraud", (FRAME.p * 5).astype(int))
+    found = run("b.csv --label y --pred stars --metrics auroc")["metrics"]
+    assert found == {"auroc": pytest.approx(wanted)}
+
+
+def test_predicted_texts_may_be_empty_or_of_several_lines(run):
+    Path("b.csv").write_text('y,p\na b,\nc d,"c\nd"\ne f g,"e\nf, g"\n')
+    assert run("b.csv --label y --pred p --metrics wer")["metrics"] == {"wer": pytest.approx(3 / 7)}
+    assert "line 2: 'p' is empty" in run("b.csv --label p --pred y --metrics wer", 2)
 
 
 def test_numbers_texts_and_lists_of_scores(run):

@@ -46,13 +46,13 @@ class _Annotations(msgspec.Struct):
 def open_results(paths: Sequence[Path], labels: Path, metrics: Sequence[EvalMetric]) -> Predictions:
     truth = _read(labels, _Annotations)
     pictures: list[Any] = sorted({each.id for each in truth.images})
-    columns = [_by_picture(labels, pictures, truth.annotations, ["iscrowd", "area"])]
+    columns = [_by_picture(labels, pictures, truth.annotations, iscrowd="iscrowd", area="area")]
     for path in paths:
         # pycocotools orders equal scores by picture, and then as the file has them.
         found = sorted(_read(path, list[_Detection]), key=lambda x: (-x.score, x.image_id))
         for place, each in enumerate(found):
             each.score = len(found) - place
-        columns.append(_by_picture(path, pictures, found, ["score"]))
+        columns.append(_by_picture(path, pictures, found, scores="score"))
 
     def read() -> Iterator[Batch]:
         for start in range(0, len(pictures), _PICTURES_AT_ONCE):
@@ -63,8 +63,9 @@ def open_results(paths: Sequence[Path], labels: Path, metrics: Sequence[EvalMetr
 
 
 def _by_picture(
-    path: Path, pictures: Sequence[Any], boxes: Sequence[_Box], keys: list[str]
+    path: Path, pictures: Sequence[Any], boxes: Sequence[_Box], **keys: str
 ) -> np.ndarray:
+    """A dict of arrays for each picture. `keys` give COCO's names for further ones of them."""
     own = collections.defaultdict(list)
     for box in boxes:
         own[box.image_id].append(box)
@@ -72,9 +73,7 @@ def _by_picture(
         raise InputError(
             f"{path} has the picture {unknown.pop()!r}, which the annotations don't list"
         )
-    names = {"boxes": "bbox", "labels": "category_id"} | {
-        x.replace("score", "scores"): x for x in keys
-    }
+    names = {"boxes": "bbox", "labels": "category_id", **keys}
     each = (
         {name: np.array([getattr(x, key) for x in own[at]]) for name, key in names.items()}
         for at in pictures

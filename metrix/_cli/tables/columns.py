@@ -24,12 +24,15 @@ class TableColumn:
     file: File
     title: str
     decimal: str | None = None
+    may_be_empty: bool = False
 
     def __post_init__(self) -> None:
         cell = self._cell
         if self._type.startswith(("STRUCT", "MAP")):
             self.refuse("true", "holds an object; save the value in it as a column of its own")
-        is_blank = f"{cell} IS NULL" + f" OR {self.text} = ''" * self._is_text
+        is_blank = f"{cell} IS NULL" + f" OR {self.text} = ''" * (
+            self._is_text and not self.may_be_empty
+        )
         is_blank += f" OR isnan({cell})" * (self._type in ("FLOAT", "DOUBLE"))
         self.refuse(is_blank, "is empty; fill it in, or remove the row")
         if self.has_lists:

@@ -99,20 +99,32 @@ def load(
             wanted = dict.fromkeys([*needed, *(each for each in optional if each in names)])
             places = [_place_of(each, names, path) for each in wanted]
             # Trimming is slow, so it is done once.
+            # A CSV file cannot tell an empty text from a missing one.
+            text = "coalesce(#{}, '')" if dialect else "#{}"
             cells = [
-                f"trim(#{at}, ' \t\r\u00a0')" if kind == "VARCHAR" else f"#{at}"
+                f"trim({text.format(at)}, ' \t\r\u00a0')" if kind == "VARCHAR" else f"#{at}"
                 for at, kind in enumerate(types.values(), 1)
             ]
             picked = ", ".join(f"{cells[place]} AS c{at}" for at, place in enumerate(places))
+            picked += f", {_is_joined(dialect) if dialect else 'NULL::BOOL'} AS is_joined"
             database.execute(f"CREATE TABLE {name} AS SELECT {picked} FROM {source} WHERE {keep}")
     except require("duckdb", extra="tables").Error as error:
         # A row with an open quote goes on to the file's end, so only its first line is shown.
         short = re.sub(r"(?s)(Original Line:[^\n]*).*(?=\nValue with unterm)", r"\1", str(error))
         cause = re.split(r"\n\s*\n|\nPossible|\nLINE", short)[0].partition("Error: ")[2]
+        cause = cause.replace(" in line ", " near line ")  # It counts one too many in JSON.
         raise InputError(f"{path} can't be read as a table: {cause}") from None
     except UnicodeError:
         raise InputError(f"{path} is not all in one encoding; save it as UTF-8") from None
-    return File(path, name, {each: f"c{number}" for number, each in enumerate(wanted)}, dialect)
+    file = File(path, name, {each: f"c{number}" for number, each in enumerate(wanted)}, dialect)
+    # Among true texts of several lines, some would not look like rows.
+    query = f"SELECT min(rowid) FROM {name} WHERE is_joined NOTNULL HAVING bool_and(is_joined)"
+    if joined := database.execute(query).fetchone():
+        raise InputError(
+            f"{file.place(joined[0])}: a quote ends here that began on an earlier line, which may "
+            'be a row of its own; write a quote within a cell as "", or save the table as Parquet'
+        )
+    return file
 
 
 def quoted(text: str) -> str:
@@ -175,6 +187,18 @@ def _csv(path: Path, dialect: _Dialect) -> tuple[str, str]:
     # In a file of one column, an empty cell is written as "".
     is_filled = f"trim(concat({row}), ' {_END}') <> ''" if dialect.names[1:] else f"f0 <> '{_END}'"
     return f"read_csv({_only(path)}, {options})", f"CASE {' '.join(errors)} ELSE {is_filled} END"
+
+
+def _is_joined(dialect: _Dialect) -> str:
+    """Whether each line of a row would be a row too, as when two stray quotes pair up.
+
+    It is NULL for a row of one line.
+    """
+    cells, mark = [f"coalesce(f{at}, '')" for at in range(len(dialect.names))], dialect.separator
+    row = f"concat_ws('{mark}', {', '.join(cells)})"
+    lines = f"list_filter(string_split({row}, chr(10)), lambda x: x <> '')"
+    fit = f"list_transform({lines}, lambda x: len(string_split(x, '{mark}')) = {len(cells)})"
+    return f"CASE WHEN contains({row}, chr(10)) THEN list_bool_and({fit}) END"
 
 
 def _dialect(path: Path, needed: Sequence[str]) -> _Dialect:

@@ -16,6 +16,7 @@ from metrix._core.registry import find
 from metrix._data.batch import Batch
 from metrix._data.source import Source
 from metrix._metrics.classification.clustering import FromContingency
+from metrix._metrics.classification.ranking import Ranking
 from metrix._metrics.text.base import FromTextCounts
 from metrix._metrics.text.sampling import MajorityVote
 from metrix._scoring.saved.choices import KnownClasses, mean_score, with_groups
@@ -70,12 +71,19 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
     def column(name: str, file: File = files[0]) -> TableColumn:
         return TableColumn(database, file, name, args.decimal)
 
-    preds = [column(name, file) for file, names in zip(files, own, strict=True) for name in names]
+    kinds = [find(name)[0] for name in values.metric_names(args.metrics or ["accuracy"])]
+    # A model that heard no word in a recording writes an empty text.
+    may_be_empty = all(issubclass(kind, FromTextCounts) for kind in kinds)
+    preds = [
+        TableColumn(database, file, name, args.decimal, may_be_empty)
+        for file, names in zip(files, own, strict=True)
+        for name in names
+    ]
     source = _joined([column(args.id, file) for file in files]) if args.id else files[0].name
     for title, file in itertools.product(same, files[1:]):
         if title in files[0].columns and title in file.columns:
             _check_same(column(title), column(title, file), source)
-    metrics, (*predicted, labels) = _settled(args, preds, args.label and column(args.label))
+    metrics, (*predicted, labels) = _settled(args, kinds, preds, args.label and column(args.label))
     groups = names_in([column(args.by)], "groups") if args.by else None
     group = ids_of(column(args.by), groups, "groups") if groups else "NULL"
     cluster = f"(hash({column(args.cluster).text}) % 2147483647)::INT" if args.cluster else "NULL"
@@ -149,7 +157,7 @@ def _check_same(first: TableColumn, other: TableColumn, joined: str) -> None:
 
 
 def _settled(
-    args: Namespace, preds: Sequence[TableColumn], labels: TableColumn | None
+    args: Namespace, kinds: Sequence[type], preds: Sequence[TableColumn], labels: TableColumn | None
 ) -> tuple[list[EvalMetric], list[str]]:
     """The metrics, and the expressions of what they read: the predictions, then the labels."""
     if labels is None:
@@ -170,7 +178,6 @@ def _settled(
         if needy := next((each for each in metrics if each._binding().needs_labels), None):
             raise InputError(f"{needy.name} needs labels; name their column with --label")
         return metrics, [*numbers, "NULL"]
-    kinds = [find(name)[0] for name in values.metric_names(args.metrics or ["accuracy"])]
     are_texts = not all(each.has_numbers for each in (*preds, labels))
     if any(issubclass(x, FromTextCounts) or (x is MajorityVote and are_texts) for x in kinds):
         return values.metrics(args.metrics) or [], [each.texts for each in (*preds, labels)]
@@ -195,9 +202,8 @@ def _settled(
                 "as auroc, acc:threshold=0.5 or mae"
             )
         are_clusters = all(issubclass(kind, FromContingency) for kind in kinds)
-        are_scores = not are_clusters and any(
-            x.has_numbers and not (x.has_integers and labels.has_numbers) for x in preds
-        )
+        ranks = any(issubclass(kind, Ranking) for kind in kinds)
+        are_scores = not are_clusters and any(_has_scores(x, labels, ranks) for x in preds)
         found = names_in([labels] if are_scores else [labels, *preds], "classes")
         classes = KnownClasses.named(found, has_one_score=are_scores, positive=args.positive)
         read = [
@@ -205,6 +211,13 @@ def _settled(
         ]
         read.append(ids_of(labels, classes.names or (), "classes"))
     return values.metrics(args.metrics or ["accuracy"], classes) or [], read
+
+
+def _has_scores(preds: TableColumn, labels: TableColumn, are_ranked: bool) -> bool:
+    """Integers are classes, unless AUROC or its kin rank more than two of them, such as ratings."""
+    if not (preds.has_integers and labels.has_numbers):
+        return preds.has_numbers
+    return are_ranked and preds.value(f"count(DISTINCT {preds.number})") > 2
 
 
 def _array(column: HostArray) -> HostArray:

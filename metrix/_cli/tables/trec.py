@@ -35,7 +35,7 @@ def open_runs(paths: Sequence[Path], labels: Path, metrics: Sequence[EvalMetric]
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
             rows = [
                 _row(grades[x], [run.get(x, {}) for run in runs])
-                for x in queries[start:][:_QUERIES_AT_ONCE]
+                for x in queries[start : start + _QUERIES_AT_ONCE]
             ]
             table = np.full(
                 (len(runs) + 1, len(rows), max(1, *(x.shape[1] for x in rows))), -np.inf, "f4"
