@@ -1,5 +1,6 @@
 """The result of `compare`, and its forms as text, JSON, HTML and Markdown."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -147,8 +148,7 @@ class Report:
             max_drop: as for `verdict`. With this or `metric`, the JSON holds a verdict.
             metric: as for `verdict`.
         """
-        asked = max_drop is not None or metric is not None
-        return json_text(content(self, self.verdict(max_drop, metric) if asked else None), path)
+        return json_text(content(self, self._verdict_if_asked(max_drop, metric)), path)
 
     def to_html(
         self,
@@ -167,9 +167,12 @@ class Report:
             max_drop: as for `verdict`.
             metric: as for `verdict`.
         """
+        if (verdict := self._verdict_if_asked(max_drop, metric)) is None:
+            with contextlib.suppress(ValueError):  # There may be no metric to judge by default.
+                verdict = self.verdict()
         sections = {
             "extent": extent(self),
-            "verdict": self._verdict_if_any(max_drop, metric),
+            "verdict": verdict,
             "notes": self.notes,
             "rows": list(rows(self.metrics)),
             "facts": list(self._facts()),
@@ -192,8 +195,7 @@ class Report:
             max_drop: as for `verdict`. With this or `metric`, the text holds a verdict.
             metric: as for `verdict`.
         """
-        asked = max_drop is not None or metric is not None
-        verdict = self.verdict(max_drop, metric) if asked else self._tuned_for
+        verdict = self._verdict_if_asked(max_drop, metric)
         sentences = [*([] if verdict is None else [f"{verdict}: {verdict.reason}"]), *self.notes]
         facts = [["figure", "value", ""], *map(list, self._facts())]
         tables = [*map(markdown.table, self._metric_table()), markdown.table(facts, is_prose=True)]
@@ -214,13 +216,9 @@ class Report:
         closing = [*self.notes, *([] if tuned is None else [f"{tuned}: {tuned.reason}"])]
         return "\n\n".join([*parts, "\n".join(map(printable, closing))]).rstrip()
 
-    def _verdict_if_any(self, max_drop: Budget | None, metric: str | None) -> Verdict | None:
-        try:
-            return self.verdict(max_drop, metric)
-        except ValueError:
-            if max_drop is not None or metric is not None:
-                raise
-            return None
+    def _verdict_if_asked(self, max_drop: Budget | None, metric: str | None) -> Verdict | None:
+        is_asked = max_drop is not None or metric is not None
+        return self.verdict(max_drop, metric) if is_asked else self._tuned_for
 
     def _metric_table(self) -> Iterator[list[tuple[str, ...]]]:
         """The metrics' table less its empty columns, if there are metrics."""
