@@ -44,6 +44,21 @@ class EvalMetric:
     `self.num_inst`. The value is their ratio, and the global value follows by itself. For a metric
     that is compiled, runs on devices and works inside `jit`, subclass `Metric`.
 
+    A subclass may override any method and keep attributes of its own. Where the window or the
+    global value would be wrong, it gets a `TypeError` that says what to change. The simplest way to
+    have windows is to keep everything in `sum_metric` and `num_inst`, which may be arrays.
+
+    - If it overrides `get`, then `get_global`, composites, `score` and `compare` use that formula
+      too, and `PerGroup` and `Bootstrap` refuse it. If that reverses the direction, as an error
+      rate does, it must set `higher_is_better` to get a verdict.
+    - If its `get` reads counters of its own, which `reset` clears, `reset_local` raises. If its own
+      `reset_local` clears them, `get_global` raises, unless that is overridden too. If it sets
+      `sum_metric` from them, `update` raises after a `reset_local`.
+    - If it holds a `Lock`, `RLock` or `Condition`, copies and pickles get a new one.
+    - If its `update` raises, its totals are restored, and so are attributes that were assigned to.
+      A signal handler that runs inside `update` sees whatever that has done so far, so raise from
+      the handler, and save where the exception is caught.
+
     >>> class Longest(EvalMetric):
     ...     def update(self, labels, preds):
     ...         self.sum_metric += max(map(len, preds))
@@ -340,7 +355,17 @@ class EvalMetric:
         return totals.plus(self._closed[0], total), totals.plus(self._closed[1], count)
 
     def invalid_counts(self, *, local: bool = False) -> dict[str, int]:
-        """How many rows were set aside for each cause since `reset()`, or in this window."""
+        """How many rows were set aside for each cause since `reset()`, or in this window.
+
+        - `bad_label`, `bad_class_id`, `bad_group`: out of range or not whole.
+        - `bad_probability`: outside [0, 1].
+        - `bad_prediction`: a box of negative size, a missing string, or a number that the metric
+          cannot take.
+        - `bad_weight`: negative or not finite.
+        - `non_finite_label`: in regression.
+        - `nan_prediction`: the one cause for which reading warns and gives NaN, in place of
+          raising.
+        """
         return {}
 
     def get_config(self) -> dict[str, Any]:

@@ -25,6 +25,9 @@ class CompositeEvalMetric(Pure, _is_base=True):
 
     Each member keeps its own state, `sum_metric` and `num_inst`, and can be read on its own.
 
+    If its members name different inputs in `label_names` or `output_names`, one batch cannot serve
+    them all, so feed it by `update_dict`.
+
     >>> metric = CompositeEvalMetric(["mae", "mse"])
     >>> metric.update([1, 2], [2, 5])
     >>> metric.get()

@@ -18,6 +18,10 @@ def derived(function: Callable[..., Value], *, higher_is_better: bool | None = N
 
     It keeps nothing. It is worked out on each read, from the window's values or the epoch's.
 
+    The function runs on the host, and gives a number or an array. It also runs before any row, on
+    NaN for a mean and 0 for a sum, so prefer `np.log` to `math.log`. A checkpoint holds no code, so
+    load one with `like=`. To pickle the collection, use a named function in place of a lambda.
+
     >>> import metrix
     >>> metrics = metrix.Collection(
     ...     nll=metrix.Mean(), perplexity=derived(lambda nll: math.exp(nll))

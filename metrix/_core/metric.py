@@ -133,6 +133,21 @@ class Metric(Pure, SharedSettings, abc.ABC, _is_base=True):
     A subclass sets `inputs` to one of `metrix.inputs`, and defines `empty`, `summarize` and
     `finalize` on `metrix.accumulators`. Its settings are fixed once it is constructed.
 
+    Its values are within 1e-6 of float64: relative, or absolute near zero, and for perplexity, in
+    its logarithm. `update` and reading also work under `jax.debug_nans`, `debug_infs`,
+    `disable_jit` and `transfer_guard`. These are the limits:
+
+    - Counts are exact up to 2^63. A batch is summed in float64, totals carry 72 bits, and moments
+      are centred.
+    - 64-bit host labels, scores and regression values keep their order and their digits. Arrays
+      that pass through your own `jit` are narrowed by JAX first. Weights are rounded to float32.
+    - Logits along a class axis are subtracted from each other with all of their digits. Those
+      differences, and the probabilities that follow from them, are float32.
+    - Totals have float32's range, 1e-38 to 3e38. A finite number above it is a bad value, and one
+      below it counts as 0. An error above 1.8e19 has an infinite square, and one below 1e-19 a
+      square of zero. Metrics of a variance raise if it is out of that range.
+    - A metric drops its compiled programs once it has 512 for JAX inputs, or 64 for host ones.
+
     >>> import metrix
     >>> class Worst(Metric):
     ...     inputs = metrix.inputs.Pairs()

@@ -64,6 +64,12 @@ def evaluate(
 def merge(metrics: Iterable[M]) -> M:
     """Make a metric that has seen the rows of all of these, such as one from each shard.
 
+    They must be made of the same functions. Two functions are the same if their code, and the
+    values that it reads, were equal when the metrics were made, down to two calls deep. If a
+    function keeps a count or a cache, make the metrics before using any, or `clone()` one. A JAX or
+    PyTorch array of over a million elements counts only by its shape, and `merge_state` and
+    checkpoints know a function only by its name.
+
     >>> import metrix
     >>> shards = [metrix.Mean(), metrix.Mean()]
     >>> shards[0].update(None, [1, 2])

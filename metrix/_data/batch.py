@@ -26,6 +26,23 @@ _ONE_BATCH = "for a single batch, pass [(inputs, labels)]"
 class Batch:
     """A model's inputs, with what a metric's `update` needs to judge the outputs.
 
+    A dict of inputs goes to the model whole. Without a `task`, pass `(batch, batch["labels"])` to
+    score its labels. A row counts as an example if the mask keeps any of its tokens. The arrays may
+    be sharded over a mesh.
+
+    Where a model's outputs are by token, the padding that an input named `attention_mask` marks is
+    left out. The padding is also moved behind each text, with the labels and the other arrays that
+    have an entry for each token. So a model that counts positions from the start of a row scores a
+    text alike whichever side it was padded on. To see whether the outputs are by token, metrix runs
+    the model once more on one batch. With `task="next_token"`, the inputs may also be a plain array
+    of ids, and tokens that `mask` drops from the start of a row are then padding.
+
+    If a mask among the inputs may or may not fit the outputs, that is an error, which `mask`
+    settles. That is so for a mask under another name or in a tuple, one with more than two axes,
+    and outputs of another length, such as a speech model's frames. It is also so for an
+    encoder-decoder's `decoder_attention_mask`. Its labels need no shift, so give it no `task`, and
+    score it by `Perplexity(from_logits=True, ignore_label=-100)`.
+
     Args:
         inputs: an array or a pytree of arrays, with one example for each index of the first axis.
         labels: the right answers, if there are any. A dict serves metrics with `label_names`.

@@ -80,6 +80,17 @@ def compare(
 ) -> Report | Comparison:
     """Run the models over `batches` in one pass, and report how each candidate differs.
 
+    Agreement, the KL divergence and the cosine follow a batch's mask and weights, and the metrics'
+    `ignore_label`. Class scores and embeddings have the same shape, so without metrics or a `task`
+    the report gives all three. With metrics, it gives the cosine only for `task="embedding"`. If
+    the baseline's outputs all lie from 0 to 1 and don't sum to 1, as a sigmoid's do, there is no KL
+    divergence unless you pass `from_logits=True`.
+
+    The first call on each shape of batch may compile, and so doesn't count towards a model's speed.
+    Pad text to a few lengths to have more batches timed. To find a Python function's size, metrix
+    calls it once more, with tracers. If JAX can't trace it, and it doesn't refer to exactly one
+    PyTorch module, state its size by `with_size`.
+
     Args:
         baseline: a model, as for `score`, or the path of the file that `record` wrote of one.
         candidate: another, with outputs of the same shape, or a dict of several by name. The

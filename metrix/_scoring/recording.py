@@ -79,6 +79,11 @@ def record(
     and the KL divergence from it is an estimate. Any other model's main output is kept whole.
     Inputs that are token ids are kept too, so `compare` then needs no batches.
 
+    For each token, it keeps the probabilities of the true token and of the 64 likeliest. It also
+    draws 64 tokens from the rest by their probability, so the estimate has no bias. A report
+    against such a record has no signal-to-noise ratio, and its `estimates` names the figures that
+    are not exact.
+
     Args:
         model: as for `score`.
         batches: as for `score`.

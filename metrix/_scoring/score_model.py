@@ -62,6 +62,26 @@ def score(
 ) -> Score:
     """Run `model` over `batches`, and judge its outputs by `metrics`.
 
+    A JAX function is not compiled for you, except in a comparison with a model from
+    `quantize_model`, where all the JAX models are compiled alike. PyTorch and Flax NNX modules run
+    in evaluation mode without gradients, and get their own modes back after each call. That holds
+    for modules that your function refers to, too.
+
+    A PyTorch module is first given a batch as it is. If it fails on that, it gets the arrays as
+    tensors, on its device and in its float type. A dict whose keys are the names of its arguments
+    is then passed as keywords, and a tuple is spread if it needs several arguments. Without a GPU,
+    a Hugging Face model with weights of 16 bits runs in float32.
+
+    A metric can pick one of several outputs by its `output_names`, or if it is a metric of plain
+    values such as `Loss`, by its own name. A model may also return a list with a string or a dict
+    of boxes for each example. The labels are then such a list too, and the inputs may be a list of
+    arrays of different sizes. Inputs that are strings reach the model as a NumPy array.
+
+    A subclass of `EvalMetric` is given two arrays, where MXNet gives two lists of arrays. So a copy
+    of it is tried on the first batch, here and in `callbacks.fit`. It gets lists of one array if
+    its `update` only picks entries, as in `labels[0]`, or loops over its arguments and fails on
+    arrays.
+
     Args:
         model: a callable from one batch of inputs to outputs, a PyTorch module, the path of an
             ONNX file, a GGUF file or a Hugging Face folder, or a name such as "hf://owner/model".
@@ -71,7 +91,8 @@ def score(
         metrics: anything that `create` takes; instances are copied, and left as they are. By
             default top-1 and, with more than five classes, top-5.
         max_examples: stop after exactly this many unmasked rows.
-        devices: split each batch's rows over these devices, or over this many local ones.
+        devices: split each batch's rows over these devices, or over this many local ones. The
+            weights must be NumPy arrays, uncommitted JAX arrays, or replicated over them.
         from_logits: whether the outputs are logits or probabilities, which they must bear out.
             With False, a language model's default perplexity reads probabilities.
         provider: the execution provider on which an ONNX model runs, such as "cuda".

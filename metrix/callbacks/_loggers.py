@@ -40,7 +40,9 @@ def log_epoch(param: BatchEndParam, split: str, values: Values) -> None:
 class Speedometer:
     """Logs the speed and the window's values, whenever `nbatch` is a multiple of `frequent`.
 
-    The clock starts at the first call of each epoch, wherever in the epoch that is.
+    The clock starts at the first call of each epoch, wherever in the epoch that is. That call
+    doesn't wait for its step, so an epoch's first line can read one step slow. Without a metric
+    there is nothing to wait for, and steps that JAX has only queued count as done.
 
     Args:
         batch_size: the examples in a full batch. A batch with a smaller `num_examples` counts for

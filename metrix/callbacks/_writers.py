@@ -57,6 +57,9 @@ class JSONLinesWriter(Writer):
     and `values`. Arrays are nested lists. NaN and infinities are null, since JSON has neither.
     No file is kept open, so each line can be read at once and there is nothing to close.
 
+    The `version` is 1, and `time` is in seconds since 1970. A resumed run appends, on a new line if
+    the last one was cut short.
+
     Args:
         path: the file. It is made if need be, with its folders, and never truncated.
         period: the batches between two windows' lines.

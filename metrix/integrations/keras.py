@@ -31,6 +31,15 @@ class KerasMetric(keras.metrics.Metric):  # type: ignore[misc]
     the values after every step, which sends the state to the host. After bad input, a step's
     values read NaN, and the end of the epoch raises `InvalidInputError`.
 
+    With several outputs, a name begins with its output's. A metric that is under both `metrics=`
+    and `weighted_metrics=` is logged as "mae" and "weighted_mae", and any other name that is taken
+    gets a number. Positions that a layer masks are left out, in training too, where Keras on JAX
+    drops the mask. The model's other metrics then get it as well.
+
+    Keras has no hook for a metric of several values or for that mask, so importing this module
+    wraps `CompileMetrics.build` and `Model.train_step`. Models without a `KerasMetric` run as
+    before.
+
     Args:
         metric: anything that `metrix.create` takes. It is only a recipe, and never updated itself.
         prefix: put before each value's name, in place of the output's name if there are several.

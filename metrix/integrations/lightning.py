@@ -30,6 +30,17 @@ class LogMetrics(Callback):  # type: ignore[misc]
     epoch, always over the rows of all processes. Validation and tests count each row once, and keep
     several loaders apart. A checkpoint holds the training epoch so far.
 
+    - With several loaders, the names are like "val/name/dataloader_idx_0", and a `PerGroup` is
+      logged over all of them too.
+    - `DistributedSampler` repeats a few rows to even out the processes. In validation and tests,
+      each process then gets its last row as a batch of its own, and what the step adds for a repeat
+      is taken back. Training values include the repeats. Ranks that share their rows under
+      `ModelParallelStrategy` count once.
+    - If the training metric has changed since a checkpoint, resuming in mid-epoch raises
+      `CheckpointError`. Testing, and resuming at an epoch's end, still work.
+    - A checkpoint that is written after an exception has the rows of the processes that stop within
+      five seconds. If some don't, a logged warning says so.
+
     Args:
         train: the metric that `training_step` updates.
         val: the one that `validation_step` updates.

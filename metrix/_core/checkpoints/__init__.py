@@ -1,1 +1,1 @@
-"""Stores a metric's configuration, window and epoch. docs/checkpoints.md has the formats."""
+"""Stores a metric's configuration, window and epoch. docs/formats.md has the formats."""

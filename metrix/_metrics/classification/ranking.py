@@ -259,6 +259,15 @@ class AUROC(Ranking):
     over 1e-3. A class with no positives or no negatives reads NaN, and is left out of averages.
     `curve` gives the false positive rate as x and the true positive rate as y.
 
+    Reading raises when the scores crowd into few bins, as 100 ± 0.1 do. The error is estimated as
+    the bias from the trend across the bins, plus three standard deviations of the chance order
+    within them, plus the worst case for scores that crowd into a bin. Each step of `resolution`
+    doubles the state and the rows that stay exact, and each step below 7 doubles the error that is
+    tolerated. With `average="micro"`, each score counts as a row.
+
+    The histogram needs no range. Each power of two has its bins, or a quarter as many below 2^-32
+    and above 2^16, and so does each power of two of the distance from 0.5 and from 1.
+
     >>> metric = AUROC()
     >>> metric.update([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])
     >>> metric.get(), metric.error_bound()
@@ -302,7 +311,11 @@ class AUROC(Ranking):
         return false / false[-1], true / true[-1]
 
     def error_bound(self, *, local: bool = False) -> Value:
-        """How far the value since `reset()`, or the window's, can be from the exact one."""
+        """How far the value since `reset()`, or the window's, can be from the exact one.
+
+        It holds for any data, as half the share of positive-negative pairs that lie in a bin of
+        unequal scores.
+        """
         state = self._read(local=local)
         ranked = self._ranked(state.totals)
         with np.errstate(all="ignore"):

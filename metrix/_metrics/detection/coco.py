@@ -59,6 +59,10 @@ class DetectionAP(Metric):
     scores count as one threshold, so the order of pictures and boxes never matters. The metric
     keeps 48 bytes for each box, so it cannot be used inside `jit`.
 
+    Where only some detections of equal score fit under a limit such as that of "ar1", the worse
+    boxes are taken. Coordinates are rounded to float32, and a picture may have up to 4,096 boxes.
+    Padded JAX arrays are matched on their devices, and lists on the host.
+
     >>> metric = DetectionAP(box_format="xyxy")
     >>> truth = [{"boxes": [[0, 0, 10, 10]], "labels": [3]}]
     >>> metric.update(truth, [{"boxes": [[0, 0, 10, 7]], "scores": [0.9], "labels": [3]}])

@@ -76,6 +76,8 @@ class FrechetDistance(Metric):
     batches of any two lengths, and either may be None. A mask, a weight or a group applies to both
     vectors of a row. Covariances are those of a sample, so each side needs two rows or more.
 
+    A weight counts as that many rows.
+
     >>> metric = FrechetDistance(num_features=1)
     >>> metric.update([[0.0], [2.0]], None)
     >>> metric.update(None, [[3.0], [5.0]])

@@ -32,6 +32,14 @@ class PSNR(PictureQuality):
 
     A picture without any error makes it infinite.
 
+    Pictures that contradict `data_range` are bad values, here and for `SSIM` and `MSSSIM`:
+
+    - an original whose values spread over more than 1.5 times `data_range`;
+    - a prediction that spreads that wide together with its original, or 32 times if it holds
+      floats;
+    - with a `data_range` of 100 or more, originals that are all floats within ±1.5. One brighter
+      picture clears the rest, and `on_invalid="skip"` reads the value of them all.
+
     >>> import numpy as np
     >>> metric = PSNR(data_range=255)
     >>> metric.update(np.zeros((2, 8, 8, 3)), np.full((2, 8, 8, 3), 25.5))

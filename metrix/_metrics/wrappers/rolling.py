@@ -20,6 +20,10 @@ class Rolling(Wrapper):
     Each call of `update` or `merge_state` counts as one update, however many rows it has. Inside
     `jit`, the state is that of the inner metric.
 
+    Its states may take 512 MB in all. It goes around a `PerGroup`, not inside one, and doesn't
+    combine with `Bootstrap`. It has no `curve()`, and `score` and `compare` refuse it.
+    `metrix.merge` joins the updates of equal age, so the window holds the last of each part.
+
     >>> metric = Rolling("mean", last=2)
     >>> for value in (1, 2, 6):
     ...     metric.update(None, value)

@@ -41,7 +41,8 @@ class Report:
         num_examples: the rows that were compared. Masked ones don't count.
         agreement: the share of top-1 answers that are the same; None without classes.
         kl_divergence: the mean KL(baseline || candidate) in nats; None without class scores.
-        kl_median: the median of that divergence over the examples, or over their tokens.
+        kl_median: the median of that divergence over the examples, or over their tokens. It and
+            the percentiles are right to within 0.6%.
         kl_p99: its 99th percentile.
         kl_p999: its 99.9th percentile.
         kl_max: its maximum.
@@ -66,8 +67,9 @@ class Report:
         num_tokens: the tokens that were predicted; None unless the task was "next_token".
         snr_db: the power of the baseline's outputs over that of the candidate's error.
         logit_snr_db: the same for logits less each row's mean, since adding a constant to a row
-            changes no probability; None without logits.
-        speedup_is_significant: whether `speedup` is further from 1 than timing noise explains.
+            changes no probability; None without logits. Both are poor guides to accuracy.
+        speedup_is_significant: whether `speedup` is further from 1 than timing noise explains:
+            the times differ by Student's test at 99%, and by 2 ms in all.
         examples_per_second: of each model alone, less compilation and data loading.
         warm_up_seconds: spent in the first call on each shape of batch, where JAX compiles.
         weight_bytes: None for a model whose weights can't be found.
