@@ -16,6 +16,7 @@ from metrix.quant._scheme import ACTIVATION_FORMATS, ROUNDINGS, WEIGHT_FORMATS
 from metrix.quant._search.tune import AIMS
 
 _MODEL = "file.onnx, file.gguf, a Hugging Face folder or hf://name, or package.module:callable"
+_QUANTIZABLE = "file.onnx, or package.module:callable for a JAX model"
 _STATUS = "exit status: 0 pass, 1 fail, 2 bad usage or input, 3 inconclusive"
 _EXAMPLES = {
     "metrix": [
@@ -105,7 +106,8 @@ def parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentPa
         each.prog = f"metrix {name}"
         for model in models:
             dest, several, _ = model.partition("...")
-            text = _MODEL + "; or the .json plan that quantize wrote; one or more" * bool(several)
+            text = _QUANTIZABLE if name in ("calibrate", "quantize") else _MODEL
+            text += "; or the .json plan that quantize wrote; one or more" * bool(several)
             each.add_argument(dest, metavar=dest.upper(), nargs="+" if several else None, help=text)
         if models:
             _flag(

@@ -237,7 +237,10 @@ def _weigh(
     least, most = drops(1)
     if math.isnan(least):
         return "inconclusive", "has no interval: too few examples bear on it.", None
-    found = f"is worse by {drop:.3g} ({100 * level:.4g}% interval {least:.3g} to {most:.3g})"
+    way, (change, low, high) = "worse", (drop, least, most)
+    if drop < 0:
+        way, (change, low, high), allowed = "better", (-drop, -most, -least), f"drop of {allowed}"
+    found = f"is {way} by {change:.3g} ({100 * level:.4g}% interval {low:.3g} to {high:.3g})"
     if most <= max_drop:
         return "pass", f"{found}, within the {allowed} allowed.", None
     if least > max_drop:

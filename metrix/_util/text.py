@@ -42,5 +42,12 @@ def number(value: Value, sign: str = "", scale: float = math.nan) -> str:
     return format(value, sign + (".4f" if scale == 0 or 1e-3 <= scale < 1e6 else ".2e"))
 
 
+def interval(ends: Sequence[Value], sign: str = "", scale: float = math.nan) -> str:
+    """Both ends as `number` gives them. Too few examples give none."""
+    if np.isnan(np.asarray(ends)).all():
+        return "none"
+    return "[{}, {}]".format(*(number(end, sign, scale) for end in ends))
+
+
 def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"

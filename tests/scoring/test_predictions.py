@@ -67,3 +67,10 @@ def test_a_few_equal_scores_are_no_evidence():
 def test_mistakes_are_named(columns, message):
     with pytest.raises(ValueError, match=message):
         metrix.compare_predictions(*columns)
+
+
+def test_a_gain_is_called_one_and_what_is_unknown_is_no_number():
+    report = metrix.compare_predictions(None, [0, 1] * 50, [1] * 100, group=[0] * 99 + [1])
+    low, high = report.metrics["score"].interval
+    assert f"better by 0.5 (95% interval {low:.3g} to {high:.3g})" in report.verdict(0.01).reason
+    assert "nan" not in str(report)

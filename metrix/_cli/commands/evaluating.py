@@ -16,7 +16,7 @@ from metrix._cli.tables.trec import open_runs
 from metrix._data.batch import count_examples
 from metrix._scoring.saved.choices import without_repeats
 from metrix._scoring.saved.predictions import compare_columns
-from metrix._util.text import number, table
+from metrix._util.text import interval, number, table
 
 _TABLE_FLAGS = ("label", "pred", "id", "by", "cluster", "where", "positive", "decimal")
 
@@ -59,7 +59,7 @@ def _values(predictions: Predictions) -> Outcome:
     found, intervals = without_repeats(metric.result()), without_repeats(metric.intervals())
     rows = [("metric", "value", "95% interval")]
     for name, value in found.items():
-        rows.append((name, number(value), "[{}, {}]".format(*map(number, intervals[name]))))
+        rows.append((name, number(value), interval(intervals[name])))
     fields = {"metrics": found, "intervals": intervals, "num_examples": count}
     return Outcome(
         f"{count:,} examples\n\n{table(rows, of_numbers=True)}", as_json("evaluate", fields)

@@ -66,7 +66,10 @@ class Wrapper(Metric):
                 "what they do in summarize() and finalize()"
             )
         if inner._store.is_rolling:
-            raise TypeError(f"Rolling goes outermost, as in Rolling({title}(metric, ...))")
+            raise TypeError(
+                f"Rolling goes outermost, and never around a Bootstrap; give {title} the metric "
+                "that is inside it"
+            )
         self._inner: Metric = inner._holding(None)
         self._arguments["metric"] = self._inner
         self.inputs, self.is_total = inner.inputs, inner.is_total

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metrix._statistics.verdict import Difference
-from metrix._util.text import number
+from metrix._util.text import interval, number
 
 HEADINGS = ("metric", "baseline", "candidate", "delta", "95% interval", "p", "lost", "won")
 FIGURE_TITLES = {
@@ -37,14 +37,13 @@ def rows(metrics: Mapping[str, Difference]) -> Iterator[tuple[list[str], Differe
             baseline, candidate, delta, low, high, p = (float(np.asarray(f)[at]) for f in fields)
             # A difference and its interval share one notation, so that they are easy to compare.
             scale = max(abs(delta), abs(low), abs(high))
-            change, least, most = (number(each, "+", scale) for each in (delta, low, high))
             place = f"[{names[at[0]]}]" if np.shape(each.delta) == (len(names),) else str(list(at))
             cells = [
                 name + (place if at else ""),
                 number(baseline),
                 number(candidate),
-                change,
-                f"[{least}, {most}]",
+                number(delta, "+", scale),
+                interval((low, high), "+", scale),
                 "<0.001" if p < 0.001 else f"{p:.3f}",
                 *("" if count is None else f"{count:,}" for count in (each.lost, each.won)),
             ]

@@ -11,6 +11,7 @@ from metrix._scoring.report.cells import FIGURE_TITLES, figure, size
 from metrix._scoring.report.charts import Point, Scatter
 from metrix._scoring.report.page import page
 from metrix._scoring.report.report import (
+    UNCLEAR,
     Report,
     differences,
     extent,
@@ -20,7 +21,7 @@ from metrix._scoring.report.report import (
 )
 from metrix._scoring.report.sections import Section, damage
 from metrix._statistics.verdict import Budget, Difference, candidate_interval
-from metrix._util.text import number, printable, rate, table
+from metrix._util.text import interval, number, printable, rate, table
 
 _SHOWN = 5  # So many of each candidate's worst examples are listed.
 _COSTS = (
@@ -97,7 +98,8 @@ class Leaderboard:
         found = [f"{len(self.passing)} of {len(self.reports)} pass, with {budget}."]
         choices = ("size", "Smallest", size_change), ("speed", "Fastest", speed_change)
         for by, word, compared in choices:
-            if (name := self.best(by)) is not None and (change := compared(self.reports[name])):
+            name = self.best(by)
+            if name is not None and (change := compared(self.reports[name])) not in ("", UNCLEAR):
                 found.append(f"{word} that passes: {name} (against the baseline: {change}).")
         unsettled = [name for name in self.reports if self.verdicts[name] == "inconclusive"]
         return found + [f"{name}: {self.verdicts[name].reason}" for name in unsettled]
@@ -174,14 +176,15 @@ class Leaderboard:
             if name in first.metrics:
                 values = [number(x.candidate) for x in found]
                 yield Column(name, number(difference.baseline), values)
-                intervals = [[number(end, "+") for end in x.interval] for x in found]
+                intervals = [interval(x.interval, "+") for x in found]
                 heading = "95% interval of change"
             else:
                 yield Column(FIGURE_TITLES[name][0], "", [figure(name, x.candidate) for x in found])
-                intervals = [[figure(name, end) for end in candidate_interval(x)] for x in found]
+                ends = ([figure(name, end) for end in candidate_interval(x)] for x in found)
+                intervals = [f"[{low}, {high}]" for low, high in ends]
                 heading = "95% interval"
             if name == self.quality:
-                yield Column(heading, "", [f"[{low}, {high}]" for low, high in intervals])
+                yield Column(heading, "", intervals)
             if name == "kl_divergence" and first.num_tokens is not None:
                 yield Column("median KL", "", [f"{each.kl_median:.3g}" for each in reports])
                 yield Column("99% KL", "", [f"{each.kl_p99:.3g}" for each in reports])

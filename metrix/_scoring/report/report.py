@@ -22,6 +22,7 @@ from metrix._util.text import printable, rate, table
 
 FORMAT, VERSION = "metrix.report", 1
 DEFAULT_MAX_DROP = 0.01
+UNCLEAR = "no clear difference"
 _SHOWN, _PRINTED = 10, 3  # So many of the worst are on a page, and in a terminal.
 
 T = TypeVar("T")
@@ -286,7 +287,7 @@ def speed_change(report: Report) -> str:
     if not math.isfinite(report.speedup):
         return ""
     change = ratio(report.speedup, "faster", "slower", "the same")
-    return change if report.speedup_is_significant else "no clear difference"
+    return change if report.speedup_is_significant else UNCLEAR
 
 
 def size_change(report: Report) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from metrix._scoring.damage import Example, Slice, Token
-from metrix._util.text import number
+from metrix._util.text import interval, number
 
 _LONGEST_NAME = 80
 
@@ -37,12 +37,7 @@ def damage(report: HasDamage, most: int) -> Iterator[Section]:
 
     for kind, slices in report.loss_by.items():
         rows = [
-            [
-                x.name,
-                f"{x.count:,}",
-                number(x.loss, "+"),
-                "[{}, {}]".format(*(number(end, "+") for end in x.interval)),
-            ]
+            [x.name, f"{x.count:,}", number(x.loss, "+"), interval(x.interval, "+")]
             for x in slices[: most if kind == "class" else None]
         ]
         yield Section(f"By {kind}", [[kind, "count", unit, "95% interval"], *rows])
