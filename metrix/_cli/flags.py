@@ -191,7 +191,7 @@ def _quantize_flags(parser: argparse.ArgumentParser) -> None:
     _flag(
         parser, "--smooth", "ALPHA", values.strength, "SmoothQuant's strength, such as 0.5, or none"
     )
-    choice("--rounding", ROUNDINGS, "nearest, or gptq for the least error on --data")
+    choice("--rounding", ROUNDINGS, "nearest, bias_corrected, or gptq, which needs --data")
     summary = "use zero points of 0 and float biases, as TensorRT asks"
     parser.add_argument("--symmetric", action="store_const", const=True, help=summary)
     many = {"action": "append", "default": []}

@@ -45,7 +45,7 @@ _TABLE: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"batch's mask=": "batch's --mask-key KEY",
     rf"(?<!\S)symmetric=True{_END}": "--symmetric",
     r"^ignore=(?=['\"])": "",
-    r'rounding="gptq", with statistics': "--rounding gptq, with --data",
+    r'rounding="(\w+)", with statistics': r"--rounding \1, with --data",
     r"needs stats; get them from collect_statistics.*": "needs statistics; give --data",
     r"needs calibration examples, which only stats.*": "needs examples; give --data",
     r", or batches can be read only once; pass a list of more": "; give more with --data",

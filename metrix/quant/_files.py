@@ -163,6 +163,9 @@ class _StoredPlan(_StoredModel):
     tensors: dict[str, Bounds]
     scheme: dict[str, Any] = {}
     smoothing: dict[str, Annotated[tuple[Factor, ...], Meta(min_length=1)]] | None = None
+    directions: dict[
+        str, Annotated[tuple[tuple[Single, ...], ...], Meta(min_length=1, max_length=64)]
+    ] = {}
     note: str | None = None
     gptq_version: Literal[1, 2] = 1
 
@@ -176,8 +179,8 @@ class _StoredPlan(_StoredModel):
         exceptions = {it.name: self._scheme(it.scheme) for it in self.layers if it.scheme}
         scheme = replace(self._scheme({}), exceptions=exceptions, gptq_version=self.gptq_version)
         layers, smoothing = tuple(it.choice(scheme) for it in self.layers), self.smoothing or {}
-        record = self.record()
-        return Recipe(record, layers, self.method, scheme, self.tensors, smoothing, self.note)
+        calibrated = self.tensors, smoothing, self.directions
+        return Recipe(self.record(), layers, self.method, scheme, *calibrated, self.note)
 
     def _scheme(self, changes: Mapping[str, Any]) -> Scheme:
         try:
@@ -193,6 +196,7 @@ class _StoredDistribution(Struct):
     non_finite: Whole
     bins: list[Annotated[int, Meta(ge=0, lt=BINS)]]
     counts: list[Count]
+    sums: list[list[Double]] | None = None
 
     def read(self) -> Distribution:
         finite = sum(self.counts) + self.zeros
@@ -203,7 +207,12 @@ class _StoredDistribution(Struct):
         _check(finite < 2**63 and any(self.channels) == bool(finite), "'counts' doesn't fit")
         ends = np.array([pair or (np.inf, -np.inf) for pair in self.channels]).reshape(-1, 2)
         bins, counts = np.array([self.bins, self.counts], np.int64)
-        return Distribution(ends[:, 0], ends[:, 1], bins, counts, self.zeros, self.non_finite)
+        rows = [[0.0] * len(ends)] if self.sums is None else self.sums
+        fits = len(rows) in (1, 1 + len(ends)) and all(len(row) == len(ends) for row in rows)
+        _check(fits, "'sums' doesn't fit 'channels'")
+        sums = np.array(rows)
+        seen = Distribution(ends[:, 0], ends[:, 1], sums, bins, counts, self.zeros, self.non_finite)
+        return seen.with_estimated_sums() if self.sums is None else seen
 
 
 class _StoredScore(Struct):
@@ -321,6 +330,7 @@ def plan_text(recipe: Recipe) -> str:
         "parameters": list(map(_encode_layer, recipe.model.parameters)),
     }
     head |= {"gptq_version": recipe.scheme.gptq_version} if recipe.scheme.needs_examples else {}
+    head |= {"directions": recipe.directions} if recipe.directions else {}
     head |= {"note": recipe.note} if recipe.note else {}
     fields = "".join(f"  {json.dumps(key)}: {json.dumps(head[key])},\n" for key in head)
     pairs = zip(recipe.layers, recipe.model.layers, strict=True)
@@ -376,6 +386,7 @@ def _encode_distribution(seen: Distribution) -> dict[str, Any]:
     pairs = zip(seen.lows.tolist(), seen.highs.tolist(), strict=True)
     return {
         "channels": [(low, high) if low <= high else None for low, high in pairs],
+        "sums": seen.sums.tolist(),
         "zeros": seen.zeros,
         "non_finite": seen.non_finite,
         "bins": seen.bins.tolist(),

@@ -84,7 +84,8 @@ class Planned(Precompiled):
 
 def calibration_for(recipe: Recipe, examples: Sequence[Batch]) -> Calibration:
     kept = examples if recipe.scheme.needs_examples else ()
-    return Calibration(recipe.smoothing, [(it.inputs, position_mask(it)) for it in kept])
+    masked = [(it.inputs, position_mask(it)) for it in kept]
+    return Calibration(recipe.smoothing, masked, recipe.directions)
 
 
 def _probe(candidate: Model, baseline: Model, sample: FirstExamples) -> LayerProbe | None:
@@ -175,9 +176,9 @@ class QuantizedModel(Handle):
                 "`model.plan.save(path)`, and rebuild it with `quantize_model(model, plan=path)`, "
                 "or save its packed weights with `model.save_weights(path)`"
             )
-        # A report needs no fingerprints, which would take most of the room.
+        # A report needs no fingerprints or directions, which would take most of the room.
         record = ModelRecord(tuple(replace(it, fingerprint=None) for it in recipe.model.layers))
-        metadata = {PLAN_KEY: plan_text(replace(recipe, model=record))}
+        metadata = {PLAN_KEY: plan_text(replace(recipe, model=record, directions={}))}
         cast("OnnxModel", quantized).save(path, metadata)
 
     def save_weights(self, path: PathLike) -> None:

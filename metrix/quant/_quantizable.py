@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from metrix._models import Handle, Mask, Model, ModelInputs, Outputs
 from metrix._models.base import Forward
 from metrix._util.typing import HostArray
@@ -25,12 +27,35 @@ class Calibration:
     Attributes:
         smoothing: for each smoothed layer, the factors that its input's channels are divided by.
         examples: the batches that GPTQ rounds for, each with its mask as for `Quantizable.observe`.
+        directions: for each layer whose bias is corrected, the main directions of its input.
         packed: what `packed_weights` gave, to be used in place of quantizing again.
     """
 
     smoothing: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     examples: Sequence[tuple[ModelInputs, Mask]] = ()
+    directions: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
     packed: Mapping[str, HostArray] = dataclasses.field(default_factory=dict)
+
+    def factors(self, name: str, channels: int) -> HostArray | None:
+        if name not in self.smoothing:
+            return None
+        return _checked([self.smoothing[name]], "smoothing factors", name, channels).ravel()
+
+    def directions_by_term(self, name: str, term_channels: HostArray) -> HostArray | None:
+        if name not in self.directions:
+            return None
+        channels = term_channels.max() + 1
+        rows = _checked(self.directions[name], "values in a direction", name, channels)
+        return np.take(rows, term_channels, axis=1)
+
+
+def _checked(rows: Sequence[Sequence[float]], what: str, name: str, channels: int) -> HostArray:
+    if wrong := [len(row) for row in rows if len(row) != channels]:
+        raise ValueError(
+            f"the plan has {wrong[0]} {what} for {name!r}, whose input has {channels} channels; "
+            "calibrate and quantize the model again"
+        )
+    return np.array(rows, np.float32)
 
 
 class Weight(NamedTuple):

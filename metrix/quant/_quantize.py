@@ -74,8 +74,10 @@ def quantize_model(
         smooth: SmoothQuant's migration strength, from 0 to 1, or None for no smoothing. It needs
             `stats`. Fixed ranges then hold every smoothed value, as with `method="minmax"`.
             "auto" chooses for each layer, unless you name `activations` or `method`.
-        rounding: "nearest", which "auto" means, or "gptq" for the least error on the calibration
-            examples. That needs `stats` straight from `collect_statistics`, and not from a file.
+        rounding: "nearest"; "bias_corrected" to keep the mean of each layer's outputs, which needs
+            `stats`; or "gptq" for the least error on the calibration examples, which needs `stats`
+            straight from `collect_statistics`, and not from a file. "auto" means "nearest", but
+            where metrix chooses for each layer, a convolutional network has its bias corrected.
         method: how `Statistics.range` chooses the ranges, which is "percentile" by default, or
             "dynamic" for ranges that are found as the model runs. It implies int8 inputs.
         ignore: layers to leave in float, by name, glob, or type ("linear", "conv", "embedding").
@@ -252,8 +254,9 @@ def settled(
         )
     if plan:
         return scheme
-    if scheme.smooth is not None and stats is None:
-        raise ValueError("smooth= needs stats; get them from collect_statistics(model, batches)")
+    if stats is None and (scheme.smooth is not None or scheme.rounding != "nearest"):
+        option = f'rounding="{scheme.rounding}"' if scheme.smooth is None else "smooth="
+        raise ValueError(f"{option} needs stats; get them from collect_statistics(model, batches)")
     is_dynamic = scheme.activations is not None and (stats is None or method == "dynamic")
     return dataclasses.replace(scheme, dynamic=is_dynamic)
 

@@ -10,7 +10,7 @@ from metrix.quant._kernels.gptq import LATEST_VERSION
 
 WEIGHT_FORMATS = {name: each for name, each in FORMATS.items() if each.bits <= 8}
 ACTIVATION_FORMATS = {name: it for name, it in FORMATS.items() if it.bits == 8 and it.is_signed}
-ROUNDINGS = ("nearest", "gptq")
+ROUNDINGS = ("nearest", "bias_corrected", "gptq")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Scheme:
         block_size: how many weights along a layer's summed axis share a scale. None means all.
         symmetric: whether the inputs' ranges are centred on zero, so that zero points are 0.
         smooth: SmoothQuant's migration strength, or None for no smoothing.
-        rounding: "nearest" or "gptq".
+        rounding: one of `ROUNDINGS`.
         dynamic: whether inputs find their ranges as the model runs. Equality ignores it.
         gptq_version: which form of GPTQ rounds the weights. Equality ignores it too.
         exceptions: the layers that follow another scheme, by name. Those have no exceptions.

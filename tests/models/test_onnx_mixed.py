@@ -168,17 +168,18 @@ def test_blocks_hold_what_onnxruntimes_quantizer_gives(tmp_path, format, bits):
 
 @pytest.mark.parametrize("format", ["int4", "uint4"])
 @pytest.mark.parametrize("smooth", [None, 0.5])
-def test_gptq_gives_what_it_gives_in_jax(tmp_path, format, smooth):
+@pytest.mark.parametrize(("rounding", "x"), [("gptq", X), ("bias_corrected", X + 10)])
+def test_a_rounding_gives_what_it_gives_in_jax(tmp_path, format, smooth, rounding, x):
     path, options = linear_net(tmp_path / "net.onnx", WEIGHT), INT4 | {"weights": format}
 
     def outputs(model, rounding):
-        stats = quant.collect_statistics(model, [X[:100], X[100:]])
+        stats = quant.collect_statistics(model, [x[:100], x[100:]])
         chosen = options | {"rounding": rounding, "smooth": smooth}
-        return quant.quantize_model(model, stats, check=False, **chosen)(X)
+        return quant.quantize_model(model, stats, check=False, **chosen)(x)
 
-    found = outputs(path, "gptq")
-    assert decibels(np.asarray(outputs(lambda x: jnp.dot(x, WEIGHT), "gptq")), found) > 80
-    assert decibels(X @ WEIGHT, found) > decibels(X @ WEIGHT, outputs(path, "nearest")) + 4
+    found = outputs(path, rounding)
+    assert decibels(np.asarray(outputs(lambda x: jnp.dot(x, WEIGHT), rounding)), found) > 80
+    assert decibels(x @ WEIGHT, found) > decibels(x @ WEIGHT, outputs(path, "nearest")) + 4
 
 
 @pytest.mark.parametrize("method", ["minmax", "dynamic"])
@@ -202,12 +203,13 @@ def test_smoothing_rescues_the_quiet_channels(tmp_path, method, layout):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_gptq_improves_a_convolution_with_fixed_ranges(tmp_path, symmetric):
-    net, x = Builder(x=["N", 8, 9]), X.reshape(-1, 8, 9)
+@pytest.mark.parametrize(("better", "offset"), [("gptq", 0), ("bias_corrected", 10)])
+def test_a_rounding_improves_a_convolution_with_fixed_ranges(tmp_path, symmetric, better, offset):
+    net, x = Builder(x=["N", 8, 9]), X.reshape(-1, 8, 9) + offset
     weight = net.random(6, 4, 5)
     path = net.save(tmp_path / "net.onnx", net.add("Conv", "y", "x", weight, group=2))
     stats, found = quant.collect_statistics(path, [x]), {}
-    for rounding in ("nearest", "gptq"):
+    for rounding in ("nearest", better):
         options = FIXED | {"embeddings": None, "rounding": rounding, "symmetric": symmetric}
         from_file(quant.quantize_model(path, stats, **options), tmp_path, x=x)
         graph = onnx.load(tmp_path / "quantized.onnx").graph
@@ -218,7 +220,7 @@ def test_gptq_improves_a_convolution_with_fixed_ranges(tmp_path, symmetric):
         found[rounding] = np.linalg.norm(
             np.einsum("ngcpk,gock->ngop", windows, error.reshape(2, 3, 4, 5))
         )
-    assert found["gptq"] < 0.95 * found["nearest"]
+    assert found[better] < 0.95 * found["nearest"]
 
 
 @pytest.mark.parametrize(("room", "passes"), [(2**26, 1), (0, 2)])
@@ -252,6 +254,7 @@ def test_a_search_reads_the_examples_once_if_the_grams_fit(tmp_path, monkeypatch
         (INT4, 12, 4800),
         (INT4 | {"weights": "uint4", "rounding": "gptq", "smooth": 0.5}, 12, 4800),
         (INT4 | {"embeddings": "int8"}, 15, 7200),
+        (INT8 | {"rounding": "bias_corrected"}, 35, 7200),
         (FIXED | {"rounding": "gptq", "smooth": 0.5}, 28, 7200),
     ],
 )

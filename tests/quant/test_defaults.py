@@ -76,26 +76,38 @@ def test_a_choice_that_fails_the_check_is_taken_back(stats, monkeypatch):
     assert "failed the check" in str(checked)
 
 
-def convolution_behind_an_offset(offset):
+def convolution_behind_an_offset(offset, channels):
     """The layer's inputs share a large part, which magnifies its weights' rounding errors."""
     random = np.random.default_rng(0)
-    kernel = random.standard_normal((8, 64, 1, 1), "f4")
+    kernel = random.standard_normal((8, channels, 1, 1), "f4")
     kernel -= kernel.mean(axis=1, keepdims=True)
-    x = random.standard_normal((32, 64, 4, 4), "f4") + offset * random.random((32, 1, 1, 1), "f4")
+    x = random.standard_normal((32, channels, 4, 4), "f4")
+    x += offset * random.random((32, 1, 1, 1), "f4")
 
     def network(x):
         return jax.lax.conv(x, kernel, (1, 1), "VALID").mean(axis=(2, 3))
 
-    return network, x
+    return as_quantizable(network), x
 
 
-@pytest.mark.parametrize(
-    ("offset", "wanted"), [(0, ("int8", "nearest")), (40, ("int8", "gptq")), (300, (None, "gptq"))]
-)
-def test_a_convolutional_network_gives_up_speed_last_and_is_never_left_ruined(offset, wanted):
-    network, x = convolution_behind_an_offset(offset)
+@pytest.mark.parametrize("channels", [64, 96])
+def test_statistics_from_a_file_keep_a_convolution_as_good_and_as_fast(channels, tmp_path):
+    network, x = convolution_behind_an_offset(40, channels)
+    stats = quant.collect_statistics(network, [x])
+    stats.save(tmp_path / "stats")
+    int8 = quant.quantize_model(network, tmp_path / "stats", check=False)
+    nearest = quant.quantize_model(network, stats, rounding="nearest", check=False)
+    assert np.var(int8(x) - network(x)) < np.var(network(x)) / 20 < np.var(nearest(x) - network(x))
+    assert [it.activations for it in int8.plan.layers] == ["int8"]
+    np.testing.assert_array_equal(quant.quantize_model(network, stats)(x), int8(x))
+    int8.plan.save(tmp_path / "plan")
+    np.testing.assert_array_equal(quant.quantize_model(network, plan=tmp_path / "plan")(x), int8(x))
+
+
+def test_a_convolutional_network_gives_up_speed_before_it_is_left_ruined():
+    network, x = convolution_behind_an_offset(300, 64)
     int8 = quant.quantize_model(network, quant.collect_statistics(network, [x]))
-    assert [(it.activations, it.rounding) for it in int8.plan.layers] == [wanted]
+    assert [it.activations for it in int8.plan.layers] == [None]
     assert np.var(int8(x) - network(x)) < np.var(network(x)) / 10
 
 

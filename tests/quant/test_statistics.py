@@ -48,6 +48,13 @@ def test_extremes_counts_and_the_histogram_match_numpy():
     assert json.loads(stats.to_json(method="minmax"))["ranges"] == {"W": [x.min(), x.max()]}
 
 
+def test_a_file_holds_the_sums_of_the_channels_and_of_their_products(tmp_path):
+    of(X[:16]).merge(of(X[16:32], X[32:])).save(tmp_path / "file")
+    sums = json.loads((tmp_path / "file").read_text())["tensors"]["W"]["sums"]
+    x = np.float64(X)
+    np.testing.assert_allclose(sums, [x.sum(axis=0), *x.T @ x], atol=1e-4)
+
+
 def test_values_that_are_not_finite_are_counted_apart():
     with pytest.warns(RuntimeWarning, match="2 non-finite values reached 'W'"):
         stats = of([-2, np.nan, 6, np.inf])

@@ -64,6 +64,13 @@ def test_version_1_loads(tmp_path):
     assert str(quant.Statistics.load(tmp_path / "file")) == str(stats) == str(fresh)
 
 
+def test_version_1_lacks_the_means_so_they_are_estimated(tmp_path):
+    quant.Statistics.load(FILES[quant.Statistics]).save(tmp_path / "file")
+    (sums,) = json.loads((tmp_path / "file").read_text())["tensors"]["hidden"]["sums"]
+    assert sum(sums) == pytest.approx(X.sum(), rel=0.01)
+    assert np.divide(sums, len(X)) == pytest.approx(X.mean(axis=0), abs=0.2)
+
+
 def test_the_newest_versions_load(tmp_path):
     stats = quant.Statistics.load(FIXTURES / "statistics_v2.json")
     assert stats.merge(stats).metrics == pytest.approx({"accuracy": 0.75, "f1": 0.8})

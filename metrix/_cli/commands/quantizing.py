@@ -114,7 +114,9 @@ def _options(args: Namespace, opened: Opened) -> dict[str, Any]:
     if args.activations == "none":
         refuse(args, ["method", "symmetric"], "with --activations none, which needs no ranges")
     given = {name: value for name in _SCHEME_FLAGS if (value := getattr(args, name)) is not None}
-    if not opened.is_onnx and given.setdefault("rounding", "nearest") == "gptq":
+    if not opened.is_onnx and args.max_drop is not None:
+        given.setdefault("rounding", "nearest")
+    if not opened.is_onnx and args.rounding == "gptq":
         raise InputError(
             "--rounding gptq: a callable's plan can't hold weights that were rounded so; quantize "
             "it from Python, and keep it with save_weights"

@@ -13,25 +13,32 @@ from numpy.typing import NDArray
 
 from metrix._kernels import bins, limbs, reduce, totals
 from metrix._models import Mask
+from metrix._util.typing import AnyArray
 from metrix.accumulators import Accumulator, Extremes, Histogram
 
 MANTISSA_BITS = 7  # A bin's width is then under 1% of the values in it.
 BINS = bins.num_bins(MANTISSA_BITS)
 ZEROS, NON_FINITE, CELLS = BINS, BINS + 1, BINS + 2
+_NARROW = 64  # The products of more channels would take too much time and room.
 
 
 class Activations(Accumulator):
-    """Each channel's finite extremes, and a histogram of all the values.
+    """Each channel's finite extremes and sums, and a histogram of all the values.
+
+    The first row of `sums` has each channel's sum. A narrow input has one more row for each
+    channel, with the sums of its products with all the channels.
 
     The histogram's last two cells count the exact zeros and the values that are not finite.
     """
 
     channels: Extremes
+    sums: AnyArray
     histogram: Histogram
 
     @classmethod
     def empty(cls, channels: int) -> Self:
-        return cls(Extremes.empty((channels,)), Histogram.empty(CELLS))
+        sums = jnp.zeros((1 + channels * (channels <= _NARROW), channels), jnp.float32)
+        return cls(Extremes.empty((channels,)), sums, Histogram.empty(CELLS))
 
     @classmethod
     def of(cls, x: ArrayLike, channel_axis: int, mask: Mask = None) -> "Activations":
@@ -44,8 +51,8 @@ class Activations(Accumulator):
         return summary
 
     def merge(self, other: Self) -> Self:
-        channels = self.channels.merge(other.channels)
-        return type(self)(channels, self.histogram.merge(other.histogram))
+        channels, sums = self.channels.merge(other.channels), self.sums + other.sums
+        return type(self)(channels, sums, self.histogram.merge(other.histogram))
 
     @property
     def counts(self) -> NDArray[np.int64]:
@@ -61,21 +68,22 @@ def added(totals: dict[str, Activations], seen: dict[str, Activations]) -> dict[
 
     This waits for the batch. Otherwise batches would queue up, and a loader might overwrite one.
     """
-    # The extremes are merged on the host, since each count of channels would compile a program.
-    extremes = jax.device_get({name: each.channels for name, each in seen.items()})
+    # The channels are merged on the host, since each count of them would compile a program.
+    on_host = jax.device_get({name: (each.channels, each.sums) for name, each in seen.items()})
 
-    def add(name: str, total: Activations) -> Activations:
-        if (before := len(total.channels.low)) != (now := len(extremes[name].low)):
+    def add(name: str) -> Activations:
+        extremes, sums = on_host[name]
+        if (total := totals.get(name)) is None:
+            return Activations(extremes, sums.astype(np.float64), seen[name].histogram)
+        if (before := len(total.channels.low)) != (now := len(extremes.low)):
             raise ValueError(
                 f"the input of {name!r} had {before} channels, and now has {now}; "
                 "pad the batches to one shape"
             )
         histogram = _add_histograms(total.histogram, seen[name].histogram)
-        return Activations(total.channels.merge(extremes[name]), histogram)
+        return Activations(total.channels.merge(extremes), total.sums + sums, histogram)
 
-    if not totals:
-        return {name: Activations(extremes[name], each.histogram) for name, each in seen.items()}
-    return {name: add(name, total) if name in seen else total for name, total in totals.items()}
+    return {name: add(name) if name in seen else totals[name] for name in totals or seen}
 
 
 def fitted(mask: Array | Mask, positions: tuple[int, ...]) -> Array | None:
@@ -104,10 +112,13 @@ def _summarize(x: Array, axis: int, mask: Array | None) -> Activations:
     if (keep := fitted(mask, before + after)) is not None:
         keep = keep.reshape(x.shape[0], 1, x.shape[2])
         good, cell = good & keep, jnp.where(keep, cell, -1)
-    low, high = jnp.where(good, x, jnp.inf), jnp.where(good, x, -jnp.inf)
+    low, high, x = (jnp.where(good, x, other) for other in (jnp.inf, -jnp.inf, 0))
+    sums = [x.sum(axis=(0, 2))[None]]
+    if x.shape[1] <= _NARROW:
+        sums.append(jnp.einsum("aib,ajb->ij", x, x, precision="highest"))
     for along in (0, 1):
         low, high = reduce.fused([reduce.minimum(low), reduce.maximum(high)], along)
     counts = limbs.of(
         *totals.sums([jnp.ones(cell.size, bool)], totals.Segments(cell.ravel(), CELLS))
     )
-    return Activations(Extremes(low, high), Histogram(counts))
+    return Activations(Extremes(low, high), jnp.concatenate(sums), Histogram(counts))

@@ -48,9 +48,9 @@ def collect_statistics(
 ) -> Statistics:
     """Run the float model once over `batches`, and summarize the input of each layer.
 
-    A summary is each channel's extremes and a histogram. It has a fixed size, doesn't depend on the
-    order of the batches, and leaves masked rows and padding out. The first batches are kept too, up
-    to about a million values, for GPTQ and for `quantize_model`'s check.
+    A summary is each channel's extremes and moments, and a histogram. It has a fixed size,
+    doesn't depend on the order of the batches, and leaves masked rows and padding out. The first
+    batches are kept too, up to about a million values, for GPTQ and for `quantize_model`'s check.
 
     Args:
         model: a JAX callable or the path of an ONNX file.

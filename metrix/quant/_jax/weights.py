@@ -14,6 +14,7 @@ from metrix._util.typing import AnyArray, HostArray
 from metrix.quant._jax.graph import Site, Value, constant
 from metrix.quant._jax.operands import Arguments, Float, Operand, Quantized, Table, Unpacked
 from metrix.quant._jax.program import Executable
+from metrix.quant._kernels.bias_correction import bias_corrected
 from metrix.quant._kernels.formats import Format
 from metrix.quant._kernels.gptq import gptq
 from metrix.quant._kernels.integer import InputQuantizer
@@ -136,7 +137,10 @@ class WeightStore:
             if gram is not None and factors is not None:
                 by_term = factors[site.layout.term_channels()]
                 gram = gram / by_term[:, None] / by_term[:, :, None]
-            return self._pack(owner, layer, np.asarray(matrices), gram, own.activations)
+            directions = self._calibration.directions_by_term(
+                site.name, site.layout.term_channels()
+            )
+            return self._pack(owner, layer, np.asarray(matrices), gram, directions, own.activations)
 
         return self._once((owner, site.layout.weight_layout, True), layer, pack)
 
@@ -146,6 +150,7 @@ class WeightStore:
         layer: Layer,
         matrices: HostArray,
         gram: HostArray | None = None,
+        directions: HostArray | None = None,
         inputs: Format | None = None,
     ) -> PackedWeight:
         """The matrices as they were saved under `name`, or else newly quantized."""
@@ -159,6 +164,8 @@ class WeightStore:
             weight = PackedWeight.from_arrays(saved, format, matrices.shape, block_size)
         elif gram is not None and np.isfinite(gram).all():
             weight = gptq(matrices, gram, format, block_size, version=self.scheme.gptq_version)
+        elif directions is not None:
+            weight = bias_corrected(matrices, directions, format, block_size)
         else:
             weight = PackedWeight.nearest(matrices, format, block_size)
         placed: PackedWeight = jax.device_put(weight.ready_for(inputs))
@@ -169,15 +176,10 @@ class WeightStore:
         return layer.format(self.scheme), layer.block_size(self.scheme, terms)
 
     def _smoothing(self, site: Site) -> Array | None:
-        if (factors := self._calibration.smoothing.get(site.name)) is None:
+        if (factors := self._calibration.factors(site.name, site.channels)) is None:
             return None
-        if len(factors) != site.channels:
-            raise ValueError(
-                f"the plan has {len(factors)} smoothing factors for {site.name!r}, whose input has "
-                f"{site.channels} channels; calibrate and quantize the model again"
-            )
         if site.name not in self._factors:
-            self._factors[site.name] = jax.device_put(np.array(factors, np.float32))
+            self._factors[site.name] = jax.device_put(factors)
         return self._factors[site.name]
 
     def _once(

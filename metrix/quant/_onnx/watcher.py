@@ -125,4 +125,4 @@ def _as_one_channel(summary: Activations) -> Activations:
     """Pool the channels of a tensor whose second axis may differ from batch to batch."""
     low, high = np.asarray(summary.channels.low), np.asarray(summary.channels.high)
     extremes = Extremes(low.min(keepdims=True), high.max(keepdims=True))
-    return Activations(extremes, summary.histogram)
+    return Activations(extremes, np.asarray(summary.sums)[:1].sum(keepdims=True), summary.histogram)

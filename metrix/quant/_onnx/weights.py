@@ -8,6 +8,7 @@ import numpy as np
 from metrix._models import Mask, ModelInputs
 from metrix._models.onnx import saturation
 from metrix._util.typing import HostArray
+from metrix.quant._kernels.bias_correction import bias_corrected
 from metrix.quant._kernels.formats import INT8, Format, SymmetricFormat
 from metrix.quant._kernels.gptq import gptq
 from metrix.quant._kernels.packed import PackedWeight, WeightGrid
@@ -67,18 +68,13 @@ class GraphWeights:
         """What layers have in common if one set of codes, in any one format, serves them all."""
         factors = self.factors(name)
         smoothing = None if factors is None else factors.tobytes()
-        return self.graph.weight_key(name), smoothing, self._uses_gptq(name)
+        return self.graph.weight_key(name), smoothing, self._rounding(name)
 
     def factors(self, name: str) -> HostArray | None:
         """SmoothQuant's factor for each channel of a product's input."""
-        if name not in self._products or (found := self._calibration.smoothing.get(name)) is None:
+        if name not in self._products or name not in self._calibration.smoothing:
             return None
-        if len(found) != (channels := as_matrices(self.graph, name)[1].max() + 1):
-            raise ValueError(
-                f"the plan has {len(found)} smoothing factors for {name!r}, whose input has "
-                f"{channels} channels; calibrate and quantize the model again"
-            )
-        return np.asarray(found, np.float32)
+        return self._calibration.factors(name, as_matrices(self.graph, name)[1].max() + 1)
 
     def matrices(self, name: str) -> HostArray:
         """The float matrices, smoothed."""
@@ -112,7 +108,7 @@ class GraphWeights:
         draft.constants[codes.values] = as_weight(graph, name, np.asarray(packed.codes))
         draft.constants[codes.scale] = np.asarray(packed.scale).ravel()
         draft.constants[codes.zero_point] = np.zeros(packed.scale.size, np.int8)
-        if name in self._products and not self._uses_gptq(name):
+        if name in self._products and self._rounding(name) == "nearest":
             if (factors := self.factors(name)) is None:
                 draft.derivable[codes] = weight, None
             elif self._products[name].kind == "linear":
@@ -123,17 +119,19 @@ class GraphWeights:
         factors = self.factors(name)
         return None if factors is None else factors[as_matrices(self.graph, name)[1]]
 
-    def _uses_gptq(self, name: str) -> bool:
+    def _rounding(self, name: str) -> str:
         """The codes that a tied layer's int8 inputs multiply are made from its table on loading."""
-        own = self.scheme.for_layer(name)
-        if own.rounding != "gptq" or name not in self._products or not self._calibration.examples:
-            return False
-        return not (self._products[name].is_tied and own.activations)
+        own, layer = self.scheme.for_layer(name), self._products.get(name)
+        return own.rounding if layer and not (layer.is_tied and own.activations) else "nearest"
 
     def _rounded(
         self, name: str, matrices: HostArray, format: Format, block_size: int, grid: WeightGrid
     ) -> PackedWeight:
-        if not self._uses_gptq(name):
+        if (rounding := self._rounding(name)) == "bias_corrected":
+            term_channels = as_matrices(self.graph, name)[1]
+            if (found := self._calibration.directions_by_term(name, term_channels)) is not None:
+                return bias_corrected(matrices, found, format, block_size, grid)
+        if rounding != "gptq" or not self._calibration.examples:
             return PackedWeight.nearest(matrices, format, block_size, grid)
         self._memory.use(self._calibration.examples)
         key = self.key(name), format, block_size, hash(np.asarray(grid.scale).tobytes())
@@ -152,7 +150,7 @@ class GraphWeights:
         """A layer's Gram matrices. One pass also finds those of as many later layers as fit."""
         graph, memory = self.graph, self._memory
         if rows_key(graph, name) not in memory.grams:
-            names = [each for each in self._products if each == name or self._uses_gptq(each)]
+            names = [it for it in self._products if it == name or self._rounding(it) == "gptq"]
             wanted = dict[Hashable, str]()
             held = (it.nbytes for key, it in graph.constants.items() if key not in graph.copies)
             room, start = max(sum(held), MIN_GRAM_BYTES), names.index(name)

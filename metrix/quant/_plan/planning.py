@@ -12,7 +12,7 @@ from metrix.quant._calibration.ranges import choose_range
 from metrix.quant._layers import Layer
 from metrix.quant._matching import ModelRecord, OtherModelError, select
 from metrix.quant._plan.recipe import LayerPlan, Recipe, in_float, quantized_as
-from metrix.quant._plan.smoothing import smoothing_factors
+from metrix.quant._plan.smoothing import shortened, smoothing_factors
 from metrix.quant._quantizable import InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 
@@ -25,7 +25,7 @@ def make_recipe(
     inputs: ModelInputs,
 ) -> Recipe:
     """The recipe with every layer quantized that the model's scheme allows, less `ignore`."""
-    scheme, tensors, smoothing = model.scheme, {}, {}
+    scheme, tensors, smoothing, directions = model.scheme, {}, {}, {}
     if found is None:
         record = ModelRecord(model.layers(inputs), inputs=shapes_of(inputs))
     else:
@@ -35,6 +35,11 @@ def make_recipe(
     choices = [_uncalibrated(layer, scheme) for layer in record.layers]
     if found:
         smoothing = smoothing_factors(model, record.layers, found.tensors)
+        directions = {
+            it.name: tuple(map(shortened, seen.directions(smoothing.get(it.name))))
+            for it in choices
+            if it.rounding == "bias_corrected" and (seen := found.tensors.get(it.name))
+        }
     if not any(it.activations for it in (scheme, *scheme.exceptions.values())):
         method = "weight-only"
     elif found is None or scheme.dynamic:
@@ -44,10 +49,10 @@ def make_recipe(
         choices = [_calibrated(it, found, method, smoothing.get(it.name)) for it in choices]
         others = {name: it for name, it in found.tensors.items() if name not in names}
         tensors = {name: choose_range(it, method) for name, it in others.items() if it.finite}
-    # Only ranges and smoothing depend on the model's other arrays, such as its biases.
-    if not (smoothing or any(it.range for it in choices)):
+    # Only what was calibrated depends on the model's other arrays, such as its biases.
+    if not (smoothing or directions or any(it.range for it in choices)):
         record = replace(record, parameters=())
-    recipe = Recipe(record, tuple(choices), method, scheme, tensors, smoothing)
+    recipe = Recipe(record, tuple(choices), method, scheme, tensors, smoothing, directions)
     return _apply_ignore(recipe, record.layers, ignore)
 
 

@@ -26,7 +26,7 @@ class LayerPlan:
         activations: the format of its input, or None if that stays in float.
         block_size: how many weights share a scale, or None for one scale for each channel.
         smooth: SmoothQuant's strength, or None if the layer is not smoothed.
-        rounding: "nearest" or "gptq".
+        rounding: "nearest", "bias_corrected" or "gptq".
         note: why metrix chose this form for a quantized layer, if it departs from the usual one.
 
     Example:
@@ -76,6 +76,7 @@ class Recipe:
         model: the model that it is for. Its layers line up with `layers`.
         tensors: the ranges of tensors other than layers' inputs, which ONNX models need.
         smoothing: for each smoothed layer, the factors that its input's channels are divided by.
+        directions: for each layer whose bias is corrected, the main directions of its input.
         note: a sentence on how metrix chose the formats, if the user left them open.
     """
 
@@ -85,6 +86,7 @@ class Recipe:
     scheme: Scheme
     tensors: Mapping[str, Range]
     smoothing: Mapping[str, tuple[float, ...]]
+    directions: Mapping[str, tuple[tuple[float, ...], ...]]
     note: str | None = None
 
     @property
@@ -121,11 +123,14 @@ class Recipe:
         if self.note or self.scheme.exceptions:  # Otherwise one line gives these for all layers.
             parts += [f"blocks of {layer.block_size}"] * (layer.block_size is not None)
             parts += [f"smoothed by {layer.smooth}"] * (layer.smooth is not None)
+            parts += ["bias corrected"] * (layer.rounding == "bias_corrected")
             parts += ["GPTQ"] * (layer.rounding == "gptq")
         return ", ".join(parts) + (f" ({layer.note})" if layer.note else "")
 
 
-def mixed(recipes: Sequence[Recipe], chosen: Mapping[str, Recipe], note: str) -> Recipe:
+def mixed(
+    recipes: Sequence[Recipe], chosen: Mapping[str, Recipe], note: str | None = None
+) -> Recipe:
     """The first of a model's `recipes`, but with each `chosen` layer as another of them has it."""
     first = recipes[0]
     sources = {it.name: chosen.get(it.name, first) for it in first.layers}
@@ -138,5 +143,8 @@ def mixed(recipes: Sequence[Recipe], chosen: Mapping[str, Recipe], note: str) ->
     ranged = next((each for each in used if each.scheme.activations), used[0])
     record = next((each.model for each in used if each.model.parameters), first.model)
     smoothing = {name: it for name in schemes if (it := sources[name].smoothing.get(name))}
+    directions = {name: it for name in schemes if (it := sources[name].directions.get(name))}
     scheme = dataclasses.replace(usual, exceptions=exceptions)
-    return Recipe(record, layers, ranged.method, scheme, ranged.tensors, smoothing, note)
+    return Recipe(
+        record, layers, ranged.method, scheme, ranged.tensors, smoothing, directions, note
+    )

@@ -22,7 +22,7 @@ def smoothing_factors(
     """`max|input| ** strength / max|weight| ** (1 - strength)` for each channel of each layer.
 
     The strength is that of the layer's scheme, and a layer without one gets no factors.
-    Layers that share a weight get the same factors. Four digits keep a plan's file small.
+    Layers that share a weight get the same factors.
     """
     factors: dict[str, tuple[float, ...]] = {}
     for layer in layers:
@@ -36,8 +36,13 @@ def smoothing_factors(
         np.maximum.at(weights, np.broadcast_to(term_channels, by_term.shape), by_term)
         own = min(strength, _MAX_TIED_SMOOTHING) if layer.is_tied else strength
         found = _floored(inputs) ** own / _floored(weights) ** (1 - own)
-        factors |= dict.fromkeys(sharers, tuple(float(f"{each:.4g}") for each in found))
+        factors |= dict.fromkeys(sharers, shortened(found))
     return factors
+
+
+def shortened(values: HostArray) -> tuple[float, ...]:
+    """The values to four digits, which keeps a plan's file small."""
+    return tuple(float(f"{each:.4g}") for each in values)
 
 
 def _floored(peaks: HostArray) -> HostArray:

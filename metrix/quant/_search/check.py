@@ -157,6 +157,8 @@ def _changes(scheme: Scheme, blamed: Sequence[Layer]) -> Iterator[tuple[str, Sch
         yield "block_size=32", changed(block_size=32)
     if coarse and scheme.rounding != "gptq":
         yield 'rounding="gptq", with statistics', changed(rounding="gptq")
+    if not coarse and scheme.rounding == "nearest" and all(it.kind == "conv" for it in blamed):
+        yield 'rounding="bias_corrected", with statistics', changed(rounding="bias_corrected")
     if not coarse and scheme.smooth is None:
         # A fixed range must hold the largest token of all, so more has to move into the weights.
         strength = 0.8 if has_fixed_ranges else 0.5

@@ -22,8 +22,6 @@ _FLOORS_DB = (32, 36, math.inf)
 _CONVOLUTIONAL_FLOORS_DB = (12, 28, math.inf)
 # A float input has to lower a layer's noise by this much to be worth having.
 _LEAST_GAIN_DB = 1
-# GPTQ's memory grows as the square of the number of products that a layer sums.
-_MOST_GPTQ_TERMS = 1200
 # A text model's errors add up from token to token, so the default keeps it this far from ruin.
 _TEXT_SEVERITY = 0.3
 
@@ -38,15 +36,17 @@ def default_recipes(
     forms: LayerForms, weight_only: Recipe, given: Mapping[str, Any]
 ) -> Iterator[Recipe]:
     """Recipes to check in turn, from the fastest to the one with every input in float."""
-    symmetric = given.get("symmetric", False)
-    scheme = dataclasses.replace(weight_only.scheme, activations=INT8, symmetric=symmetric)
-    if symmetric:  # It is about int8 inputs, so a backend that can't have those must say so.
-        forms.source.with_scheme(scheme)
-    kinds = {it.name: it.kind for it in weight_only.layers}
+    kinds, fallback = {it.name: it.kind for it in weight_only.layers}, weight_only.scheme
     is_convolutional = 2 * [*kinds.values()].count("conv") >= len(kinds)
     if is_convolutional:
-        given = {"smooth": None, **given}
-    products, plain = forms.smoothed(scheme, given), forms.smoothed(weight_only.scheme, given)
+        # Pooling averages out noise but not a shift, and correcting that costs no speed.
+        given = {"smooth": None, "rounding": "bias_corrected", **given}
+        fallback = dataclasses.replace(fallback, rounding=given["rounding"])
+    symmetric = given.get("symmetric", False)
+    scheme = dataclasses.replace(fallback, activations=INT8, symmetric=symmetric)
+    if symmetric:  # It is about int8 inputs, so a backend that can't have those must say so.
+        forms.source.with_scheme(scheme)
+    products, plain = forms.smoothed(scheme, given), forms.smoothed(fallback, given)
 
     def is_harmed(name: str, floor: float) -> bool:
         if name not in products:
@@ -57,22 +57,12 @@ def default_recipes(
     def recipe(harmed: set[str], cause: str) -> Recipe:
         chosen = {name: (plain if name in harmed else products)[name].recipe for name in plain}
         notes = {name: products.get(name) for name in harmed}
-        return _explained(mixed(forms.recipes, chosen, remark), notes, cause)
+        return _explained(mixed(forms.recipes, chosen), notes, cause)
 
     floors = _CONVOLUTIONAL_FLOORS_DB if is_convolutional else _FLOORS_DB
     first, *later = ({name for name in plain if is_harmed(name, floor)} for floor in floors)
     cause = "would add too much noise" if products else "can't go with these weights"
-    remark = ""
     yield recipe(first, cause)
-    if is_convolutional and products and "rounding" not in given:
-        # Much of its noise comes from the weights, and rounding those better costs no speed.
-        terms = {name: forms.errors.weight(name).matrices.shape[1] for name in plain}
-        small = [name for name in terms if terms[name] <= _MOST_GPTQ_TERMS]
-        for each, own in [(products, scheme), (plain, weight_only.scheme)]:
-            rounded = forms.under(dataclasses.replace(own, rounding="gptq"))
-            each.update({name: rounded[name] for name in small if name in rounded})
-        remark = " Rounding to nearest failed the check, so the smaller layers have GPTQ."
-        yield recipe(first, cause)
     for before, harmed in zip([first, *later], later, strict=False):
         if harmed != before:
             yield recipe(harmed, "failed the check on calibration examples")
@@ -95,4 +85,4 @@ def _explained(recipe: Recipe, harmed: Mapping[str, LayerForm | None], cause: st
         note += f" The others keep float inputs, since int8 {cause}."
     if smoothed := sum(it.smooth is not None for it in products):
         note += f" Smoothing lowers the noise of {smoothed}."
-    return dataclasses.replace(recipe, layers=layers, note=note + (recipe.note or ""))
+    return dataclasses.replace(recipe, layers=layers, note=note)

@@ -26,7 +26,7 @@ _MOST_CHANNELS = 128
 class LocalErrors:
     """Simulates one layer at a time on rows of its float input, so no graph is quantized for it.
 
-    Weights are rounded to nearest here, so GPTQ does better than is said.
+    Weights are rounded to nearest here, so the other roundings do better than is said.
     """
 
     def __init__(self, model: Quantizable, rows: Callable[[str], HostArray | None]) -> None:
