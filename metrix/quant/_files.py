@@ -263,22 +263,16 @@ def read_statistics(path: PathLike) -> Observations:
     return _parse(_content(path, "statistics"), path, "statistics", _StoredStatistics)
 
 
-def noted_ranges(metadata: Mapping[str, str]) -> dict[str, Range] | None:
-    """The ranges in a model's metadata. It runs without them, so a damaged note counts as none."""
-    try:
-        ranges = msgspec.json.decode(metadata.get(RANGES_KEY, ""), type=dict[str, Bounds])
-        _check_ranges(ranges)
-    except msgspec.DecodeError:
-        return None
-    return ranges
-
-
 def noted_plan(metadata: Mapping[str, str]) -> tuple[Scheme, Ranges, Smoothing] | None:
-    """How a model's metadata say that it was quantized. Older files have only the ranges."""
+    """How a model's metadata say that it was quantized. A damaged note counts as none."""
     with contextlib.suppress(ValueError):
         recipe = _parse(metadata.get(PLAN_KEY, ""), PLAN_KEY, "plan", _StoredPlan)
         return recipe.scheme, recipe.ranges, recipe.smoothing
-    return (Scheme(), ranges, {}) if (ranges := noted_ranges(metadata)) else None
+    with contextlib.suppress(msgspec.DecodeError):  # A file of version 0.2 has only the ranges.
+        ranges = msgspec.json.decode(metadata.get(RANGES_KEY, ""), type=dict[str, Bounds])
+        _check_ranges(ranges)
+        return (Scheme(), ranges, {}) if ranges else None
+    return None
 
 
 def _content(path: PathLike, kind: str) -> bytes:

@@ -44,17 +44,11 @@ def suggestion(wanted: str, names: Sequence[str]) -> str:
     return f"did you mean {listing(near)}?" if near else f"there are {listing(names)}"
 
 
-def select(layers: Sequence[Layer], patterns: str | Iterable[str]) -> dict[str, str]:
+def select(layers: Sequence[Layer], patterns: Sequence[str]) -> dict[str, str]:
     """Each layer that a name, a type or a glob picks out, with the first pattern that does."""
     names = [layer.name for layer in layers]
     chosen: dict[str, str] = {}
-    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
-        patterns = [patterns]
     for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(
-                f"ignore takes layer names, globs, 'linear' or 'conv', as strings; got {pattern!r}"
-            )
         found = (
             [name for name in names if name == pattern]
             or [layer.name for layer in layers if layer.kind == pattern]

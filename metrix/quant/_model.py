@@ -1,6 +1,6 @@
 """The model that `quantize_model`, `tune` and `load_weights` return."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, cast
 
@@ -28,28 +28,37 @@ from metrix.quant._search.probe import LayerProbe
 if TYPE_CHECKING:
     from metrix._models.onnx.model import OnnxModel
 
-# Plans for a float model, given a batch of its inputs or None.
-Planner = Callable[[Quantizable, ModelInputs], tuple[Recipe, Calibration]]
-
 
 class Planned(Precompiled):
-    """Plans and quantizes on first use, since a JAX model's layers may take a batch to find."""
+    """Plans and quantizes on first use, since a JAX model's layers may take a batch to find.
 
-    def __init__(self, source: Quantizable, planner: Planner) -> None:
+    `planner` takes a batch of inputs, or None. `examples` and `packed` are as in `Calibration`.
+    """
+
+    def __init__(
+        self,
+        source: Quantizable,
+        planner: Callable[[ModelInputs], Recipe],
+        examples: Sequence[Batch] = (),
+        packed: Mapping[str, HostArray] | None = None,
+    ) -> None:
         self.source, self._planner = source, planner
+        self._examples, self._packed = examples, packed or {}
         self.provider, self.takes_devices = source.model.provider, source.model.takes_devices
         self.inputs = source.model.inputs
-        self.verdict = NOT_CHECKED
+        self.check_summary = NOT_CHECKED
         self._built: tuple[Recipe, Model] | None = None
 
     @classmethod
     def of(cls, source: Quantizable, recipe: Recipe, examples: Sequence[Batch]) -> Self:
-        """For a recipe that was made for `source`. GPTQ rounds for the `examples`."""
-        return cls(source, lambda *_: (recipe, calibration_for(recipe, examples)))
+        return cls(source, lambda _: recipe, examples)
 
     def build(self, inputs: ModelInputs = None) -> tuple[Recipe, Model]:
         if self._built is None:
-            recipe, calibration = self._planner(self.source, inputs)
+            recipe = self._planner(inputs)
+            kept = self._examples if recipe.scheme.needs_examples else ()
+            masked = [(it.inputs, position_mask(it)) for it in kept]
+            calibration = Calibration(recipe.smoothing, masked, recipe.directions, self._packed)
             progress.step(f"quantizing {recipe.summary}")
             self.source = self.source.with_scheme(recipe.scheme, calibration)
             self._built = recipe, self.source.quantized(recipe.ranges)
@@ -80,12 +89,6 @@ class Planned(Precompiled):
         source = self.source if other is self.source.model else QuantizableFunction(other)
         compiled = source.compiled()
         return lambda inputs: compiled(inputs) if other.is_traceable(inputs) else other(inputs)
-
-
-def calibration_for(recipe: Recipe, examples: Sequence[Batch]) -> Calibration:
-    kept = examples if recipe.scheme.needs_examples else ()
-    masked = [(it.inputs, position_mask(it)) for it in kept]
-    return Calibration(recipe.smoothing, masked, recipe.directions)
 
 
 def _probe(candidate: Model, baseline: Model, sample: FirstExamples) -> LayerProbe | None:
@@ -138,7 +141,7 @@ class QuantizedModel(Handle):
             if not (isinstance(source, QuantizableFunction) and source.program(inputs).has_effects):
                 check = Check(source, [Batch(inputs, mask=attended(inputs))], "its first batch")
                 finding = check.measure(self._model)
-                self._model.verdict = finding.summary
+                self._model.check_summary = finding.summary
                 check.warn_of_ruin(finding, self._model.build()[0])
         return outputs
 
@@ -200,9 +203,8 @@ class QuantizedModel(Handle):
         # A plan from an older file has no fingerprints, so the model's own layers take their place.
         own = {layer.name: layer for layer in source.layers(inputs)}
         record = ModelRecord(tuple(own[it.name] for it in recipe.layers), inputs=inputs)
-        WeightsFile(replace(recipe, model=record), source.parameters(inputs), {}, arrays).write(
-            path
-        )
+        file = WeightsFile(replace(recipe, model=record), source.parameters(inputs), {}, arrays)
+        file.write(path)
 
     def weight_bytes(self, inputs: ModelInputs = None) -> int | None:
         """Measure all the arrays that the model runs on, those in float included.
@@ -223,7 +225,7 @@ class QuantizedModel(Handle):
 
     def __str__(self) -> str:
         try:
-            lines = [str(self.plan), *self._model.source.remarks(), self._model.verdict]
+            lines = [str(self.plan), *self._model.source.remarks(), self._model.check_summary]
             return "\n".join(filter(None, lines))
         except InputsNeededError:
             return repr(self)

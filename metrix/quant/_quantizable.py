@@ -11,7 +11,7 @@ from metrix._models import Handle, Mask, Model, ModelInputs, Outputs
 from metrix._models.base import Forward
 from metrix._util.typing import HostArray
 from metrix.quant._calibration.activations import Activations
-from metrix.quant._layers import Layer, Ranges
+from metrix.quant._layers import Layer, Ranges, Smoothing
 from metrix.quant._scheme import Scheme
 
 TORCH_ADVICE = (
@@ -31,7 +31,7 @@ class Calibration:
         packed: what `packed_weights` gave, to be used in place of quantizing again.
     """
 
-    smoothing: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    smoothing: Smoothing = dataclasses.field(default_factory=dict)
     examples: Sequence[tuple[ModelInputs, Mask]] = ()
     directions: Mapping[str, Sequence[Sequence[float]]] = dataclasses.field(default_factory=dict)
     packed: Mapping[str, HostArray] = dataclasses.field(default_factory=dict)
@@ -84,6 +84,8 @@ class Quantizable(Handle, abc.ABC):
     """
 
     scheme = Scheme()
+    # GPTQ's scales of 4-bit blocks are exact in bfloat16, so a backend may hold them in 2 bytes.
+    gptq_scale_bytes = 4
 
     @property
     def model(self) -> Model:

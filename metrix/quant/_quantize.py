@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax.typing import DTypeLike
 
@@ -16,21 +14,27 @@ from metrix._util import checks, progress
 from metrix._util.files import PathLike
 from metrix._util.text import listing
 from metrix.quant._backends import as_quantizable
-from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK, Observations
-from metrix.quant._calibration.ranges import METHODS
+from metrix.quant._calibration.observations import EXAMPLES_TO_CHECK
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._matching import OtherModelError, difference, sample_difference
-from metrix.quant._model import Planned, QuantizedModel, calibration_for, packed_weights
+from metrix.quant._model import Planned, QuantizedModel, packed_weights
+from metrix.quant._options import (
+    AUTO,
+    check_tables,
+    given_options,
+    observations_of,
+    patterns_of,
+    recipe_of,
+    scheme_for,
+)
 from metrix.quant._plan.plan import Plan
 from metrix.quant._plan.planning import make_recipe, replay
 from metrix.quant._plan.recipe import Recipe
-from metrix.quant._quantizable import Calibration, InputsNeededError, Quantizable
+from metrix.quant._quantizable import InputsNeededError, Quantizable
 from metrix.quant._scheme import Scheme
 from metrix.quant._search.check import Check
 from metrix.quant._search.defaults import WITHOUT_STATISTICS, default_recipes, is_good
-from metrix.quant._search.forms import AUTO, LayerForms, named
-
-Stored = TypeVar("Stored", Statistics, Plan)
+from metrix.quant._search.forms import LayerForms
 
 
 def quantize_model(
@@ -108,14 +112,13 @@ def quantize_model(
         {'hidden': 'int8', 'head': 'float32'}
     """
     source = as_quantizable(model, provider)
-    given = named(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
-    found, recipe = observations_of(stats), _recipe_of(plan)
-    if isinstance(ignore, Iterable) and not isinstance(ignore, str):
-        ignore = tuple(ignore)
+    given = given_options(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
+    found, recipe, ignore = observations_of(stats), recipe_of(plan), patterns_of(ignore)
+    # The user has left the format of the layers' inputs open, so metrix chooses it.
     is_open = not (recipe or method or "activations" in given or (symmetric and not found))
     # Int8 inputs are then tried beside this scheme, which is the one to fall back on.
     weight_only = {"activations": None, "symmetric": False} if is_open else {}
-    scheme = settled(given | weight_only, method, found, recipe)
+    scheme = scheme_for(given | weight_only, method, found, recipe)
     source, kept = source.with_scheme(scheme), found.examples if found else ()
 
     def recipes(inputs: ModelInputs) -> Iterator[Recipe]:
@@ -130,11 +133,7 @@ def quantize_model(
             is_plain = is_open and scheme == Scheme.of(activations=None)
             yield dataclasses.replace(made, note=WITHOUT_STATISTICS if is_plain else None)
 
-    def planner(_: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
-        made = next(recipes(inputs))
-        return made, calibration_for(made, kept)
-
-    planned = Planned(source, planner)
+    planned = Planned(source, lambda inputs: next(recipes(inputs)), kept)
     # Planning now raises errors early. A JAX model whose inputs are unknown waits for a call.
     with progress.shown(sys.stderr.isatty()), contextlib.suppress(InputsNeededError):
         if checks.flag("check", check) and kept:
@@ -155,7 +154,7 @@ def _first_good(
         )
         planned = Planned.of(source, recipe, examples)
         finding = check.measure(planned)
-        planned.verdict = finding.summary
+        planned.check_summary = finding.summary
         if is_good(finding, recipe):
             break
     assert check is not None
@@ -197,8 +196,9 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
     from metrix.quant._files import WeightsFile
 
     source, saved = as_quantizable(model), WeightsFile.read(path)
+    source = source.with_scheme(saved.recipe.scheme)
 
-    def planner(source: Quantizable, inputs: ModelInputs) -> tuple[Recipe, Calibration]:
+    def planner(inputs: ModelInputs) -> Recipe:
         recipe = replay(source, saved.recipe, (), inputs, f"weights in {path} are")
         parameters = source.parameters(recipe.model.inputs)
         # A table is both a parameter and a layer, and is named once.
@@ -206,83 +206,11 @@ def load_weights(model: ModelLike, path: PathLike) -> QuantizedModel:
         mismatch = difference(saved.parameters, parameters)
         if mismatch := mismatch or sample_difference(saved.samples, arrays):
             raise OtherModelError(f"the weights in {path} are of another model: {mismatch}")
-        return recipe, Calibration(recipe.smoothing, packed=saved.arrays)
+        return recipe
 
-    planned = Planned(source.with_scheme(saved.recipe.scheme), planner)
+    planned = Planned(source, planner, packed=saved.arrays)
     with contextlib.suppress(InputsNeededError):
         # This also puts the weights on the device, so that any that don't fit are refused now.
         if missing := packed_weights(planned.build()[1]).keys() - saved.arrays.keys():
             raise ValueError(f"{path} lacks {listing(sorted(missing))}; save the weights again")
     return QuantizedModel(planned)
-
-
-def settled(
-    given: dict[str, Any], method: str | None, stats: Observations | None, plan: Recipe | None
-) -> Scheme:
-    """The scheme to follow, once the arguments are known to fit together."""
-    planned: dict[str, Any] = plan.scheme.arguments() if plan else {}
-    scheme = Scheme.of(**planned | given)
-    checks.choice("method", method, (*METHODS, "dynamic", None))
-    idle = None
-    if plan:
-        idle = None if method == plan.method else "the plan already has its ranges"
-    elif scheme.activations is None:
-        idle = "activations=None leaves the layers' inputs in float"
-    elif stats is None and method != "dynamic":
-        idle = "there are no stats to choose from"
-    elif scheme.smooth is not None and method not in ("minmax", "dynamic"):
-        idle = "the range of a smoothed input is that of its extremes"
-    if idle and method:
-        raise ValueError(f"method={method!r} would do nothing, since {idle}; leave it out")
-    if plan:
-        if stats and not stats.examples and not plan.scheme.needs_examples:
-            raise ValueError(
-                "stats would do nothing, since the plan already has its ranges, and statistics "
-                "from a file hold no examples to check it on; leave them out"
-            )
-        own = (plan.scheme.for_layer(it.name) for it in plan.layers if it.reason is None)
-        if any(Scheme.of(**each.arguments() | given) != each for each in own):
-            options = ", ".join(f"{name}={value!r}" for name, value in given.items())
-            made_with = "a scheme for each layer" if plan.scheme.exceptions else plan.scheme
-            raise ValueError(f"the plan was made with {made_with}, so leave out {options}")
-        scheme = plan.scheme
-    if scheme.needs_examples and not (stats and stats.examples):
-        raise ValueError(
-            'rounding="gptq" needs calibration examples, which only stats that come straight from '
-            "collect_statistics(model, batches) hold. To keep a model that was rounded so, use "
-            "save_weights and load_weights"
-        )
-    if plan:
-        return scheme
-    if stats is None and (scheme.smooth is not None or scheme.rounding != "nearest"):
-        option = f'rounding="{scheme.rounding}"' if scheme.smooth is None else "smooth="
-        raise ValueError(f"{option} needs stats; get them from collect_statistics(model, batches)")
-    is_dynamic = scheme.activations is not None and (stats is None or method == "dynamic")
-    return dataclasses.replace(scheme, dynamic=is_dynamic)
-
-
-def check_tables(recipe: Recipe, given: Mapping[str, Any]) -> None:
-    if given.get("embeddings") is not None and not any(it.is_table for it in recipe.model.layers):
-        raise ValueError(
-            f'embeddings="{recipe.scheme.embeddings}" would do nothing, since the model has no '
-            "embedding table; leave it out"
-        )
-
-
-def observations_of(stats: Statistics | PathLike | None) -> Observations | None:
-    return None if stats is None else _loaded(stats, Statistics, "stats")._found
-
-
-def _recipe_of(plan: Plan | PathLike | None) -> Recipe | None:
-    return None if plan is None else _loaded(plan, Plan, "plan")._recipe
-
-
-def _loaded(given: Stored | PathLike, kind: type[Stored], name: str) -> Stored:
-    """The argument `name` as an object of this `kind`, read from its file if it is a path."""
-    if isinstance(given, str | os.PathLike):
-        return kind.load(given)
-    if isinstance(given, kind):
-        return given
-    raise TypeError(
-        f"{name} must be a {kind.__name__} or the path of its file; got a {type(given).__name__}"
-    )

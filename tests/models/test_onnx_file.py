@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from metrix._models import as_model
 from metrix.quant._backends import as_quantizable
 from metrix.quant._calibration.activations import ZEROS
-from metrix.quant._files import noted_ranges
+from metrix.quant._files import noted_plan
 from metrix.quant._onnx import observer
 from tests.models.onnx_graphs import Builder, images, linear_net, residual_net, run_plainly
 
@@ -185,5 +185,6 @@ _JSON = st.recursive(
 
 @given(_JSON)
 def test_a_damaged_note_of_ranges_counts_as_none(value):
-    for low, high in (noted_ranges({"metrix.ranges.v1": json.dumps(value)}) or {}).values():
+    noted = noted_plan({"metrix.ranges.v1": json.dumps(value)})
+    for low, high in noted[1].values() if noted else ():
         assert -np.inf < low <= high < np.inf

@@ -84,7 +84,6 @@ def test_float8_saturates_and_keeps_nan():
 def test_packing_is_onnx_s_and_is_undone(name, array):
     format, codes = FORMATS[name], every_code(name)[::-1][:15].reshape(3, 5)
     tensor = onnx.numpy_helper.from_array(codes)
-    assert onnx.TensorProto.DataType.Name(tensor.data_type) == format.onnx_type
     packed = format.pack(array(codes))
     assert np.asarray(packed).tobytes() == tensor.raw_data
     assert_array_equal(np.float32(format.unpack(packed, (3, 5))), np.float32(codes))

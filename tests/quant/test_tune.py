@@ -97,7 +97,7 @@ def test_a_budget_that_cannot_be_met_raises_with_the_nearest_miss(stats):
 
 
 def test_too_few_examples_for_a_pass_are_named_as_the_cause():
-    with pytest.raises(quant.BudgetError, match=r"too few to show.* more examples would settle"):
+    with pytest.raises(quant.BudgetError, match=r"too few to show.* more examples in all"):
         quant.tune(MODEL, batches=[(X[:64], X[:64].argmax(1))], max_drop=0.01, progress=False)
 
 
@@ -132,6 +132,18 @@ def test_the_halves_are_apart_and_survive_a_shuffle():
     assert all(
         (batch.inputs.argmax(1) == batch.labels).all() for batch in Part(shuffled, HALVES[1])
     )
+
+
+def test_a_text_keeps_its_part_however_its_batch_is_padded():
+    ids = RNG.integers(2, 1000, (64, 4))
+
+    def texts_in_the_part(width):
+        padded = np.pad(ids, [(0, 0), (0, width - 4)], constant_values=1)
+        part = Part([{"input_ids": padded, "attention_mask": np.int64(padded > 1)}], HALVES[0])
+        return [row[:4].tolist() for batch in part for row in batch.inputs["input_ids"]]
+
+    assert 16 < len(texts_in_the_part(4)) < 48
+    assert texts_in_the_part(7) == texts_in_the_part(4)
 
 
 def test_a_cluster_lies_in_one_half_and_a_budget_may_be_relative(stats):

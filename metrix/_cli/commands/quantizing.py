@@ -168,7 +168,7 @@ def _ignored(args: Namespace, layers: Sequence[Layer]) -> list[str]:
         found += [(f"{path}, line {line}", item) for line, item in items]
     for where, pattern in found:
         try:
-            select(layers, pattern)
+            select(layers, [pattern])
         except ValueError as error:
             raise prefixed(where, error) from None
     return [pattern for _, pattern in found]

@@ -162,7 +162,7 @@ class WeightStore:
         }
         if saved:
             weight = PackedWeight.from_arrays(saved, format, matrices.shape, block_size)
-        elif gram is not None and np.isfinite(gram).all():
+        elif gram is not None:
             weight = gptq(matrices, gram, format, block_size, version=self.scheme.gptq_version)
         elif directions is not None:
             weight = bias_corrected(matrices, directions, format, block_size)

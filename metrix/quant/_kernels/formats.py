@@ -22,16 +22,14 @@ _EXPONENT_BITS = 0x7F800000
 
 @dataclasses.dataclass(frozen=True)
 class Format(abc.ABC):
-    """A type of code: its range, its rounding, its packing and its name in ONNX.
+    """A type of code: its range, its rounding and its packing.
 
     Attributes:
         name: the name of its dtype in JAX.
-        onnx_type: the name of its type in `onnx.TensorProto`.
         bits: the size of a packed code.
     """
 
     name: str
-    onnx_type: str
     bits: int
 
     def __str__(self) -> str:
@@ -130,15 +128,15 @@ class FloatFormat(Format):
 FORMATS: dict[str, Format] = {
     each.name: each
     for each in (
-        IntegerFormat("int8", "INT8", 8),
-        IntegerFormat("uint8", "UINT8", 8),
-        IntegerFormat("int16", "INT16", 16),
-        IntegerFormat("uint16", "UINT16", 16),
-        IntegerFormat("int32", "INT32", 32),
-        IntegerFormat("int4", "INT4", 4),
-        IntegerFormat("uint4", "UINT4", 4),
-        FloatFormat("float8_e4m3fn", "FLOAT8E4M3FN", 8),
-        FloatFormat("float8_e5m2", "FLOAT8E5M2", 8),
+        IntegerFormat("int8", 8),
+        IntegerFormat("uint8", 8),
+        IntegerFormat("int16", 16),
+        IntegerFormat("uint16", 16),
+        IntegerFormat("int32", 32),
+        IntegerFormat("int4", 4),
+        IntegerFormat("uint4", 4),
+        FloatFormat("float8_e4m3fn", 8),
+        FloatFormat("float8_e5m2", 8),
     )
 }
 INT8 = FORMATS["int8"]

@@ -34,8 +34,10 @@ def gptq(
 ) -> PackedWeight:
     """Quantize `(groups, terms, channels)` for inputs X whose `gram` matrices are X^T X.
 
-    There is one of those for each group, or one for all.
+    There is one of those for each group, or one for all. If they overflowed, it rounds to nearest.
     """
+    if not np.isfinite(gram).all():
+        return PackedWeight.nearest(matrices, format, block_size, grid)
     matrices = np.asarray(matrices, np.float32)
     # The grid is fixed beforehand, so that the terms can be taken in any order.
     grid = grid or WeightGrid.spanning(matrices, format, block_size)
@@ -45,9 +47,9 @@ def gptq(
         grid = _clipped(grid, matrices, importance + _DAMPING[version], format, block_size)
     zero_points = np.zeros_like(grid.scale) if grid.zero_point is None else grid.zero_point
     codes, errors = np.empty(matrices.shape, np.float32), np.empty(matrices.shape[1:], np.float32)
-    plans = [_feedback(each, _DAMPING[version]) for each in gram]
+    orders = [_feedback(each, _DAMPING[version]) for each in gram]
     for group, weight in enumerate(matrices):
-        order, feedback = plans[group % len(plans)]
+        order, feedback = orders[group % len(orders)]
         for start in range(0, len(order), _BATCH):
             terms = order[start : start + _BATCH]
             originals = weight[terms]
@@ -82,10 +84,8 @@ def _clipped(
     """
     scales = np.empty(grid.scale.shape, np.float32)
     for block, start in enumerate(range(0, matrices.shape[1], block_size)):
-        terms, spanning = (
-            np.s_[:, start : start + block_size],
-            np.asarray(grid.scale[:, block, None]),
-        )
+        terms = np.s_[:, start : start + block_size]
+        spanning = np.asarray(grid.scale[:, block, None])
         zero_point = 0 if grid.zero_point is None else grid.zero_point[:, block, None]
         sizes = np.maximum(np.multiply.outer(_SCALE_FACTORS, abs(spanning)), SMALLEST_SCALE)
         tried = np.copysign(sizes, spanning).astype(jnp.bfloat16).astype(np.float32)

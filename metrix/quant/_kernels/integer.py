@@ -76,11 +76,8 @@ class InputQuantizer:
 
 def rescale(totals: Array, grid: Grid, scale: Array, sums: Array) -> Array:
     """Turn sums of products of codes into real numbers. All the arguments broadcast."""
-    real: Array = (
-        (totals - grid.zero_point.astype(sums.dtype) * sums).astype(jnp.float32)
-        * scale
-        * grid.scale
-    )
+    centred = totals - grid.zero_point.astype(sums.dtype) * sums
+    real: Array = centred.astype(jnp.float32) * scale * grid.scale
     return real
 
 

@@ -63,9 +63,8 @@ class Draft:
     def add_node_for(self, output: str, op_type: str, *inputs: str, **attributes: Any) -> None:
         """Add a node that makes a tensor which others already read."""
         name = self.new_name(f"{output}_{op_type}")
-        self.model.graph.node.append(
-            helper.make_node(op_type, inputs, [output], name, **attributes)
-        )
+        node = helper.make_node(op_type, inputs, [output], name, **attributes)
+        self.model.graph.node.append(node)
 
     def add_constant(self, like: str, values: NDArray[Any]) -> str:
         self.constants[name := self.new_name(like)] = values

@@ -19,10 +19,8 @@ def quantize(draft: Draft, weights: GraphWeights, layers: Iterable[str]) -> None
         if (key := weights.key(name)) not in stored:
             codes = weights.store(draft, name, weights.for_integer_inputs(name))
             is_upright = output_axis(nodes[name]) == 1
-            stored[key] = (
-                codes,
-                codes.values if is_upright else draft.add_node("Transpose", codes.values),
-            )
+            matrix = codes.values if is_upright else draft.add_node("Transpose", codes.values)
+            stored[key] = codes, matrix
         node, (codes, matrix) = draft.as_matmul(nodes[name]), stored[key]
         if (x := node.input[0]) not in inputs:
             inputs[x] = [draft.new_name(f"{x}_{part}") for part in ("uint8", "scale", "zero_point")]

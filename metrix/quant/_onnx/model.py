@@ -13,7 +13,7 @@ from metrix.quant._onnx import schemes
 from metrix.quant._onnx.graph import FloatGraph
 from metrix.quant._onnx.matrices import as_matrices
 from metrix.quant._onnx.watcher import GraphWatcher
-from metrix.quant._onnx.weights import GptqMemory, GraphWeights
+from metrix.quant._onnx.weights import GptqCache, GraphWeights
 from metrix.quant._quantizable import Calibration, Quantizable, Weight
 from metrix.quant._scheme import Scheme
 
@@ -22,11 +22,12 @@ class QuantizableOnnx(Quantizable):
     """Its graph is read and optimized on first use."""
 
     _model: OnnxModel
+    gptq_scale_bytes = 2
 
     def __init__(self, model: OnnxModel) -> None:
         self._model, self._calibration = model, Calibration()
         # Copies under other schemes share these, whichever of them first needs one.
-        self._watcher, self._memory = GraphWatcher(model), GptqMemory()
+        self._watcher, self._cache = GraphWatcher(model), GptqCache()
 
     def with_scheme(self, scheme: Scheme, calibration: Calibration | None = None) -> Self:
         schemes.check(scheme, lambda: self._graph)
@@ -62,7 +63,7 @@ class QuantizableOnnx(Quantizable):
         return self._watcher.sample_rows(inputs, mask, count)
 
     def quantized(self, ranges: Ranges) -> Model:
-        weights = GraphWeights(self._watcher, self._memory, self.scheme, self._calibration)
+        weights = GraphWeights(self._watcher, self._cache, self.scheme, self._calibration)
         proto = schemes.quantize(weights, ranges)
         self._watcher.unload()
         return self._model.copy(self._model.provider, proto)

@@ -64,13 +64,12 @@ class _Rewrite:
     ) -> None:
         self._draft, self._region, self.ranges = draft, region, ranges
         self._graph, self._nodes = graph, draft.nodes
+        self._layers = [self._nodes[node.name] for node in region.layers]
 
     def branch_activations(self) -> None:
         """The quantizer rounds a tensor for all its readers, so float readers get their own."""
         inside = self._region.nodes
-        for tensor in [
-            tensor for tensor in self.ranges if tensor not in self._region.outputs_in_8_bits
-        ]:
+        for tensor in [it for it in self.ranges if it not in self._region.outputs_in_8_bits]:
             readers = self._graph.readers[tensor]
             if all(name in inside for name in readers):
                 continue
@@ -82,7 +81,7 @@ class _Rewrite:
 
     def copy_shared_biases(self) -> None:
         """A bias is rounded in its own layer's steps, so each layer gets its own, as a vector."""
-        for layer in (self._nodes[node.name] for node in self._region.layers):
+        for layer in self._layers:
             if any(layer.input[2:]):
                 bias = self._graph.constants[layer.input[2]].ravel()
                 layer.input[2] = self._draft.add_constant(layer.input[2], bias)
@@ -94,12 +93,9 @@ class _Rewrite:
 
         A sum of one term changes nothing, but hides that pattern.
         """
-        for layer in self._draft.graph.layers:
-            node = self._nodes[layer.name]
-            if (
-                layer.name not in self._region.nodes
-                and node.input[0] in self._region.outputs_in_8_bits
-            ):
+        region = self._region
+        for node in (self._nodes[layer.name] for layer in self._draft.graph.layers):
+            if node.name not in region.nodes and node.input[0] in region.outputs_in_8_bits:
                 node.input[0] = self._draft.add_node("Sum", node.input[0])
 
     def quantize(self, weights: GraphWeights, *, symmetric: bool) -> None:
@@ -158,7 +154,7 @@ class _Rewrite:
         """Give each weight a stand-in with one value per channel, and list the layers of each."""
         names: dict[object, str] = {}
         groups = collections.defaultdict(list)
-        for layer in (self._nodes[node.name] for node in self._region.layers):
+        for layer in self._layers:
             if (use := (layer.input[1], weights.key(layer.name))) not in names:
                 shape = self._graph.constants[layer.input[1]].shape
                 kept = [n if axis == output_axis(layer) else 1 for axis, n in enumerate(shape)]

@@ -34,11 +34,11 @@ def coding(layer: Layer, scheme: Scheme) -> tuple[Format, int | None]:
 def integer_format() -> SymmetricFormat:
     """The codes that this processor's int8 kernels multiply without overflowing."""
     largest = saturation.SAFE_WEIGHT if saturation.kernels_saturate() else 127
-    return SymmetricFormat(INT8.name, INT8.onnx_type, INT8.bits, largest)
+    return SymmetricFormat(INT8.name, INT8.bits, largest)
 
 
 @dataclasses.dataclass
-class GptqMemory:
+class GptqCache:
     """What GPTQ has worked out for the latest examples, since a search asks for it many times."""
 
     examples: Sequence[tuple[ModelInputs, Mask]] = ()
@@ -58,10 +58,10 @@ class GraphWeights:
     """The weights of the watcher's graph under one scheme, by the names of their layers."""
 
     def __init__(
-        self, watcher: GraphWatcher, memory: GptqMemory, scheme: Scheme, calibration: Calibration
+        self, watcher: GraphWatcher, cache: GptqCache, scheme: Scheme, calibration: Calibration
     ) -> None:
         self.graph, self.scheme = watcher.graph, scheme
-        self._watcher, self._memory, self._calibration = watcher, memory, calibration
+        self._watcher, self._cache, self._calibration = watcher, cache, calibration
         self._products = {it.name: it for it in self.graph.layers if not it.obstacle}
 
     def key(self, name: str) -> Hashable:
@@ -133,23 +133,21 @@ class GraphWeights:
                 return bias_corrected(matrices, found, format, block_size, grid)
         if rounding != "gptq" or not self._calibration.examples:
             return PackedWeight.nearest(matrices, format, block_size, grid)
-        self._memory.use(self._calibration.examples)
+        self._cache.use(self._calibration.examples)
         key = self.key(name), format, block_size, hash(np.asarray(grid.scale).tobytes())
-        if key not in self._memory.weights:
+        if key not in self._cache.weights:
             weight = self.graph.weight_key(name)
             sharers = [it for it in self._products if self.graph.weight_key(it) == weight]
             gram = np.sum([self._gram(each) for each in sharers], axis=0)
             if (by_term := self._term_factors(name)) is not None:
                 gram = gram / by_term[:, None] / by_term[:, :, None]
-            if not np.isfinite(gram).all():
-                return PackedWeight.nearest(matrices, format, block_size, grid)
-            self._memory.weights[key] = gptq(matrices, gram, format, block_size, grid)
-        return self._memory.weights[key]
+            self._cache.weights[key] = gptq(matrices, gram, format, block_size, grid)
+        return self._cache.weights[key]
 
     def _gram(self, name: str) -> HostArray:
         """A layer's Gram matrices. One pass also finds those of as many later layers as fit."""
-        graph, memory = self.graph, self._memory
-        if rows_key(graph, name) not in memory.grams:
+        graph, cache = self.graph, self._cache
+        if rows_key(graph, name) not in cache.grams:
             names = [it for it in self._products if it == name or self._rounding(it) == "gptq"]
             wanted = dict[Hashable, str]()
             held = (it.nbytes for key, it in graph.constants.items() if key not in graph.copies)
@@ -160,6 +158,6 @@ class GraphWeights:
                     if (room := room - 4 * groups * terms**2) < 0 and wanted:
                         break
                     wanted[key] = each
-            memory.grams.clear()
-            memory.grams = self._watcher.grams(memory.examples, wanted.values())
-        return memory.grams[rows_key(graph, name)]
+            cache.grams.clear()
+            cache.grams = self._watcher.grams(cache.examples, wanted.values())
+        return cache.grams[rows_key(graph, name)]

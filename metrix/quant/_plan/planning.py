@@ -1,6 +1,6 @@
 """Decides which layers are quantized, and with which ranges."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ def make_recipe(
     model: Quantizable,
     found: Observations | None,
     method: str,
-    ignore: str | Iterable[str],
+    ignore: Sequence[str],
     inputs: ModelInputs,
 ) -> Recipe:
     """The recipe with every layer quantized that the model's scheme allows, less `ignore`."""
@@ -91,7 +91,7 @@ def _calibrated(
 
 
 def replay(
-    model: Quantizable, recipe: Recipe, ignore: str | Iterable[str], inputs: ModelInputs, what: str
+    model: Quantizable, recipe: Recipe, ignore: Sequence[str], inputs: ModelInputs, what: str
 ) -> Recipe:
     """`recipe`, once it is known to fit `model`, with the layers in `ignore` in float too."""
     layers = _same_layers(model, inputs, recipe.model, what)
@@ -136,7 +136,7 @@ def _same_layers(
     return layers
 
 
-def _apply_ignore(recipe: Recipe, layers: tuple[Layer, ...], ignore: str | Iterable[str]) -> Recipe:
+def _apply_ignore(recipe: Recipe, layers: tuple[Layer, ...], ignore: Sequence[str]) -> Recipe:
     if not layers:
         raise ValueError(
             "there is no layer to quantize: the model has no matrix product or convolution with a "

@@ -142,8 +142,8 @@ def mixed(
     # The ranges between layers come from a recipe that has any, as does the record of the biases.
     ranged = next((each for each in used if each.scheme.activations), used[0])
     record = next((each.model for each in used if each.model.parameters), first.model)
-    smoothing = {name: it for name in schemes if (it := sources[name].smoothing.get(name))}
-    directions = {name: it for name in schemes if (it := sources[name].directions.get(name))}
+    smoothing = {it: own for it in schemes if (own := sources[it].smoothing.get(it))}
+    directions = {it: rows for it in schemes if (rows := sources[it].directions.get(it))}
     scheme = dataclasses.replace(usual, exceptions=exceptions)
     return Recipe(
         record, layers, ranged.method, scheme, ranged.tensors, smoothing, directions, note

@@ -46,33 +46,30 @@ def default_recipes(
     scheme = dataclasses.replace(fallback, activations=INT8, symmetric=symmetric)
     if symmetric:  # It is about int8 inputs, so a backend that can't have those must say so.
         forms.source.with_scheme(scheme)
-    products, plain = forms.smoothed(scheme, given), forms.smoothed(fallback, given)
+    with_int8, with_float = forms.smoothed(scheme, given), forms.smoothed(fallback, given)
 
-    def is_harmed(name: str, floor: float) -> bool:
-        if name not in products:
+    def needs_float_input(name: str, floor: float) -> bool:
+        if name not in with_int8:
             return True
-        limit = min(floor, plain[name].snr_db - _LEAST_GAIN_DB)
-        return kinds[name] != "embedding" and (floor == math.inf or products[name].snr_db < limit)
+        is_noisy = with_int8[name].snr_db < min(floor, with_float[name].snr_db - _LEAST_GAIN_DB)
+        return kinds[name] != "embedding" and (floor == math.inf or is_noisy)
 
-    def recipe(harmed: set[str], cause: str) -> Recipe:
-        chosen = {name: (plain if name in harmed else products)[name].recipe for name in plain}
-        notes = {name: products.get(name) for name in harmed}
-        return _explained(mixed(forms.recipes, chosen), notes, cause)
-
-    floors = _CONVOLUTIONAL_FLOORS_DB if is_convolutional else _FLOORS_DB
-    first, *later = ({name for name in plain if is_harmed(name, floor)} for floor in floors)
-    cause = "would add too much noise" if products else "can't go with these weights"
-    yield recipe(first, cause)
-    for before, harmed in zip([first, *later], later, strict=False):
-        if harmed != before:
-            yield recipe(harmed, "failed the check on calibration examples")
+    cause = "would add too much noise" if with_int8 else "can't go with these weights"
+    before = None
+    for floor in _CONVOLUTIONAL_FLOORS_DB if is_convolutional else _FLOORS_DB:
+        rejected = {it: with_int8.get(it) for it in with_float if needs_float_input(it, floor)}
+        if rejected.keys() != before:
+            chosen = {it: (with_float if it in rejected else with_int8)[it] for it in with_float}
+            recipe = mixed(forms.recipes, {name: form.recipe for name, form in chosen.items()})
+            yield _explained(recipe, rejected, cause)
+        before, cause = rejected.keys(), "failed the check on calibration examples"
 
 
-def _explained(recipe: Recipe, harmed: Mapping[str, LayerForm | None], cause: str) -> Recipe:
-    """`harmed` has the form that each layer with a float input would have had with an int8 one."""
+def _explained(recipe: Recipe, rejected: Mapping[str, LayerForm | None], cause: str) -> Recipe:
+    """`rejected` has the form that each layer with a float input would have had in int8."""
     notes = {
         name: f"{form.snr_db:.0f} dB with an int8 input" if form else "its input can't be int8"
-        for name, form in harmed.items()
+        for name, form in rejected.items()
     }
     layers = tuple(
         it if it.kind == "embedding" else dataclasses.replace(it, note=notes.get(it.name))

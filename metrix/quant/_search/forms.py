@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from metrix._data.batch import Batch
@@ -16,26 +16,8 @@ from metrix.quant._quantizable import Quantizable
 from metrix.quant._scheme import Scheme
 from metrix.quant._search.errors import LocalErrors
 
-AUTO = "auto"
 # Smoothing adds a step to the model, so it has to halve a layer's noise, and that has to matter.
 _LEAST_GAIN_DB, _CLEAN_DB = 3, 40
-
-
-def named(
-    weights: object,
-    activations: object,
-    embeddings: object,
-    block_size: object,
-    symmetric: object,
-    smooth: object,
-    rounding: object,
-) -> dict[str, Any]:
-    """The arguments of `Scheme.of` that the user did not leave open."""
-    given = {"weights": weights, "activations": activations, "embeddings": embeddings}
-    given |= {"smooth": smooth, "rounding": rounding}
-    given = {name: it for name, it in given.items() if not (isinstance(it, str) and it == AUTO)}
-    given |= {} if block_size is None else {"block_size": block_size}
-    return given | ({} if symmetric is False else {"symmetric": symmetric})
 
 
 class LayerForm(NamedTuple):
@@ -56,7 +38,7 @@ class LayerForms:
 
     source: Quantizable
     found: Observations
-    ignore: str | Iterable[str]
+    ignore: Sequence[str]
     inputs: ModelInputs
     method: str = "percentile"
     batch: Batch | None = None

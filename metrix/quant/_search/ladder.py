@@ -39,23 +39,15 @@ class Ladder:
             # is one of many that add to them.
             is_outer = any(it.is_table or it is layers[-1] for it in sharers)
             importance = len(layers) if is_outer else 1
-            terms = forms.errors.weight(layer.name).matrices.shape[1]
+            own = [each[layer.name] for each in choices if layer.name in each]
             options = [
-                _Option(
-                    _bytes(layer, form.recipe, terms),
-                    importance * 10 ** (-form.snr_db / 10),
-                    form.recipe,
-                )
-                for each in choices
-                if (form := each.get(layer.name))
+                _Option(_bytes(forms, layer, recipe), importance * 10 ** (-snr_db / 10), recipe)
+                for recipe, snr_db in own
             ]
             at, names = min(options, key=lambda it: it[:2]), [it.name for it in sharers]
             self._bottom |= dict.fromkeys(names, at.recipe)
-            in_float = _Option(
-                max(_FLOAT_BYTES * math.prod(layer.shape), *(it.cost for it in options)) + 1,
-                0,
-                None,
-            )
+            most = max(_FLOAT_BYTES * math.prod(layer.shape), *(it.cost for it in options))
+            in_float = _Option(most + 1, 0, None)
             steps += [(gain, names, to) for gain, to in _steps(at, [*options, in_float])]
         ranked = sorted(steps, key=lambda step: -step[0])
         self._steps = [dict.fromkeys(names, recipe) for _, names, recipe in ranked[:-1]]
@@ -96,9 +88,12 @@ def _steps(at: _Option, options: Sequence[_Option]) -> Iterator[tuple[float, Rec
         yield gain, at.recipe
 
 
-def _bytes(layer: Layer, recipe: Recipe, terms: int) -> float:
+def _bytes(forms: LayerForms, layer: Layer, recipe: Recipe) -> float:
     """The size of the layer's codes, scales and zero points."""
+    terms: int = forms.errors.weight(layer.name).matrices.shape[1]
     format, block_size = layer.format(recipe.scheme), layer.block_size(recipe.scheme, terms)
-    for_block = _FLOAT_BYTES + (0 if format.is_signed else format.bits / 8)
+    has_gptq = format.bits < 8 and recipe.scheme.rounding == "gptq" and layer.kind != "embedding"
+    for_scale = forms.source.gptq_scale_bytes if has_gptq else _FLOAT_BYTES
+    for_block = for_scale + (0 if format.is_signed else format.bits / 8)
     for_channel = terms * format.bits / 8 + math.ceil(terms / block_size) * for_block
     return math.prod(layer.shape) / terms * for_channel

@@ -17,6 +17,7 @@ from metrix._data.batch import (
     take_rows,
 )
 from metrix._data.outputs import on_host
+from metrix._data.padding import position_mask
 from metrix._util.trees import is_array, map_in_order, ordered
 from metrix._util.typing import HostArray
 
@@ -26,7 +27,8 @@ class Part:
     """The examples whose hash, from 0 to 7, is among `eighths`, in batches of the original size.
 
     The hash is of an example's inputs, so a loader may shuffle, and copies of an example stay
-    together. If it has a cluster, the hash is of that.
+    together. Padding doesn't count, since it depends on the batch. If the example has a cluster,
+    the hash is of that.
     """
 
     batches: Iterable[BatchLike]
@@ -61,8 +63,8 @@ class Part:
 
 def have_common_examples(few: Iterable[Batch], batches: Iterable[BatchLike]) -> bool:
     known = {digest for each in map(_on_host, few) for digest in _digests(each, each.inputs)}
-    on_host = map(_on_host, read_batches(batches))
-    return any(known.intersection(_digests(each, each.inputs)) for each in on_host)
+    others = map(_on_host, read_batches(batches))
+    return any(known.intersection(_digests(each, each.inputs)) for each in others)
 
 
 def _on_host(batch: Batch) -> Batch:
@@ -71,10 +73,12 @@ def _on_host(batch: Batch) -> Batch:
 
 def _digests(batch: Batch, arrays: object) -> list[bytes]:
     digests = [hashlib.sha256() for _ in range(num_rows(batch))]
+    mask = position_mask(batch)
     for leaf in jax.tree.leaves(arrays):
         if np.shape(leaf)[:1] == (len(digests),):
-            for digest, row in zip(digests, leaf, strict=True):
-                digest.update(row.tobytes())
+            is_padded = mask is not None and mask.ndim > 1 and mask.shape == leaf.shape[: mask.ndim]
+            for at, (digest, row) in enumerate(zip(digests, leaf, strict=True)):
+                digest.update((row[mask[at]] if mask is not None and is_padded else row).tobytes())
     return [digest.digest() for digest in digests]
 
 

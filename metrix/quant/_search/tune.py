@@ -1,7 +1,7 @@
 """Finds the smallest or the fastest model that stays within a budget."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jax.typing import DTypeLike
@@ -23,12 +23,19 @@ from metrix.quant._calibration.observations import Observations
 from metrix.quant._calibration.statistics import Statistics
 from metrix.quant._kernels.formats import INT8
 from metrix.quant._model import Planned, QuantizedModel
+from metrix.quant._options import (
+    AUTO,
+    check_tables,
+    given_options,
+    observations_of,
+    patterns_of,
+    scheme_for,
+)
 from metrix.quant._plan.planning import make_recipe
 from metrix.quant._plan.recipe import Recipe
 from metrix.quant._quantizable import Quantizable
-from metrix.quant._quantize import check_tables, observations_of, settled
 from metrix.quant._scheme import Scheme
-from metrix.quant._search.forms import AUTO, LayerForms, named
+from metrix.quant._search.forms import LayerForms
 from metrix.quant._search.ladder import Ladder
 from metrix.quant._search.parts import Part, have_common_examples
 
@@ -158,19 +165,18 @@ def tune(
             "once; pass a list, or an object whose __iter__ starts again"
         )
     source, found = as_quantizable(model, provider), observations_of(stats)
-    given = named(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
-    ignore = ignore if isinstance(ignore, str) else tuple(ignore)
+    given = given_options(weights, activations, embeddings, block_size, symmetric, smooth, rounding)
+    ignore = patterns_of(ignore)
 
     with steps.shown(progress, at_once=True):
         found, tuning, judging = _split(source, found, batches, task)
         ladders = _ladders(source, found, given, method, ignore, by)
         note = f"Tuned for {by}, with a drop of at most {max_drop}."
-
         held_out = sum(map(count_examples, judging))
 
         def run(recipe: Recipe, part: Part) -> tuple[QuantizedModel, Report, Verdict]:
             planned = Planned.of(source, recipe, found.examples)
-            planned.verdict = ""  # The report says more than the check would.
+            planned.check_summary = ""  # The report says more than the check would.
             report = compare(source, quantized := QuantizedModel(planned), part, metrics, task=task)
             return quantized, report, report.verdict(max_drop, metric)
 
@@ -243,7 +249,7 @@ def _ladders(
     found: Observations,
     given: Mapping[str, Any],
     method: str | None,
-    ignore: str | Iterable[str],
+    ignore: Sequence[str],
     by: str,
 ) -> list[Ladder]:
     """One for each format of inputs that is worth trying."""
@@ -253,29 +259,27 @@ def _ladders(
         inputs = [INT8.name]
     else:
         inputs = [None, INT8.name] if by == "speed" else [None]
-    settled_smoothing = {"smooth": None} if method not in (None, "minmax", "dynamic") else {}
+    # A smoothed input has the range of its extremes, so another method rules smoothing out.
+    unsmoothed = {"smooth": None} if method not in (None, "minmax", "dynamic") else {}
     batch, ladders = found.examples[0], list[Ladder]()
+    is_too_short = 0 < max(it.terms for it in found.model.layers) < _BLOCK_SIZE
+    blocks: dict[str, Any] = {} if is_too_short else {"block_size": _BLOCK_SIZE}
     for activations in inputs:
         schemes = []
         for weights in [given["weights"]] if "weights" in given else ["int8", "int4", "uint4"]:
             options = {"weights": weights, "embeddings": weights, "activations": activations}
             if Scheme.of(weights=weights).weights.bits < 8:
-                options |= {"rounding": "gptq"}
-                options |= {"block_size": _BLOCK_SIZE} if _has_blocks(found) else {}
-            schemes.append(settled(options | dict(given), method, found, None))
+                options |= {"rounding": "gptq"} | blocks
+            schemes.append(scheme_for(options | dict(given), method, found, None))
         if not ladders:  # This raises for the user's own faults, which `LayerForms` passes over.
             source = source.with_scheme(schemes[0])
             check_tables(make_recipe(source, found, "minmax", ignore, batch.inputs), given)
         forms = LayerForms(source, found, ignore, batch.inputs, method or "percentile", batch)
         # With quantized inputs, 4-bit weights only slow a product down.
         tried = schemes[:1] if activations and by == "speed" else schemes
-        choices = [forms.smoothed(each, settled_smoothing | dict(given)) for each in tried]
+        choices = [forms.smoothed(each, unsmoothed | dict(given)) for each in tried]
         ladders += [Ladder(forms, choices)] if any(choices) else []
     return ladders
-
-
-def _has_blocks(found: Observations) -> bool:
-    return not 0 < max(it.terms for it in found.model.layers) < _BLOCK_SIZE
 
 
 def _finalists(trials: list[_Trial]) -> list[_Trial]:
@@ -292,7 +296,10 @@ def _miss(summary: str, verdict: Verdict, examples: int) -> str:
     nearest = f"In the nearest miss, with {summary}, {verdict.reason}"
     if verdict == "fail":
         return f"the budget can't be met. {nearest} Allow a larger max_drop="
+    more = "more examples"
+    if verdict.more_examples:
+        more = f"about {verdict.more_examples * 8 // len(_JUDGING):,} more examples in all"
     return (
         f"the {examples:,} held-out examples, about five eighths of all, are too few to show that "
-        f"the budget is met. {nearest} Give more examples, or allow a larger max_drop="
+        f"the budget is met. {nearest} Give {more}, or allow a larger max_drop="
     )
