@@ -3,16 +3,16 @@
     python examples/export_to_onnx.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2/model.onnx
     python examples/export_to_onnx.py google/vit-base-patch16-224 vit/model.onnx
 
-The model's settings are written beside the file, where metrix reads how to prepare its pictures.
-It needs PyTorch, and the extras `hf`, `images` and `onnx`.
+The model's settings are written beside the file, where metrix reads how to prepare its pictures
+or its text. It needs the extras `hf` and `onnx`, and for pictures, `images`.
 """
 
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
-from PIL import Image
 
 
 class FirstOutput(torch.nn.Module):
@@ -52,8 +52,9 @@ def main(name, path):
     if model.main_input_name == "pixel_values":
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
         processor.save_pretrained(folder)
-        example = dict(processor([Image.new("RGB", (256, 256))] * 2, return_tensors="pt"))
+        example = dict(processor([np.zeros((256, 256, 3), np.uint8)] * 2, return_tensors="pt"))
     else:
+        transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
         example = {"input_ids": torch.ones((2, 8), dtype=torch.int64)}
     export(model, example, path)
 

@@ -77,6 +77,18 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2)
 
 
+class _Once(argparse.Action):
+    """Refuses a second value, where argparse would silently drop the first."""
+
+    is_given = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, name: str | None = None) -> None:
+        if self.is_given:
+            parser.error(f"{name} takes one value, but is given twice")
+        self.is_given = True
+        setattr(namespace, self.dest, values)
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser, commands = parsers()
     args, unknown = parser.parse_known_args(argv)
@@ -164,6 +176,7 @@ def _flag(
     summary: str,
     **options: Any,
 ) -> None:
+    options.setdefault("action", _Once)
     group.add_argument(name, metavar=metavar, type=read, help=summary, **options)
 
 
@@ -213,7 +226,7 @@ def _evaluate_flags(parser: argparse.ArgumentParser) -> None:
     _flag(parser, "--where", "COLUMN=VALUE", values.condition, "keep only these rows", **many)
     _flag(parser, "--positive", "CLASS", str, "which of two classes the scores and F1 are for")
     parser.add_argument("--decimal", choices=".,", help="the decimal mark, where that is unclear")
-    _file(parser, "--labels", "TREC's judgements, or COCO's annotations")
+    _file(parser, "--labels", "a table with the --label, TREC's judgements, or COCO's annotations")
     metrics = "names with options, as in acc,f1 or acc:threshold=0.5,auroc (default: accuracy)"
     _flag(parser, "--metrics", "LIST", str, metrics, action="append")
     _verdict_flags(parser, "give a verdict: is the first metric at most DROP worse?")

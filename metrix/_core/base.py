@@ -248,9 +248,12 @@ class EvalMetric:
 
         return {prefix + name: value for name, value in results.flat(found, entry_names).items()}
 
-    def _intervals(self, level: float, local: bool, prefix: str) -> dict[str, tuple[float, float]]:
+    def _intervals(
+        self, level: float, local: bool, prefix: str, most_axes: float = 1
+    ) -> dict[str, tuple[float, float]]:
         found = [(name, ends(each, level)) for name, each in self._estimates(local=local).items()]
-        low, high = (self._flat([(name, x[side]) for name, x in found], prefix) for side in (0, 1))
+        sides = ([(name, x[side]) for name, x in found] for side in (0, 1))
+        low, high = (self._flat(each, prefix, most_axes) for each in sides)
         return {name: (low[name], high[name]) for name in low}
 
     def _estimates(self, *, local: bool) -> dict[str, Estimate]:

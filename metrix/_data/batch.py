@@ -77,6 +77,8 @@ def read_batches(batches: Iterable[BatchLike]) -> Iterator[Batch]:
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}; {_ONE_BATCH}"
         )
+    if isinstance(batches, tuple) and len({x.ndim for x in batches if is_array(x)}) > 1:
+        raise TypeError(f"batches must be an iterable of batches, not one batch; {_ONE_BATCH}")
     return (batch for batch in map(_as_batch, batches) if num_rows(batch))
 
 

@@ -79,6 +79,8 @@ def as_tokenizer(given: Any) -> Tokenizer:
         return tokenizers.of_library(given)
     name = os.fspath(given)
     path = hugging_face.downloaded(name, weights=False) if name.startswith(HUB) else Path(name)
+    if not path.exists():
+        raise FileNotFoundError(f"there is no {name}; a model on the hub is named {HUB}owner/model")
     found = tokenizers.in_folder(path, name) if path.is_dir() else as_model(path).tokenizer
     if found is None:
         raise ValueError(f"{name} has no tokenizer; name a GGUF file, or a folder with one's files")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from metrix._core.registry import MetricLike
 from metrix._core.sync import gathered
@@ -135,4 +135,6 @@ def score(
         speed = statistics.fmean(gathered(speed))
     check.finish()
     notes = *stream.notes, *source.notes
+    if not scorer.members and isinstance(batch.inputs, Mapping) and "input_ids" in batch.inputs:
+        notes += ('There are no metrics. To score a language model, give task="next_token".',)
     return Score(scorer.values(), stream.num_examples, speed, notes)

@@ -74,38 +74,41 @@ class Jackknife:
     @np.errstate(all="ignore")
     def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[Value, Value]:
         """Its ends, on `growth` times as many examples like these. One fold gives NaN."""
+
+        def reach(side: int) -> Floats:
+            mean, deviation, shape = self._gamma(side, growth, level)
+            quantile = (special().gammaincinv(shape, (1 + level) / 2) - shape) / np.sqrt(shape)
+            found = mean + np.where(deviation == 0, 0, quantile * deviation)
+            return np.where(np.isinf(mean), np.inf, found)
+
+        least, most = np.minimum(self.bounds[0], self.value), np.maximum(self.bounds[1], self.value)
+        return np.maximum(self.value - reach(0), least), np.minimum(self.value + reach(1), most)
+
+    @np.errstate(all="ignore")
+    def p_value(self) -> Floats:
+        """Twice the share of the interval's own distribution that lies beyond 0, so the two agree.
+
+        It is no less than the chance that all folds agree in sign.
+        """
+        mean, deviation, shape = np.where(self.value > 0, self._gamma(0), self._gamma(1))
+        zero = shape + np.sqrt(shape) * (abs(self.value) - mean) / deviation
+        found = (2 * special().gammaincc(shape, np.maximum(zero, 0))).clip(max=1)
+        found = np.where(deviation == 0, 0, found)
+        found = np.where((self.value == 0) | np.isinf(mean), 1, found)
+        return np.asarray(np.maximum(found, 2.0 ** (1 - len(self.influences))))
+
+    def _gamma(self, side: int, growth: float = 1, level: float = LEVEL) -> Floats:
+        """The mean, deviation and shape of how far the value may fall (side 0) or rise (side 1)."""
         upper, share = (1 + level) / 2, self.leverage / growth
         examples = np.maximum(1 / self.leverage, 2) if len(self.influences) > 1 else 1
         freedom = (np.minimum(len(self.influences), examples) - 1) * growth
         # The spread is itself estimated, which Student's quantile allows for.
         seen = self.influences * special().stdtrit(freedom, upper) / special().ndtri(upper)
-
-        def reach(influences: Floats, step: Floats) -> Floats:
-            unseen = step / growth / (1 + share)
-            variance = (influences**2).sum(axis=0) / growth / (1 + share) ** 2
-            variance += unseen**2 / (1 + 2 * share)
-            third = 2 * ((influences**3).sum(axis=0) / growth**2 + unseen**3)
-            skewness = np.clip(third / ((1 + 2 * share) * (1 + 3 * share)) / variance**1.5, 1e-3, 2)
-            shape = 4 / skewness**2
-            quantile = (special().gammaincinv(shape, upper) - shape) / np.sqrt(shape)
-            found = unseen + np.where(variance == 0, 0, quantile * np.sqrt(variance))
-            return np.where(np.isinf(step), np.inf, found)
-
-        low, high = (
-            self.value - reach(-seen, self.steps[0]),
-            self.value + reach(seen, self.steps[1]),
-        )
-        least, most = np.minimum(self.bounds[0], self.value), np.maximum(self.bounds[1], self.value)
-        return np.maximum(low, least), np.minimum(high, most)
-
-    @np.errstate(all="ignore")
-    def p_value(self) -> Floats:
-        """Student's two-sided p-value, but no less than the chance that all folds agree in sign."""
-        folds, error = len(self.influences), np.sqrt((self.influences**2).sum(axis=0))
-        statistic = np.where(self.value == 0, 0, abs(self.value) / error)
-        return np.asarray(
-            np.maximum(2 * special().stdtr(folds - 1, -statistic), 2.0 ** (1 - folds))
-        )
+        unseen = self.steps[side] / growth / (1 + share)
+        variance = (seen**2).sum(axis=0) / growth / (1 + share) ** 2 + unseen**2 / (1 + 2 * share)
+        third = 2 * ((1 if side else -1) * (seen**3).sum(axis=0) / growth**2 + unseen**3)
+        skewness = np.clip(third / ((1 + 2 * share) * (1 + 3 * share)) / variance**1.5, 1e-3, 2)
+        return np.array(np.broadcast_arrays(unseen, np.sqrt(variance), 4 / skewness**2))
 
 
 @np.errstate(all="ignore")
@@ -155,18 +158,23 @@ class WorstGroup:
     offsets: Floats
     higher_is_better: bool
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.own.bounds
+
     def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[Value, Value]:
         # Any one group that looks too bad by chance would pull the better end down with it.
         strict = 1 - (1 - level) / len(self.offsets)
-        levels = (level, strict) if self.higher_is_better else (strict, level)
+        usual, wide = (self.groups.interval(growth, each) for each in (level, strict))
+        ends = (usual[0], wide[1]) if self.higher_is_better else (wide[0], usual[1])
         worst = np.fmin if self.higher_is_better else np.fmax
-        low, high = (
-            worst.reduce(self.groups.interval(growth, each)[side] + self.offsets, axis=0)
-            for side, each in enumerate(levels)
-        )
+        low, high = (worst.reduce(each + self.offsets, axis=0) for each in ends)
         own_low, own_high = self.own.interval(growth, level)
-        return np.maximum(np.minimum(low, own_low), self.own.bounds[0]), np.minimum(
-            np.maximum(high, own_high), self.own.bounds[1]
+        # Whichever group is the worst, it goes no further than some group does.
+        least = np.fmax(np.min(wide[0], axis=0), self.bounds[0])
+        most = np.fmin(np.max(wide[1], axis=0), self.bounds[1])
+        return np.maximum(np.minimum(low, own_low), least), np.minimum(
+            np.maximum(high, own_high), most
         )
 
     def p_value(self) -> Floats:

@@ -14,6 +14,7 @@ class Flips:
     lost: int
     won: int
     rows: int
+    bounds = (-1.0, 1.0)
 
     def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[float, float]:
         """Tango's (1998) score interval, on `growth` times as many rows like these."""
@@ -59,6 +60,7 @@ class Misses:
 
     count: int
     rows: int
+    bounds = (-1.0, 0.0)
 
     def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[float, float]:
         """Wilson's interval for the change in agreement, on `growth` times as many such rows."""

@@ -197,6 +197,11 @@ def judge(
     They share the chance of a false pass equally (Bonferroni's correction).
     """
     limit, level = allowed_drop(max_drop, name, difference.baseline), 1 - (1 - LEVEL) / candidates
+    if limit >= (most := abs(difference._evidence.bounds[not difference.higher_is_better])):
+        raise ValueError(
+            f"{name} cannot get worse by more than {most:g}, so max_drop={limit:g} would let "
+            "anything pass; one point is 0.01"
+        )
     allowed = f"{limit:.3g} ({max_drop.strip()})" if isinstance(max_drop, str) else f"{limit:g}"
     evidence, estimates = [difference._evidence], difference._estimates
     if isinstance(max_drop, str) and estimates:

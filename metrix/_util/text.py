@@ -39,7 +39,7 @@ def number(value: Value, sign: str = "", scale: float = math.nan) -> str:
     if not math.isfinite(value := float(value)):
         return str(value)
     scale = scale if math.isfinite(scale) else abs(value)
-    return format(value, sign + (".4f" if scale == 0 or 1e-3 <= scale < 1e6 else ".2e"))
+    return format(value, sign + (".4f" if 0 in (scale, value) or 1e-3 <= scale < 1e6 else ".2e"))
 
 
 def interval(ends: Sequence[Value], sign: str = "", scale: float = math.nan) -> str:

@@ -54,6 +54,7 @@ WRITERS = {
     "b.csv": lambda path: as_a_spreadsheet_saves_it(path, "utf-8-sig"),
     "c.txt": lambda path: as_a_spreadsheet_saves_it(path, "utf-16"),
     "a.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
+    "a.json": lambda path: FRAME.to_json(path, orient="records", indent=1),
     "a.parquet": lambda path: duckdb.read_csv("a.csv").write_parquet(path),
 }
 
@@ -121,6 +122,12 @@ def test_the_harnesss_logs_are_read_as_they_are(run):
         ('y,p,text\na,a,"x\nb,b,"y" z\n', "", "unterminated quote"),
         ("y,p\na,a\ny,p\nb,b\n", "", "the header comes again"),
         ('y,p,text\na,a,"x\nb,a,y\n\nb,b,5"\nb,b,z', "", "line 5: a quote ends here"),
+        ("y,p\n0,no\n1,yes", "", "the predictions ('no', 'yes') have no class in common"),
+        ('y,p\n0,"[1, 0]"\n1,"[0, 1]"', "--metrics top2", "save lists as Parquet"),
+        ("y,p\n0,0.2\n1,0.7", "--metrics auroc,f1", "pass --metrics NAME:threshold=0.5"),
+        ("y,p\n0,0.2\n1,0.7", "--metrics ce", '"bce"'),
+        ("y,p\n0,0\n1,1", "--by y --by p", "--by takes one value"),
+        ("y,p,q\n0,0,1\n1,1,1", "--pred q --max-drop 1", "would let anything pass"),
         ("y,p\na,a\nNA,b\n", "", "line 3: 'y' ('NA') stands for an empty cell"),
         ("y,p,s\na,a,t\nb,a,\n", "--where s=t", "line 3: 's' is empty"),
         ('y,p\n1,"1,5"\n', "--metrics mae --decimal .", "('1,5') is no number"),
@@ -189,6 +196,17 @@ def test_windows_text_truth_values_and_clusters(run):
     Path("b.csv").write_bytes(b"y,p,t,s\r\no\x92wl,5,True,0.9\ncat,7,False,0.2\rcat,7,False,0.1")
     assert run("b.csv --label y --pred p --metrics ari")["metrics"] == {"adjusted_rand": 1}
     assert run("b.csv --label t --pred s --metrics auroc --positive True")["metrics"]["auroc"] == 1
+
+
+def test_labels_may_lie_in_a_file_of_their_own(run):
+    FRAME.assign(y=FRAME.truth == "dog", late=FRAME.id > 50)[["id", "y", "late"]].to_csv("gold.csv")
+    FRAME.assign(y=FRAME.new == "dog")[["id", "y"]][::-1].to_csv("sent.csv")
+    flags = "--id id --label y --pred y --by late --metrics mcc,confusion_matrix"
+    found = run(f"sent.csv --labels gold.csv {flags}")["metrics"]
+    pair = np.array([FRAME.truth == "dog", FRAME.new == "dog"])
+    assert found["mcc"] == pytest.approx(sk.matthews_corrcoef(*pair))
+    assert found["mcc_by_group/True"] == pytest.approx(sk.matthews_corrcoef(*pair[:, 51:]))
+    assert found["confusion_matrix/0/1"] == sk.confusion_matrix(*pair)[0, 1]
 
 
 def test_ratings_are_ranked(run):

@@ -74,3 +74,26 @@ def test_a_gain_is_called_one_and_what_is_unknown_is_no_number():
     low, high = report.metrics["score"].interval
     assert f"better by 0.5 (95% interval {low:.3g} to {high:.3g})" in report.verdict(0.01).reason
     assert "nan" not in str(report)
+
+
+def test_columns_that_share_no_class_are_refused():
+    with pytest.raises(ValueError, match="no class in common"):
+        metrix.compare_predictions([0, 1], ["no", "yes"], [0, 1])
+
+
+def test_a_p_value_agrees_with_its_interval(rng):
+    noise = rng.lognormal(size=24) - 1.6
+    found = [
+        metrix.compare_predictions(None, noise * 0 + 2, noise + 2 + gain).metrics["score"]
+        for gain in np.linspace(-4, 4, 17)
+    ]
+    are_clear = [x.interval[0] * x.interval[1] > 0 for x in found]
+    assert [x.p_value < 0.05 for x in found] == are_clear != [are_clear[0]] * 17
+
+
+def test_the_worst_group_changes_no_more_than_some_group_does(rng):
+    errors, group = rng.uniform(20, 80, 400), np.arange(400) % 2
+    errors[group == 1] = errors[group == 0]  # So either may be the worst.
+    found = metrix.compare_predictions(0 * errors, errors, errors + 1 + group, "mae", group=group)
+    low, high = found.metrics["mae_worst_group"].interval
+    assert 0.9 < low < 2 < high < 2.1

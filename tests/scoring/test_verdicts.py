@@ -76,7 +76,7 @@ def test_the_samples_of_a_question_count_once(rng):
     found = compare(
         np.int32(before), np.int32(after), np.ones(320, int), extras={"cluster": questions}, size=50
     ).metrics["accuracy"]
-    assert found.p_value == pytest.approx(0.27, abs=0.06)
+    assert found.p_value == pytest.approx(stats.binomtest(2, 2 + 5).pvalue, abs=0.06)
 
 
 def test_the_chunks_of_a_document_count_once(rng):

@@ -1,6 +1,7 @@
 """The command `evaluate`."""
 
 import contextlib
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 
@@ -9,13 +10,14 @@ from metrix._cli import values
 from metrix._cli.commands.checks import check_outputs
 from metrix._cli.commands.judging import judged
 from metrix._cli.data.sources import refuse
-from metrix._cli.output import InputError, Outcome, as_json
+from metrix._cli.output import Outcome, as_json
 from metrix._cli.tables import reading
 from metrix._cli.tables.table import Predictions, open_tables
 from metrix._cli.tables.trec import open_runs
 from metrix._data.batch import count_examples
 from metrix._scoring.saved.choices import without_repeats
 from metrix._scoring.saved.predictions import compare_columns
+from metrix._statistics.proportions import LEVEL
 from metrix._util.text import interval, number, table
 
 _TABLE_FLAGS = ("label", "pred", "id", "by", "cluster", "where", "positive", "decimal")
@@ -34,13 +36,10 @@ def evaluate(args: Namespace) -> Outcome:
 
 @contextlib.contextmanager
 def _opened(args: Namespace) -> Iterator[Predictions]:
-    if args.labels is None:
+    if args.labels is None or any(getattr(args, name) for name in _TABLE_FLAGS):
         with reading.connected() as database:
             yield open_tables(database, args)
-        return
-    if name := next((name for name in _TABLE_FLAGS if getattr(args, name)), None):
-        raise InputError(f"--{name} is for tables, whose column of labels is named by --label")
-    if args.labels.suffix.lower() == ".json":
+    elif args.labels.suffix.lower() == ".json":
         from metrix._cli.tables.coco import open_results
 
         refuse(args, ["metrics"], "with COCO's files, which get COCO's figures")
@@ -56,7 +55,9 @@ def _values(predictions: Predictions) -> Outcome:
     for batch in predictions:
         metric.update(batch.labels, batch.inputs["0"], group=batch.group, cluster=batch.cluster)
         count += count_examples(batch)
-    found, intervals = without_repeats(metric.result()), without_repeats(metric.intervals())
+    # Unlike `result` and `intervals`, these give the cells of a matrix too.
+    found = without_repeats(metric._flat(metric.get_global_name_value(), most_axes=math.inf))
+    intervals = without_repeats(metric._intervals(LEVEL, False, "", most_axes=math.inf))
     rows = [("metric", "value", "95% interval")]
     for name, value in found.items():
         rows.append((name, number(value), interval(intervals[name])))

@@ -54,7 +54,8 @@ def open_data(args: Namespace, inputs: Sequence[Input], model_file: Path | None)
     if args.data.suffix.lower() not in (".npy", ".npz"):
         raise InputError(
             f"{args.data}: --data is an .npz or .npy file, a folder of pictures, or text for a "
-            "language model; a label list goes in --labels"
+            "language model, with --tokenizer if the model brings none; a label list goes in "
+            "--labels"
         )
     refuse(args, _PICTURE_FLAGS, "with arrays, which reach the model as they are")
     return Loader(_arrays(args, inputs, optional), args)

@@ -147,13 +147,16 @@ class TableColumn:
         return "," if has[","] else "."
 
 
-def names_in(columns: Sequence[TableColumn], what: str) -> ClassNames:
-    """The distinct values of the columns, as integers if they all are."""
-    are_integers, names = all(each.has_integers for each in columns), set[Any]()
+def names_in(columns: Sequence[TableColumn], what: str) -> list[ClassNames]:
+    """The distinct values of each column, as integers if those of all are."""
+    are_integers, found = all(each.has_integers for each in columns), []
+    if are_integers and what == "groups":  # Truth values keep their names.
+        are_integers = columns[0].value(f"any_value({columns[0].text}) ~ '.*[0-9].*'")
     for each in columns:
         value = f"{each.number}::INT" if are_integers else each.name
         query = f"SELECT DISTINCT {value} FROM {each.file.name} LIMIT {MAX_NAMES + 1}"
-        names.update(name for (name,) in each.database.execute(query).fetchall())
+        found.append(sorted(name for (name,) in each.database.execute(query).fetchall()))
+    names = set[Any]().union(*found)
     if len(names) > MAX_NAMES:
         raise InputError(f"{columns[0].title!r} has over {MAX_NAMES:,} different {what}")
     # R, Python and spreadsheets write these for empty cells. As a group, NA may well be a place.
@@ -168,7 +171,7 @@ def names_in(columns: Sequence[TableColumn], what: str) -> ClassNames:
                 f"the {what} {seen[folded(name)]!r} and {name!r} differ only in letter case or "
                 "in Unicode form; spell them alike, or tell them apart in another way"
             )
-    return sorted(names)
+    return list(found)
 
 
 def ids_of(column: TableColumn, names: ClassNames, kind: str) -> str:

@@ -1,4 +1,4 @@
-"""Loads some columns of a CSV, TSV, Parquet or JSON Lines file into DuckDB."""
+"""Loads some columns of a CSV, TSV, Parquet, JSON or JSON Lines file into DuckDB."""
 
 import contextlib
 import csv
@@ -64,7 +64,7 @@ class File:
 
     def place(self, row: int) -> str:
         """Where a row is, for an error. DuckDB doesn't count lines, so they are counted here."""
-        if self.path.suffix.lower() == ".parquet":
+        if self.path.suffix.lower() in (".parquet", ".json"):
             return f"{self.path}, row {row + 1}"
         with self.path.open(
             encoding=self.dialect and self.dialect.encoding, errors="replace", newline=""
@@ -89,8 +89,8 @@ def load(
         with tempfile.TemporaryDirectory(prefix="metrix-") as folder:
             if suffix == ".parquet":
                 source = f"read_parquet({_only(path)})"
-            elif suffix in JSON_LINES:
-                source = _json_lines(database, path)
+            elif suffix in (".json", *JSON_LINES):
+                source = _json(database, path)
             else:
                 dialect = _dialect(path, needed)
                 source, keep = _csv(_plain_copy(path, dialect, Path(folder)), dialect)
@@ -141,12 +141,13 @@ def _types(database: Database, source: str) -> dict[str, str]:
     return {x[0]: x[1] for x in database.execute(f"DESCRIBE FROM {source}").fetchall()}
 
 
-def _json_lines(database: Database, path: Path) -> str:
+def _json(database: Database, path: Path) -> str:
     """The source of the file's values, with strings as they were written."""
+    read = "read_json" if path.suffix.lower() == ".json" else "read_ndjson"
     # At this depth, DuckDB tells objects from strings.
-    found = _types(database, f"read_ndjson({_only(path)}, sample_size = -1, maximum_depth = 3)")
+    found = _types(database, f"{read}({_only(path)}, sample_size = -1, maximum_depth = 3)")
     types = (f"{quoted(name)}: {quoted(_as_written(kind))}" for name, kind in found.items())
-    return f"read_ndjson({_only(path)}, columns = {{{', '.join(types)}}})"
+    return f"{read}({_only(path)}, columns = {{{', '.join(types)}}})"
 
 
 def _as_written(kind: str) -> str:

@@ -50,19 +50,21 @@ class Predictions(Source):
 
 
 def open_tables(database: Database, args: Namespace) -> Predictions:
+    if args.labels and not args.label:
+        raise InputError(f"name the column of labels in {args.labels} with --label")
     if not args.pred:
         raise InputError("name the column of predictions with --pred, or give a run's --labels")
-    if args.file[1:] and (args.id is None or len(args.pred) not in (1, len(args.file))):
+    paths = [args.labels, *args.file] if args.labels else args.file
+    if paths[1:] and (
+        args.id is None or (args.file[1:] and len(args.pred) not in (1, len(args.file)))
+    ):
         raise InputError("several files are joined by --id, and take one --pred, or one for each")
-    own = (
-        [[x] for x in args.pred * len(args.file)][: len(args.file)]
-        if args.file[1:]
-        else [args.pred]
-    )
+    own = [[x] for x in args.pred * len(args.file)] if args.file[1:] else [args.pred]
+    own = [[]] * bool(args.labels) + own[: len(args.file)]
     shared = [args.id, *(column for column, _ in args.where)]
-    same = [x for x in (args.label, _QUESTION) if x and x not in args.pred and args.file[1:]]
+    same = [x for x in (args.label, _QUESTION) if x and x not in args.pred and paths[1:]]
     files = []
-    for number, (path, names) in enumerate(zip(args.file, own, strict=True)):
+    for number, (path, names) in enumerate(zip(paths, own, strict=True)):
         extra = [] if number else [args.label, args.by, args.cluster]
         needed = [name for name in (*names, *shared, *extra) if name is not None]
         files.append(load(database, path, f"t{number}", needed, [_FILTER, *same]))
@@ -84,7 +86,7 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
         if title in files[0].columns and title in file.columns:
             _check_same(column(title), column(title, file), source)
     metrics, (*predicted, labels) = _settled(args, kinds, preds, args.label and column(args.label))
-    groups = names_in([column(args.by)], "groups") if args.by else None
+    groups = names_in([column(args.by)], "groups")[0] if args.by else None
     group = ids_of(column(args.by), groups, "groups") if groups else "NULL"
     cluster = f"(hash({column(args.cluster).text}) % 2147483647)::INT" if args.cluster else "NULL"
     wanted = ", ".join(f"{x} AS c{at}" for at, x in enumerate([labels, group, cluster, *predicted]))
@@ -95,7 +97,8 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
     is_given = [x != "NULL" for x in (labels, group, cluster, *predicted)]
 
     def read() -> Iterator[Batch]:
-        for start in range(0, preds[0].value("max(rowid)") + 1, _ROWS_AT_ONCE):
+        (last,) = database.execute("SELECT max(rowid) FROM t0").fetchone()
+        for start in range(0, last + 1, _ROWS_AT_ONCE):
             query = f"FROM {rows} WHERE line >= {start} AND line < {start + _ROWS_AT_ONCE}"
             _, *found = database.execute(query).fetchnumpy().values()
             truth, in_group, ids, *columns = (
@@ -107,10 +110,10 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
         query = f"SELECT rowid FROM t0 LIMIT 1 OFFSET {index}"
         return files[0].place(database.execute(query).fetchone()[0])
 
-    titles = list(map(str, args.file)) if files[1:] else args.pred
+    titles = list(map(str, args.file)) if args.file[1:] else args.pred
     if len(set(titles)) < len(titles):
         raise InputError(f"{listing(titles)}: one of them is given twice")
-    return Predictions(titles, with_groups(metrics, groups), read, listing(args.file, 99), name)
+    return Predictions(titles, with_groups(metrics, groups), read, listing(paths, 99), name)
 
 
 def _select_rows(database: Database, file: File, args: Namespace) -> None:

@@ -19,7 +19,9 @@ from metrix.inputs import Classes
 SUFFIX = ".metrix"
 _COLUMNS = ("labels", "mask", "weight", "group", "cluster")
 _INPUT = "inputs/"
-_ESTIMATES = "The figures of the KL divergence are estimates, from a record of the baseline."
+_ESTIMATES = (
+    "The figures of the KL divergence are estimates, from a sample of the baseline's logits."
+)
 _SKETCHED = {"hit", "predicted", "rank", "label_log_probability", "confidence"}
 
 

@@ -44,7 +44,9 @@ def damage(report: HasDamage, most: int) -> Iterator[Section]:
     if report.worst:
         has_names = any(each.name for each in report.worst)
         rows = [[place(x), f"{x.loss:+.3g}", shortened(x.name or "")] for x in report.worst[:most]]
-        rows.insert(0, ["example", unit, "name or text"])
+        rows.insert(
+            0, ["example", f"{unit} in all" if report.worst_tokens else unit, "name or text"]
+        )
         yield Section("Worst examples", [row[: 2 + has_names] for row in rows], has_names)
     if report.worst_tokens:
         rows = [

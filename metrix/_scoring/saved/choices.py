@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from metrix._core.base import EvalMetric
 from metrix._core.registry import create, find
 from metrix._metrics.classification.clustering import FromContingency
+from metrix._metrics.classification.likelihood import CrossEntropy
 from metrix._metrics.classification.ranking import Ranking
 from metrix._metrics.values import Mean
 from metrix._metrics.wrappers.groups import PerGroup
@@ -27,15 +28,20 @@ class KnownClasses(NamedTuple):
         number: how many there are.
         has_positive: whether there are two, of which the second is the positive one.
         has_one_score: whether each prediction is a score for that one.
+        columns: those that the labels have, and then those of each column of predicted classes.
     """
 
     names: ClassNames | None
     number: int
     has_positive: bool = False
     has_one_score: bool = False
+    columns: Sequence[ClassNames] = ()
 
     @classmethod
-    def named(cls, names: ClassNames, *, has_one_score: bool, positive: str | None = None) -> Self:
+    def named(
+        cls, columns: Sequence[ClassNames], *, has_one_score: bool, positive: str | None = None
+    ) -> Self:
+        names: list[Any] = sorted(set[Any]().union(*columns))
         order: list[Any] = sorted(names, key=lambda x: x.casefold() if isinstance(x, str) else x)
         order = [0, 1] if set(order) <= {0, 1} else order
         if positive is not None:
@@ -47,7 +53,7 @@ class KnownClasses(NamedTuple):
                 )
             order.sort(key=lambda name: str(name) == positive)
         is_known = positive is not None or tuple(str(x).lower() for x in order) in _NO_AND_YES
-        return cls(order, len(order), is_known, has_one_score)
+        return cls(order, len(order), is_known, has_one_score, columns)
 
 
 def metric_for(name: str, options: dict[str, Any], classes: KnownClasses | None) -> EvalMetric:
@@ -60,12 +66,20 @@ def metric_for(name: str, options: dict[str, Any], classes: KnownClasses | None)
         raise ValueError("the classes are those of the data, so leave class_names out")
     if not issubclass(kind, FromContingency):
         _check_meaning(classes, is_ranking=issubclass(kind, Ranking))
+    if classes.has_one_score and classes.number == 2:
+        if "threshold" in accepted and "threshold" not in given:
+            raise ValueError(
+                "the predictions are scores; to make classes of them, pass threshold=0.5"
+            )
+        if issubclass(kind, CrossEntropy):
+            raise ValueError('it needs a score for each class; for one score, ask for "bce"')
     if "class_names" in given or given.get("num_classes", classes.number) != classes.number:
         return create(name, **options)
     own: dict[str, Any] = {"class_names": classes.names} if classes.names else {}
     if not classes.names and "num_classes" in accepted:
         own["num_classes"] = classes.number
-    if classes.has_positive and "average" in accepted and "average" not in given:
+    chooses_average = "average" in accepted and accepted["average"].default == "auto"
+    if classes.has_positive and chooses_average and "average" not in given:
         own["average"] = "binary"
     return create(name, **own | options)
 
@@ -73,6 +87,14 @@ def metric_for(name: str, options: dict[str, Any], classes: KnownClasses | None)
 def _check_meaning(classes: KnownClasses, *, is_ranking: bool) -> None:
     """Raise if it would be a guess which class a predicted number stands for."""
     names: list[Any] = list(classes.names or ())
+    for own in classes.columns[1:]:
+        if set(own).isdisjoint(classes.columns[0]):
+            are_lists = str(own[0]).startswith("[")
+            raise ValueError(
+                f"the labels ({listing(classes.columns[0], 3)}) and the predictions "
+                f"({listing(own, 3):.80}) have no class in common; "
+                + ("save lists as Parquet or JSON Lines" if are_lists else "spell them alike")
+            )
     if classes.has_one_score and classes.number == 2 and not classes.has_positive:
         raise ValueError(
             f"each score may be for either of {listing(names)}; say which, with the "

@@ -195,10 +195,9 @@ def _classes(labels: HostArray, columns: Sequence[HostArray]) -> KnownClasses | 
     has_one_score = any(
         x.dtype.kind == "f" or (labels.dtype.kind == "U" and x.dtype.kind in "biu") for x in columns
     )
-    names = np.unique(labels if has_one_score else np.concatenate([labels, *columns]))
-    return KnownClasses.named(
-        (names + 0 if names.dtype == bool else names).tolist(), has_one_score=has_one_score
-    )
+    found = [np.unique(x) for x in (labels, *([] if has_one_score else columns))]
+    kind = np.result_type(*found, *([] if labels.dtype.kind == "U" else [np.int8]))
+    return KnownClasses.named([x.astype(kind).tolist() for x in found], has_one_score=has_one_score)
 
 
 def _as_integers_if_whole(column: HostArray) -> HostArray:
