@@ -178,7 +178,10 @@ class WorstGroup:
         )
 
     def p_value(self) -> Floats:
-        return self.own.p_value()
+        """If all groups move one way, so does the worst, whichever that is."""
+        are_alike = np.ptp(np.sign(self.groups.value), axis=0) == 0
+        of_all = len(self.offsets) * self.groups.p_value().max(axis=0)
+        return np.asarray(np.fmin(self.own.p_value(), np.where(are_alike, of_all, np.nan)))
 
 
 def difference(baseline: Estimate, candidate: Estimate) -> Jackknife | WorstGroup:

@@ -97,3 +97,4 @@ def test_the_worst_group_changes_no_more_than_some_group_does(rng):
     found = metrix.compare_predictions(0 * errors, errors, errors + 1 + group, "mae", group=group)
     low, high = found.metrics["mae_worst_group"].interval
     assert 0.9 < low < 2 < high < 2.1
+    assert found.metrics["mae_worst_group"].p_value < 0.05
