@@ -125,6 +125,7 @@ def test_the_harnesss_logs_are_read_as_they_are(run):
         ("y,p\n0,no\n1,yes", "", "the predictions ('no', 'yes') have no class in common"),
         ('y,p\n0,"[1, 0]"\n1,"[0, 1]"', "--metrics top2", "save lists as Parquet"),
         ("y,p\n0,0.2\n1,0.7", "--metrics auroc,f1", "pass --metrics NAME:threshold=0.5"),
+        ("y,p\na b,\nTotal", "--metrics wer", "line 3: 'p' is empty"),
         ("y,p\n0,0.2\n1,0.7", "--metrics ce", '"bce"'),
         ("y,p\n0,0\n1,1", "--by y --by p", "--by takes one value"),
         ("y,p,q\n0,0,1\n1,1,1", "--pred q --max-drop 1", "would let anything pass"),

@@ -302,7 +302,7 @@ def test_every_run_is_on_the_named_provider(tmp_path, cuda, provider):
     stats = quant.collect_statistics(path, batches, provider=provider)
     quant.quantize_model(path, stats, provider=provider)(x)
     metrix.score(path, batches, provider=provider)
-    quant.tune(path, stats, batches, max_drop=1, progress=False, provider=provider)
+    quant.tune(path, stats, batches, max_drop=0.9, progress=False, provider=provider)
     assert set(cuda.runs) == {"CUDAExecutionProvider"}
 
     on_cpu = quant.quantize_model(path, stats)

@@ -1,5 +1,7 @@
 """`score`, `compare` and `collect_statistics` take `task`, `from_logits` and `devices` alike."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,6 +111,9 @@ def test_statistics_from_several_devices_are_those_from_one(tmp_path):
     for devices in (None, 4):
         stats = quant.collect_statistics(classifier, BATCHES, [], devices=devices)
         stats.save(tmp_path / f"{devices}.json")
-    assert (tmp_path / "4.json").read_text() == (tmp_path / "None.json").read_text()
+    several, one = (json.loads((tmp_path / f"{x}.json").read_text())["tensors"] for x in (4, None))
+    for name, summary in one.items():
+        np.testing.assert_allclose(several[name].pop("sums"), summary.pop("sums"), atol=1e-4)
+    assert several == one
     int8 = quant.quantize_model(classifier, stats)
     assert "Error by layer" in metrix.compare(classifier, int8, BATCHES, devices=4).to_html()

@@ -99,10 +99,8 @@ def load(
             wanted = dict.fromkeys([*needed, *(each for each in optional if each in names)])
             places = [_place_of(each, names, path) for each in wanted]
             # Trimming is slow, so it is done once.
-            # A CSV file cannot tell an empty text from a missing one.
-            text = "coalesce(#{}, '')" if dialect else "#{}"
             cells = [
-                f"trim({text.format(at)}, ' \t\r\u00a0')" if kind == "VARCHAR" else f"#{at}"
+                f"trim(#{at}, ' \t\r\u00a0')" if kind == "VARCHAR" else f"#{at}"
                 for at, kind in enumerate(types.values(), 1)
             ]
             picked = ", ".join(f"{cells[place]} AS c{at}" for at, place in enumerate(places))
@@ -172,11 +170,12 @@ def _csv(path: Path, dialect: _Dialect) -> tuple[str, str]:
     """The source of a CSV file's cells as text, and the condition that a row isn't empty."""
     cells = [f"f{number}" for number in range(len(dialect.names) + 1)]
     types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
-    # Unless DuckDB is strict, a quote that isn't closed swallows the rows after it.
+    # Unless DuckDB is strict, a quote that isn't closed swallows the rows after it. No cell reads
+    # as NULL, which is left for those that a short row lacks.
     options = (
         f"auto_detect = false, header = false, columns = {{{types}}}, null_padding = true, "
         "parallel = false, strict_mode = true, quote = '\"', escape = '\"', "
-        f"allow_quoted_nulls = false, delim = '{dialect.separator}'"
+        f"nullstr = '{_END * 2}', delim = '{dialect.separator}'"
     )
     row = ", ".join(cells)
     is_header = " AND ".join(f"f{at} = {quoted(x)}" for at, x in enumerate(dialect.names) if x)

@@ -49,8 +49,9 @@ def collect_statistics(
     """Run the float model once over `batches`, and summarize the input of each layer.
 
     A summary is each channel's extremes and moments, and a histogram. It has a fixed size,
-    doesn't depend on the order of the batches, and leaves masked rows and padding out. The first
-    batches are kept too, up to about a million values, for GPTQ and for `quantize_model`'s check.
+    depends on the order of the batches only by the rounding of its sums, and leaves masked rows and
+    padding out. The first batches are kept too, up to about a million values, for GPTQ and for
+    `quantize_model`'s check.
 
     Args:
         model: a JAX callable or the path of an ONNX file.
