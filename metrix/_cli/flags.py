@@ -71,6 +71,7 @@ class _Parser(argparse.ArgumentParser):
         # An abbreviation that works today would stop working when a flag is added.
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+        self.register("action", None, _Once)
 
     def error(self, message: str) -> NoReturn:
         note(f"error: {message} (see {self.prog} --help)")
@@ -176,7 +177,6 @@ def _flag(
     summary: str,
     **options: Any,
 ) -> None:
-    options.setdefault("action", _Once)
     group.add_argument(name, metavar=metavar, type=read, help=summary, **options)
 
 

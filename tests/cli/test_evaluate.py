@@ -180,6 +180,11 @@ def test_json_values_that_are_no_predictions_are_named(run, preds, flags, messag
     assert message in run(f"b.jsonl --pred p {flags}", 2)
 
 
+def test_json_of_columns_is_not_one_example(run):
+    Path("b.json").write_text('{"y": [1, 0], "p": [1, 1]}')
+    assert "holds one object" in run("b.json --label y --pred p --metrics mae", 2)
+
+
 def test_a_lone_column_keeps_its_empty_cells(run):
     pd.DataFrame({"p": [1, None, 0]}).to_csv("b.csv", index=False)
     assert "line 3: 'p' is empty" in run("b.csv --pred p", 2)

@@ -79,6 +79,8 @@ def test_a_gain_is_called_one_and_what_is_unknown_is_no_number():
 def test_columns_that_share_no_class_are_refused():
     with pytest.raises(ValueError, match="no class in common"):
         metrix.compare_predictions([0, 1], ["no", "yes"], [0, 1])
+    ones = np.ones(50, np.uint64)
+    assert metrix.compare_predictions(ones, ones, ones * 2).verdict(0.1) == "fail"
 
 
 def test_a_p_value_agrees_with_its_interval(rng):

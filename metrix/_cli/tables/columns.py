@@ -151,7 +151,7 @@ def names_in(columns: Sequence[TableColumn], what: str) -> list[ClassNames]:
     """The distinct values of each column, as integers if those of all are."""
     are_integers, found = all(each.has_integers for each in columns), []
     if are_integers and what == "groups":  # Truth values keep their names.
-        are_integers = columns[0].value(f"any_value({columns[0].text}) ~ '.*[0-9].*'")
+        are_integers = columns[0].value(f"bool_or({columns[0].text} ~ '.*[0-9].*')")
     for each in columns:
         value = f"{each.number}::INT" if are_integers else each.name
         query = f"SELECT DISTINCT {value} FROM {each.file.name} LIMIT {MAX_NAMES + 1}"

@@ -119,8 +119,13 @@ def load(
     query = f"SELECT min(rowid) FROM {name} WHERE is_joined NOTNULL HAVING bool_and(is_joined)"
     if joined := database.execute(query).fetchone():
         raise InputError(
-            f"{file.place(joined[0])}: a quote ends here that began on an earlier line, which may "
-            'be a row of its own; write a quote within a cell as "", or save the table as Parquet'
+            f"{file.place(joined[0])}: a quote ends here that began on an earlier line, and "
+            'those lines all look like rows. If they are, write a quote within a cell as ""; if '
+            "they are one text, save the table as Parquet or JSON Lines"
+        )
+    if suffix == ".json" and database.execute(f"SELECT count(*) FROM {name}").fetchone() == (1,):
+        raise InputError(
+            f'{path} holds one object; save one for each row, as orient="records" does'
         )
     return file
 

@@ -88,7 +88,8 @@ def _check_meaning(classes: KnownClasses, *, is_ranking: bool) -> None:
     """Raise if it would be a guess which class a predicted number stands for."""
     names: list[Any] = list(classes.names or ())
     for own in classes.columns[1:]:
-        if set(own).isdisjoint(classes.columns[0]):
+        # On examples of one class, a model may well give one other class throughout.
+        if set(own).isdisjoint(classes.columns[0]) and len(own) + len(classes.columns[0]) > 2:
             are_lists = str(own[0]).startswith("[")
             raise ValueError(
                 f"the labels ({listing(classes.columns[0], 3)}) and the predictions "

@@ -196,7 +196,7 @@ def _classes(labels: HostArray, columns: Sequence[HostArray]) -> KnownClasses | 
         x.dtype.kind == "f" or (labels.dtype.kind == "U" and x.dtype.kind in "biu") for x in columns
     )
     found = [np.unique(x) for x in (labels, *([] if has_one_score else columns))]
-    kind = np.result_type(*found, *([] if labels.dtype.kind == "U" else [np.int8]))
+    kind = str if any(x.dtype.kind == "U" for x in found) else int
     return KnownClasses.named([x.astype(kind).tolist() for x in found], has_one_score=has_one_score)
 
 
