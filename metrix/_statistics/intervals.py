@@ -74,15 +74,12 @@ class Jackknife:
     @np.errstate(all="ignore")
     def interval(self, growth: float = 1, level: float = LEVEL) -> tuple[Value, Value]:
         """Its ends, on `growth` times as many examples like these. One fold gives NaN."""
-
-        def reach(side: int) -> Floats:
-            mean, deviation, shape = self._gamma(side, growth, level)
-            quantile = (special().gammaincinv(shape, (1 + level) / 2) - shape) / np.sqrt(shape)
-            found = mean + np.where(deviation == 0, 0, quantile * deviation)
-            return np.where(np.isinf(mean), np.inf, found)
-
+        mean, deviation, shape = self._gammas(growth, level)
+        quantile = (special().gammaincinv(shape, (1 + level) / 2) - shape) / np.sqrt(shape)
+        reach = mean + np.where(deviation == 0, 0, quantile * deviation)
+        fall, rise = np.where(np.isinf(mean), np.inf, reach)
         least, most = np.minimum(self.bounds[0], self.value), np.maximum(self.bounds[1], self.value)
-        return np.maximum(self.value - reach(0), least), np.minimum(self.value + reach(1), most)
+        return np.maximum(self.value - fall, least), np.minimum(self.value + rise, most)
 
     @np.errstate(all="ignore")
     def p_value(self) -> Floats:
@@ -90,25 +87,26 @@ class Jackknife:
 
         It is no less than the chance that all folds agree in sign.
         """
-        mean, deviation, shape = np.where(self.value > 0, self._gamma(0), self._gamma(1))
+        mean, deviation, shape = (np.where(self.value > 0, x[0], x[1]) for x in self._gammas())
         zero = shape + np.sqrt(shape) * (abs(self.value) - mean) / deviation
         found = (2 * special().gammaincc(shape, np.maximum(zero, 0))).clip(max=1)
         found = np.where(deviation == 0, 0, found)
         found = np.where((self.value == 0) | np.isinf(mean), 1, found)
         return np.asarray(np.maximum(found, 2.0 ** (1 - len(self.influences))))
 
-    def _gamma(self, side: int, growth: float = 1, level: float = LEVEL) -> Floats:
-        """The mean, deviation and shape of how far the value may fall (side 0) or rise (side 1)."""
+    def _gammas(self, growth: float = 1, level: float = LEVEL) -> tuple[Floats, Floats, Floats]:
+        """The mean, deviation and shape of how far the value may fall, and of how far rise."""
         upper, share = (1 + level) / 2, self.leverage / growth
         examples = np.maximum(1 / self.leverage, 2) if len(self.influences) > 1 else 1
         freedom = (np.minimum(len(self.influences), examples) - 1) * growth
         # The spread is itself estimated, which Student's quantile allows for.
         seen = self.influences * special().stdtrit(freedom, upper) / special().ndtri(upper)
-        unseen = self.steps[side] / growth / (1 + share)
+        cubes = (seen**3).sum(axis=0)
+        unseen = np.array(np.broadcast_arrays(*self.steps, cubes)[:2]) / growth / (1 + share)
         variance = (seen**2).sum(axis=0) / growth / (1 + share) ** 2 + unseen**2 / (1 + 2 * share)
-        third = 2 * ((1 if side else -1) * (seen**3).sum(axis=0) / growth**2 + unseen**3)
+        third = 2 * (np.array([-cubes, cubes]) / growth**2 + unseen**3)
         skewness = np.clip(third / ((1 + 2 * share) * (1 + 3 * share)) / variance**1.5, 1e-3, 2)
-        return np.array(np.broadcast_arrays(unseen, np.sqrt(variance), 4 / skewness**2))
+        return unseen, np.sqrt(variance), 4 / skewness**2
 
 
 @np.errstate(all="ignore")

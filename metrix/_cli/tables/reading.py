@@ -104,7 +104,7 @@ def load(
                 for at, kind in enumerate(types.values(), 1)
             ]
             picked = ", ".join(f"{cells[place]} AS c{at}" for at, place in enumerate(places))
-            picked += f", {_is_joined(dialect) if dialect else 'NULL::BOOL'} AS is_joined"
+            picked += f", {_is_joined(dialect)} AS is_joined" if dialect else ""
             database.execute(f"CREATE TABLE {name} AS SELECT {picked} FROM {source} WHERE {keep}")
     except require("duckdb", extra="tables").Error as error:
         # A row with an open quote goes on to the file's end, so only its first line is shown.
@@ -117,7 +117,7 @@ def load(
     file = File(path, name, {each: f"c{number}" for number, each in enumerate(wanted)}, dialect)
     # Among true texts of several lines, some would not look like rows.
     query = f"SELECT min(rowid) FROM {name} WHERE is_joined NOTNULL HAVING bool_and(is_joined)"
-    if joined := database.execute(query).fetchone():
+    if dialect and (joined := database.execute(query).fetchone()):
         raise InputError(
             f"{file.place(joined[0])}: a quote ends here that began on an earlier line, and "
             'those lines all look like rows. If they are, write a quote within a cell as ""; if '

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -50,17 +51,7 @@ class Predictions(Source):
 
 
 def open_tables(database: Database, args: Namespace) -> Predictions:
-    if args.labels and not args.label:
-        raise InputError(f"name the column of labels in {args.labels} with --label")
-    if not args.pred:
-        raise InputError("name the column of predictions with --pred, or give a run's --labels")
-    paths = [args.labels, *args.file] if args.labels else args.file
-    if paths[1:] and (
-        args.id is None or (args.file[1:] and len(args.pred) not in (1, len(args.file)))
-    ):
-        raise InputError("several files are joined by --id, and take one --pred, or one for each")
-    own = [[x] for x in args.pred * len(args.file)] if args.file[1:] else [args.pred]
-    own = [[]] * bool(args.labels) + own[: len(args.file)]
+    paths, own = zip(*_files_and_predictions(args), strict=True)
     shared = [args.id, *(column for column, _ in args.where)]
     same = [x for x in (args.label, _QUESTION) if x and x not in args.pred and paths[1:]]
     files = []
@@ -114,6 +105,23 @@ def open_tables(database: Database, args: Namespace) -> Predictions:
     if len(set(titles)) < len(titles):
         raise InputError(f"{listing(titles)}: one of them is given twice")
     return Predictions(titles, with_groups(metrics, groups), read, listing(paths, 99), name)
+
+
+def _files_and_predictions(args: Namespace) -> list[tuple[Path, list[str]]]:
+    """Each file with its columns of predictions. The first file has the labels."""
+    if args.labels and not args.label:
+        raise InputError(f"name the column of labels in {args.labels} with --label")
+    if not args.pred:
+        raise InputError("name the column of predictions with --pred, or give a run's --labels")
+    found: list[tuple[Path, list[str]]] = [(args.labels, [])] if args.labels else []
+    if len(args.file) == 1:
+        found.append((args.file[0], args.pred))
+    else:
+        found += [(path, [name]) for path, name in zip(args.file, itertools.cycle(args.pred))]
+    has_each = len(args.file) == 1 or len(args.pred) in (1, len(args.file))
+    if len(found) > 1 and (args.id is None or not has_each):
+        raise InputError("several files are joined by --id, and take one --pred, or one for each")
+    return found
 
 
 def _select_rows(database: Database, file: File, args: Namespace) -> None:
